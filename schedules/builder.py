@@ -1,0 +1,350 @@
+"""Writes explicitly vectorised TIR from Python loops.
+
+Schedule primitives refuse windowed loops over symbolic sizes, and TVMScript cannot vary a nest's
+depth, so kernels are assembled statement by statement. `for i in k.loop(n)` runs its Python body
+once and wraps what that emits in a TIR loop.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import tvm
+from tvm import tirx
+
+from tvm_ext.machine import item_bytes
+from tvm_ext.problems import Size, TensorSpec, accumulator_dtype
+from tvm_ext.schedules.index import Expr, Index, as_expr, is_const, minimum, product
+
+SCHEDULED = "tirx.is_scheduled"
+
+
+def element_type(value: Expr) -> str:
+    return str(value.ty).split("x")[0]
+
+
+def width_of(value: Expr) -> int:
+    return int(value.ty.dtype.lanes)
+
+
+def vector_type(dtype: str, width: int) -> str:
+    return dtype if width == 1 else f"{dtype}x{width}"
+
+
+def splat(value: Expr, width: int) -> Expr:
+    return value if width == 1 else tirx.Broadcast(value, width)
+
+
+def constant(number: float, dtype: str, width: int = 1) -> Expr:
+    return splat(tirx.const(number if "float" in dtype else int(number), dtype), width)
+
+
+def like(value: Expr, number: float) -> Expr:
+    """`number` in the type and width of `value`."""
+    return constant(number, element_type(value), width_of(value))
+
+
+def cast(value: Expr, dtype: str) -> Expr:
+    if element_type(value) == dtype:
+        return value
+    return tirx.Cast(vector_type(dtype, width_of(value)), value)
+
+
+def lane_numbers(width: int, dtype: str = "int32") -> Expr:
+    zero = tirx.const(0, dtype)
+    return zero if width == 1 else tirx.Ramp(zero, tirx.const(1, dtype), width)
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """A vector of `width` lanes, of which only the first `count` exist if that is given."""
+
+    width: int
+    count: Index | None = None
+
+    @property
+    def mask(self) -> Expr:
+        count = cast(as_expr(self.count), "int32")
+        return lane_numbers(self.width) < splat(count, self.width)
+
+    def keep(self, value: Expr, otherwise: float) -> Expr:
+        """`value`, with `otherwise` in the lanes that do not exist."""
+        if self.count is None:
+            return value
+        return tirx.Select(self.mask, value, like(value, otherwise))
+
+
+SCALAR = Lanes(1)
+
+
+class Worker(NamedTuple):
+    """One of the threads that run a block."""
+
+    number: Index
+    total: Index
+
+
+class Memory:
+    """A flat array. Half-precision elements are widened on load and rounded on store."""
+
+    def __init__(self, builder: "Builder", buffer: tirx.Buffer, dtype: str) -> None:
+        self._builder = builder
+        self._buffer = buffer
+        self.dtype = dtype
+
+    def __getitem__(self, offset: Index) -> Expr:
+        return self.load(offset, SCALAR)
+
+    def __setitem__(self, offset: Index, value: Expr) -> None:
+        """Stores a scalar or a whole vector."""
+        self.store(offset, value, Lanes(width_of(value)))
+
+    def load(self, offset: Index, lanes: Lanes, stride: Index = 1) -> Expr:
+        """Lanes that do not exist touch no memory outside those that do, and hold garbage."""
+        offset, width = as_expr(offset), lanes.width
+        if width == 1 or is_const(stride, 0):
+            return splat(self._widen(tirx.BufferLoad(self._buffer, [offset])), width)
+        ramp = tirx.Ramp(offset, as_expr(stride), width)
+        if lanes.count is None:
+            return self._widen(tirx.BufferLoad(self._buffer, [ramp]))
+        if is_const(stride, 1):
+            stored = vector_type(str(self._buffer.dtype), width)
+            return self._widen(tirx.op.masked_load(stored, self._buffer, ramp, lanes.mask))
+        return self.gather(tirx.min(ramp, splat(offset + (lanes.count - 1) * stride, width)))
+
+    def gather(self, offsets: Expr) -> Expr:
+        return self._widen(tirx.BufferLoad(self._buffer, [offsets]))
+
+    def store(self, offset: Index, value: Expr, lanes: Lanes, stride: Index = 1) -> None:
+        k, offset = self._builder, as_expr(offset)
+        if lanes.count is not None and not is_const(stride, 1):
+            spill = k.scratch(lanes.width, element_type(value))
+            spill[0] = value
+            for lane in k.loop(lanes.count):
+                self[offset + lane * stride] = spill[lane]
+            return
+        value = self._narrow(value)
+        where = offset if lanes.width == 1 else tirx.Ramp(offset, as_expr(stride), lanes.width)
+        if lanes.count is None:
+            k.emit(tirx.BufferStore(self._buffer, value, [where]))
+        else:
+            k.emit(tirx.Evaluate(tirx.op.masked_store(self._buffer, value, where, lanes.mask)))
+
+    def address(self, offset: Index) -> Expr:
+        return tirx.address_of(tirx.BufferLoad(self._buffer, [as_expr(offset)]))
+
+    def prefetch(self, offset: Index, write: bool = False) -> None:
+        """Asks for a cache line. It never faults, so `offset` may lie past the end."""
+        flags = [tirx.const(flag, "int32") for flag in (int(write), 3, 1)]
+        call = tirx.call_llvm_intrin("void", "llvm.prefetch", self.address(offset), *flags)
+        self._builder.emit(tirx.Evaluate(call))
+
+    def _widen(self, stored: Expr) -> Expr:
+        if self.dtype != "bfloat16":
+            return cast(stored, accumulator_dtype(self.dtype))
+        bits = cast(stored, "uint32")
+        return tirx.reinterpret(vector_type("float32", width_of(bits)), bits << like(bits, 16))
+
+    def _narrow(self, value: Expr) -> Expr:
+        if self.dtype != "bfloat16":
+            return cast(value, self.dtype)
+        value = self._builder.let(cast(value, "float32"))
+        bits = tirx.reinterpret(vector_type("uint32", width_of(value)), value)
+        to_even = (bits >> like(bits, 16)) & like(bits, 1)
+        rounded = (bits + like(bits, 0x7FFF) + to_even) >> like(bits, 16)
+        return cast(tirx.Select(tirx.isnan(value), like(bits, 0x7FC0), rounded), "uint16")
+
+
+class Variable:
+    """A mutable scalar or vector that LLVM keeps in a register."""
+
+    def __init__(self, builder: "Builder", initial: Expr) -> None:
+        self._builder = builder
+        self._buffer = builder.allocate(1, str(initial.ty))
+        self.set(initial)
+
+    @property
+    def value(self) -> Expr:
+        return tirx.BufferLoad(self._buffer, [0])
+
+    def set(self, value: Expr) -> None:
+        self._builder.emit(tirx.BufferStore(self._buffer, as_expr(value), [0]))
+
+    def add(self, value: Expr) -> None:
+        self.set(self.value + value)
+
+
+class Builder:
+    """Collects the parameters and statements of one kernel."""
+
+    def __init__(self) -> None:
+        self._params: list[tirx.Buffer] = []
+        self._symbols: dict[str, tirx.Var] = {}
+        self._scopes: list[list[tirx.Stmt]] = [[]]
+
+    def size(self, size: Size) -> Index:
+        if isinstance(size, str) and size not in self._symbols:
+            self._symbols[size] = tirx.Var(size, "int64")
+        return self._symbols[size] if isinstance(size, str) else size
+
+    def sizes(self, shape: Sequence[Size]) -> list[Index]:
+        return [self.size(size) for size in shape]
+
+    def parameter(self, name: str, spec: TensorSpec) -> Memory:
+        """The next argument. Callers' arrays are used in place, so only elements are aligned."""
+        shape = self.sizes(spec.shape)
+        options = {"data_alignment": item_bytes(spec.dtype), "layout": None}
+        param = tirx.decl_buffer([as_expr(size) for size in shape], spec.dtype, name, **options)
+        self._params.append(param)
+        stored = "uint16" if spec.dtype == "bfloat16" else spec.dtype
+        flat = tirx.decl_buffer([as_expr(product(shape))], stored, f"{name}_flat", **options)
+        self.emit(tirx.DeclBuffer(flat, data=param.data))
+        return Memory(self, flat, spec.dtype)
+
+    def allocate(self, count: Index, dtype: str) -> tirx.Buffer:
+        buffer = tirx.decl_buffer([as_expr(count)], dtype, "local", layout=None)
+        self.emit(tirx.AllocBuffer(buffer))
+        return buffer
+
+    def scratch(self, count: Index, dtype: str) -> Memory:
+        """On the stack if under 1 KiB, else from the thread's pool, which outlives the call."""
+        return Memory(self, self.allocate(count, dtype), dtype)
+
+    def variable(self, initial: Index) -> Variable:
+        return Variable(self, as_expr(initial))
+
+    def let(self, value: Any) -> Any:
+        """Evaluates `value` once, here."""
+        if isinstance(value, tirx.IntImm) and value.ty == "int64":
+            return int(value)
+        if isinstance(value, int | tirx.Var):
+            return value
+        if value.ty == "int64":
+            # Hidden behind a load, an index cannot be expanded by TVM's simplifier, whose time
+            # grows steeply with nested minima and divisions. LLVM removes the load.
+            value = self.variable(value).value
+        var = tirx.Var("v", value.ty)
+        self.emit(tirx.Bind(var, value))
+        return var
+
+    def unravel(self, flat: Index, extents: Sequence[Index]) -> list[Index]:
+        """Row-major coordinates of `flat`."""
+        coordinates: list[Index] = []
+        for axis in reversed(range(len(extents))):
+            if is_const(extents[axis], 1):
+                coordinates.append(0)
+            elif all(is_const(outer, 1) for outer in extents[:axis]):
+                coordinates.append(flat)
+            else:
+                extent = 1 if is_const(extents[axis], 0) else extents[axis]
+                coordinates.append(self.let(_truncated(tirx.truncmod, flat, extent)))
+                flat = self.let(_truncated(tirx.truncdiv, flat, extent))
+        return coordinates[::-1]
+
+    def piece(self, total: Index, size: Index, first: Index) -> Index:
+        """The length of the piece that starts at `first`, when `total` is cut every `size`."""
+        if isinstance(total, int) and isinstance(size, int) and (total < size or total % size == 0):
+            return min(total, size)
+        return self.let(minimum(size, total - first))
+
+    def emit(self, statement: tirx.Stmt) -> None:
+        self._scopes[-1].append(statement)
+
+    def loop(self, extent: Index, kind: tirx.ForKind = tirx.ForKind.SERIAL) -> Iterator[Index]:
+        extent = self.let(extent)
+        if isinstance(extent, int) and extent <= 1 and kind == tirx.ForKind.SERIAL:
+            yield from range(extent)
+            return
+        var = tirx.Var("i", "int64")
+        self._open()
+        yield var
+        body = self._close()
+        self.emit(tirx.For(var, as_expr(0), as_expr(extent), kind, body))
+
+    def grid(self, extents: Sequence[Index]) -> Iterator[tuple[Index, ...]]:
+        """Nested loops, the last extent innermost."""
+        if not extents:
+            yield ()
+            return
+        for first in self.loop(extents[0]):
+            for rest in self.grid(extents[1:]):
+                yield (first, *rest)
+
+    def vectors(self, extent: Index, width: int) -> Iterator[tuple[Index, Lanes]]:
+        """Covers `extent` elements: a loop of whole vectors, then one partial vector."""
+        extent = self.let(extent)
+        whole = self.let(extent // width)
+        for i in self.loop(whole):
+            yield i * width, Lanes(width)
+        rest = 0 if width == 1 else self.let(extent - whole * width)
+        for _ in self.when(rest > 0):
+            yield whole * width, Lanes(width, rest)
+
+    def runs(self, count: Index, length: int) -> Iterator[tuple[Index, int]]:
+        """Covers `count` items as (first, static length): runs of `length`, then what is left."""
+        count = self.let(count)
+        whole = self.let(count // length)
+        for i in self.loop(whole):
+            yield i * length, length
+        rest = 0 if length == 1 else self.let(count - whole * length)
+        if not isinstance(rest, int):
+            for i in self.loop(rest):
+                yield whole * length + i, 1
+        elif rest:
+            yield whole * length, rest
+
+    def when(self, condition: Any) -> Iterator[None]:
+        """A guarded block. A static condition emits the block bare, or not at all."""
+        for _ in self.branches(condition, otherwise=False):
+            yield None
+
+    def branches(self, condition: Any, otherwise: bool = True) -> Iterator[bool]:
+        """If and else: yields True inside the first, then False inside the second."""
+        if isinstance(condition, bool | tirx.IntImm):
+            if bool(condition) or otherwise:
+                yield bool(condition)
+            return
+        bodies = [None, None]
+        for position, taken in enumerate((True, False) if otherwise else (True,)):
+            self._open()
+            yield taken
+            bodies[position] = self._close()
+        self.emit(tirx.IfThenElse(condition, *bodies))
+
+    def workers(self, threaded: bool) -> Iterator[Worker]:
+        """A block that every thread runs once, with scratch and variables of its own."""
+        if not threaded:
+            yield Worker(0, 1)
+            return
+        count = self.let(
+            tvm.ir.Call("tirx.tvm_call_packed", ["runtime.NumThreads"], ret_ty="int64")
+        )
+        for number in self.loop(count, tirx.ForKind.PARALLEL):
+            yield Worker(number, count)
+
+    def share(self, worker: Worker, extents: Sequence[Index]) -> Iterator[list[Index]]:
+        """The worker's part of a grid: one contiguous range."""
+        total = self.let(product(extents))
+        first, end = (self.let(total * (worker.number + n) // worker.total) for n in (0, 1))
+        for item in self.loop(end - first):
+            yield self.unravel(self.let(first + item), extents)
+
+    def parallel(self, extents: Sequence[Index], threaded: bool) -> Iterator[list[Index]]:
+        """A grid whose points are independent."""
+        for worker in self.workers(threaded):
+            yield from self.share(worker, extents)
+
+    def finish(self) -> tirx.PrimFunc:
+        attrs = tvm.ir.make_node("ir.DictAttrs", **{SCHEDULED: True, "tirx.noalias": True})
+        return tirx.PrimFunc(self._params, self._close(), attrs=attrs)
+
+    def _open(self) -> None:
+        self._scopes.append([])
+
+    def _close(self) -> tirx.Stmt:
+        statements = self._scopes.pop() or [tirx.Evaluate(0)]
+        return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)
+
+
+def _truncated(operation: Any, a: Index, b: Index) -> Index:
+    return operation(as_expr(a), as_expr(b))

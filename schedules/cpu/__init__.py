@@ -1,0 +1,1 @@
+"""CPU schedules, one algorithm a file."""

@@ -1,0 +1,102 @@
+"""Convolution with output channels along the vector lanes and broadcast inputs.
+
+A register tile takes any positions, across rows and across the batch, so a tiny image wastes no
+lane and shares each pass over the weights with its neighbours. The price is a transpose on the way
+out.
+"""
+
+from tvm_ext.machine import Machine
+from tvm_ext.problems import Convolution
+from tvm_ext.schedules.builder import Lanes
+from tvm_ext.schedules.cpu.conv_geometry import Geometry
+from tvm_ext.schedules.cpu.conv_window import Frame, capacities, frame_cycles
+from tvm_ext.schedules.cpu.registers import (
+    RegisterTile,
+    busiest_share,
+    interleave,
+    run_cycles,
+    step_cycles,
+    tile_shapes,
+)
+from tvm_ext.schedules.index import as_expr, ceil_div, dot, product, round_up, row_major_strides
+from tvm_ext.schedules.kernel import Choice, Kernel
+
+# Weights arrive from L2 at best.
+_VECTOR_COST = 2.5
+# Each position holds an address in a general register.
+_MAX_POSITIONS = 8
+_MAX_WINDOW = 512
+
+
+def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
+    """Every choice with its estimated cycles, the quickest first."""
+    geometry = Geometry(problem)
+    width = machine.lanes(geometry.dtype)
+    phases = product(geometry.phases)
+    found: list[tuple[float, Choice]] = []
+    for capacity in [size for size in capacities(geometry, machine) if size <= _MAX_WINDOW]:
+        tiling = geometry.tiling(geometry.nominal_outputs(), capacity, width)
+        count, tiles = product(tiling.tile), problem.groups * product(tiling.counts)
+        fill = frame_cycles(geometry, tiling, width, machine)
+        for rows, vectors in tile_shapes(machine, _MAX_POSITIONS, max_vectors=4):
+
+            def run(rows: int, vectors: int = vectors) -> float:
+                steps = geometry.depth * step_cycles(rows, vectors, _VECTOR_COST)
+                return steps + phases * (20 + 8 * rows * vectors)
+
+            items = tiles * ceil_div(problem.group_outputs, vectors * width)
+            streaming = geometry.depth * vectors * width * 0.15
+            writing = vectors * width * phases * count / (tiling.tile[-1] * geometry.phases[-1]) * 4
+            item = 100 + streaming + writing + run_cycles(count, rows, run, geometry.static)
+            choice = {"positions": rows, "vectors": vectors, "window": capacity}
+            found.append((fill + items * item * busiest_share(items, machine.cores), choice))
+    return sorted(found, key=lambda entry: entry[0])
+
+
+def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
+    geometry = Geometry(problem)
+    width, vectors = machine.lanes(geometry.dtype), choice["vectors"]
+    channels = vectors * width
+    frame = Frame(geometry, machine, choice["window"], channels)
+    k, whole = frame.k, Lanes(width)
+    *outer_phases, inner_phases = geometry.phases
+    line_stride = (round_up(frame.plane_bound * inner_phases, width) // width + 1 | 1) * width
+    for tile, (channel_tile,) in frame.items([frame.channel_tiles]):
+        sums = k.scratch(line_stride * channels, geometry.dtype)  # by output, then channel
+        lines = k.scratch(channels * line_stride, geometry.dtype)  # by channel, then output
+        places = k.scratch(frame.plane_bound, "int64")
+        count = k.let(product(tile.extent))
+        dense = [k.let(stride) for stride in row_major_strides(tile.extent)]
+        for position in k.grid(tile.extent):
+            places[dot(position, dense)] = as_expr(dot(position, frame.window_strides))
+        for outer in k.loop(product(outer_phases)):
+            for inner in k.loop(inner_phases):
+                for first, rows in k.runs(count, choice["positions"]):
+                    offsets = [k.let(places[first + row]) for row in range(rows)]
+                    registers = RegisterTile(k, rows, vectors, width, geometry.dtype)
+                    phase = k.let(outer * inner_phases + inner)
+                    for source, weights in frame.reduction(tile, channel_tile, phase):
+                        registers.step(
+                            [frame.window[source + offset] for offset in offsets],
+                            [
+                                frame.weights.load(weights + n * width, whole)
+                                for n in range(vectors)
+                            ],
+                        )
+                    for row, column, value in registers:
+                        output = (first + row) * inner_phases + inner
+                        sums[output * channels + column * width] = value
+            for block, column in k.grid([ceil_div(count * inner_phases, width), vectors]):
+                corner = k.let(block * width * channels + column * width)
+                square = [sums.load(corner + n * channels, whole) for n in range(width)]
+                for n, vector in enumerate(interleave(k, square)):
+                    lines[(column * width + n) * line_stride + block * width] = vector
+            phase = k.unravel(outer, outer_phases)
+            extents = [frame.extent_in_phase(tile, axis, r) for axis, r in enumerate(phase)]
+            length = frame.row_length(tile)
+            for row, channel in frame.channels(tile, channel_tile):
+                for position in k.grid(extents):
+                    start = row * line_stride + dot(position, dense) * inner_phases
+                    corner = frame.coordinates(tile, channel, [*position, 0], [*phase, 0])
+                    frame.write(corner, length, lines, start)
+    return frame.finish()

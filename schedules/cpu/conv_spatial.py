@@ -1,0 +1,182 @@
+"""Convolution with positions along the vector lanes and broadcast weights.
+
+The rows of a window are treated as one long line, so narrow and odd widths waste only their halo.
+A register tile holds several output channels, or several phases when channels are few. Depthwise
+convolution is the tile of one row.
+"""
+
+from collections.abc import Sequence
+
+from tvm_ext.machine import Machine
+from tvm_ext.problems import Convolution
+from tvm_ext.schedules.builder import Lanes, Memory
+from tvm_ext.schedules.cpu.conv_geometry import Geometry
+from tvm_ext.schedules.cpu.conv_window import Frame, Tile, capacities, frame_cycles
+from tvm_ext.schedules.cpu.registers import (
+    RegisterTile,
+    busiest_share,
+    interleave,
+    run_cycles,
+    step_cycles,
+    tile_shapes,
+)
+from tvm_ext.schedules.index import Index, ceil_div, dot, minimum, product, round_up
+from tvm_ext.schedules.kernel import Choice, Kernel
+
+# Window loads start at any element, so most straddle two cache lines.
+_VECTOR_COST = 2.0
+
+
+def _phase_chunk(geometry: Geometry, width: int) -> int:
+    """Innermost phases that one work item computes: all, or one vector's worth of a long stride."""
+    phases = geometry.phases[-1]
+    return phases if phases <= 16 else width
+
+
+def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
+    """Every choice with its estimated cycles, the quickest first."""
+    geometry = Geometry(problem)
+    width = machine.lanes(geometry.dtype)
+    chunk = _phase_chunk(geometry, width)
+    merges = [n for n in range(1, chunk + 1) if chunk % n == 0 and geometry.can_merge(n)]
+    widest = dict(tile_shapes(machine, max_rows=12, max_vectors=8))
+    phases = product(geometry.phases)
+    found: list[tuple[float, Choice]] = []
+    for capacity in capacities(geometry, machine):
+        tiling = geometry.tiling(geometry.nominal_outputs(), capacity, width)
+        line = ceil_div((tiling.tile[-2] - 1) * tiling.window[-1] + tiling.tile[-1], width)
+        tiles = problem.groups * product(tiling.counts)
+        fill = frame_cycles(geometry, tiling, width, machine)
+        exact = geometry.static and all(n % t == 0 for n, t in zip(tiling.positions, tiling.tile))
+        for merged in merges:
+            for channels in range(1, min(problem.group_outputs, max(widest) // merged) + 1):
+                rows = channels * merged
+
+                def run(vectors: int, rows: int = rows, merged: int = merged) -> float:
+                    steps = geometry.depth * step_cycles(rows, vectors, _VECTOR_COST)
+                    return (steps + phases * (15 + 3 * rows * vectors)) / merged
+
+                blocks = ceil_div(problem.group_outputs, channels)
+                share = busiest_share(
+                    tiles * blocks * ceil_div(geometry.phases[-1], chunk), machine.cores
+                )
+                # Each tile streams the weights again, usually from beyond L2.
+                streaming = geometry.depth * channels * 0.15
+                for vectors in range(max(1, widest[rows] - 1), widest[rows] + 1):
+                    plane = run_cycles(line, vectors, run, exact)
+                    item = 100 + streaming + product(tiling.tile[:-2]) * plane
+                    choice = {
+                        "channels": channels,
+                        "phases": merged,
+                        "vectors": vectors,
+                        "window": capacity,
+                    }
+                    found.append((fill + tiles * blocks * item * share, choice))
+    return sorted(found, key=lambda entry: entry[0])
+
+
+def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
+    geometry = Geometry(problem)
+    frame = Frame(geometry, machine, choice["window"], choice["channels"], choice["phases"])
+    k, width = frame.k, frame.width
+    *outer_phases, inner_phases = geometry.phases
+    chunk = _phase_chunk(geometry, width)
+    line_stride = (round_up(frame.plane_bound, width) // width + 1 | 1) * width
+    parts = [frame.channel_tiles, ceil_div(inner_phases, chunk)]
+    for tile, (channel_tile, part) in frame.items(parts):
+        sums = k.scratch(choice["channels"] * chunk * line_stride, geometry.dtype)
+        woven = k.scratch(chunk * line_stride, geometry.dtype) if chunk > 1 else sums
+        present = k.piece(inner_phases, chunk, part * chunk)
+        for outer in k.loop(product(outer_phases)):
+            phase = k.unravel(outer, outer_phases)
+            *planes, rows = (frame.extent_in_phase(tile, axis, r) for axis, r in enumerate(phase))
+            count = k.let(ceil_div((rows - 1) * frame.tiling.window[-1] + tile.extent[-1], width))
+            for _ in k.when(rows > 0):
+                for plane in k.grid(planes):
+                    start = k.let(dot(plane, frame.window_strides))
+                    for run in k.loop(present // choice["phases"]):
+                        first = (outer * inner_phases + part * chunk) // choice["phases"] + run
+                        for at, vectors in k.runs(count, choice["vectors"]):
+                            registers = _accumulate(
+                                frame,
+                                choice,
+                                tile,
+                                channel_tile,
+                                first,
+                                start + at * width,
+                                vectors,
+                            )
+                            for row, column, value in registers:
+                                channel, merged = divmod(row, choice["phases"])
+                                line = channel * chunk + run * choice["phases"] + merged
+                                sums[line * line_stride + (at + column) * width] = value
+                    for row, channel in frame.channels(tile, channel_tile):
+                        begin = row * chunk * line_stride
+                        if chunk > 1:
+                            _weave(frame, sums, begin, line_stride, chunk, count, woven)
+                            begin = 0
+                        place = (channel, plane, [*phase, part * chunk])
+                        _write_plane(frame, tile, place, rows, woven, begin, chunk, present)
+    return frame.finish()
+
+
+def _accumulate(
+    frame: Frame,
+    choice: Choice,
+    tile: Tile,
+    channel_tile: Index,
+    phase: Index,
+    start: Index,
+    vectors: int,
+) -> RegisterTile:
+    k, width = frame.k, frame.width
+    rows = choice["channels"] * choice["phases"]
+    start = k.let(start)
+    registers = RegisterTile(k, rows, vectors, width, frame.geometry.dtype)
+    for source, weights in frame.reduction(tile, channel_tile, k.let(phase)):
+        registers.step(
+            [frame.weights[weights + row] for row in range(rows)],
+            [frame.window.load(source + start + n * width, Lanes(width)) for n in range(vectors)],
+        )
+    return registers
+
+
+def _weave(
+    frame: Frame, sums: Memory, begin: Index, stride: int, phases: int, count: Index, woven: Memory
+) -> None:
+    """Interleaves the lines of `phases` phases, each `count` vectors long, into output order."""
+    k, width = frame.k, frame.width
+    if phases & (phases - 1):
+        for at in k.loop(count * width):
+            for phase in range(phases):
+                woven[at * phases + phase] = sums[begin + phase * stride + at]
+        return
+    for at in k.loop(count):
+        lines = [sums.load(begin + n * stride + at * width, Lanes(width)) for n in range(phases)]
+        for n, vector in enumerate(interleave(k, lines)):
+            woven[(at * phases + n) * width] = vector
+
+
+def _write_plane(
+    frame: Frame,
+    tile: Tile,
+    place: tuple[Index, Sequence[Index], Sequence[Index]],
+    rows: Index,
+    woven: Memory,
+    begin: Index,
+    chunk: int,
+    present: Index,
+) -> None:
+    k, (channel, plane, phase) = frame.k, place
+    phases, length = frame.geometry.phases[-1], frame.row_length(tile)
+    for row in k.loop(rows):
+        start = begin + row * frame.tiling.window[-1] * chunk
+        if chunk == phases:
+            frame.write(
+                frame.coordinates(tile, channel, [*plane, row, 0], phase), length, woven, start
+            )
+            continue
+        for column in k.loop(ceil_div(length - phase[-1], phases)):
+            first = frame.coordinates(tile, channel, [*plane, row, column], phase)
+            count = minimum(present, length - column * phases - phase[-1])
+            frame.write(first, count, woven, start + column * chunk)

@@ -1,0 +1,208 @@
+"""Contractions that use each element about once, and so are bound by memory: one pass, no packing.
+
+The lanes run either along the output (element-wise and outer products, column sums, diagonals) or
+along a summed label (dot products, row sums, matrix times vector).
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+
+from tvm_ext.machine import Machine
+from tvm_ext.problems import Contraction
+from tvm_ext.schedules.builder import Builder, Lanes, Memory, Variable, constant
+from tvm_ext.schedules.cpu.einsum_nest import Loop, Nest, Operands
+from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
+from tvm_ext.schedules.index import (
+    Expr,
+    Index,
+    balanced,
+    ceil_div,
+    is_const,
+    maximum,
+    product,
+)
+from tvm_ext.schedules.kernel import Choice, Kernel
+
+# Outputs in one work item when the lanes run along the output: their sums stay in L1.
+_LINE = 1024
+# Rows summed side by side: independent chains of additions, and several streams from memory.
+_ROWS = 4
+# Additions in one chain before it joins a running total, which bounds the rounding error.
+_CHAIN = 256
+# With fewer work items than this, the sum itself is cut into pieces for the threads.
+_ENOUGH_ITEMS = 32
+
+
+def _sum_loops(nest: Nest) -> list[Loop]:
+    """The summed loops in the memory order of the largest input."""
+    largest = max(nest.inputs, key=nest.nominal)
+    return nest.loops(sorted(nest.summed, key=largest.rfind)) or [""]
+
+
+def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choice]]:
+    """Both choices with their estimated cycles, the quicker first."""
+    nest = Nest(problem)
+    width, inputs = machine.lanes(nest.dtype), range(len(nest.inputs))
+    elements = nest.nominal(nest.result) * nest.nominal(nest.summed)
+    found: list[tuple[float, Choice]] = []
+    for along_sum, loop in enumerate([(nest.loops(nest.result) or [""])[-1], _sum_loops(nest)[-1]]):
+        extent = max(1, nest.nominal(loop))
+        loads = sum(1 if nest.is_vector(n, loop) else width for n in inputs)
+        vectors = elements / extent * ceil_div(extent, width)
+        cycles = vectors * (loads + 1 - along_sum) + along_sum * 10 * nest.nominal(nest.result)
+        found.append((cycles / machine.cores, {"along_sum": along_sum}))
+    return sorted(found, key=lambda entry: entry[0])
+
+
+def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
+    return _Stream(Nest(problem), machine, bool(choice["along_sum"])).build()
+
+
+class _Stream:
+    def __init__(self, nest: Nest, machine: Machine, along_sum: bool) -> None:
+        self.nest, self.along_sum = nest, along_sum
+        self.k = Builder()
+        self.io = Operands(self.k, nest)
+        self.width = machine.lanes(nest.dtype)
+        *self.outer, self.line = nest.loops(nest.result) or [""]
+        self.summed = _sum_loops(nest)
+
+    def build(self) -> Kernel:
+        k, io, nest, width = self.k, self.io, self.nest, self.width
+        outer, length = io.extents(self.outer), io.extent(self.line)
+        size = 4 * _ROWS if self.along_sum else k.let(balanced(length, _LINE, width))
+        grid = [*outer, k.let(ceil_div(length, size))]
+        labels = nest.result + nest.summed
+        threaded = not nest.is_static(labels) or nest.nominal(labels) * 4 / width > THREADING_CYCLES
+        leading = io.extent(self.summed[0])
+        pieces: Index = 1
+        if (
+            threaded
+            and nest.summed
+            and nest.is_static(nest.result)
+            and product(grid) < _ENOUGH_ITEMS
+        ):
+            pieces = _ENOUGH_ITEMS if nest.nominal(nest.summed) >= 16 * _ENOUGH_ITEMS else 1
+        # Cutting the loop that the lanes run along keeps whole vectors.
+        multiple = width if self.along_sum and len(self.summed) == 1 else 1
+        step = leading if pieces == 1 else k.let(balanced(leading, leading // pieces, multiple))
+        count = 1 if pieces == 1 else k.let(ceil_div(maximum(leading, 1), step))
+        partial = (
+            None if is_const(count, 1) else k.scratch(count * product(grid) * size, nest.dtype)
+        )
+        for piece, item in k.parallel([count, k.let(product(grid))], threaded):
+            *place, part = k.unravel(item, grid)
+            first = k.let(part * size)
+            present = k.piece(length, size, first)
+            bases = [
+                k.let(
+                    io.offset(
+                        n, [*self.outer, self.line, self.summed[0]], [*place, first, piece * step]
+                    )
+                )
+                for n in range(len(io.inputs))
+            ]
+            target = io.locate(self.outer, place)
+            if not nest.summed:
+                for at, lanes in k.vectors(present, width):
+                    io.write(
+                        target,
+                        self.line,
+                        first + at,
+                        self._term(bases, self.line, at, lanes),
+                        lanes,
+                    )
+                continue
+            extents = io.extents(self.summed)
+            if partial:
+                extents[0] = k.piece(leading, step, piece * step)
+            sums = partial or k.scratch(_LINE + width, nest.dtype)
+            start = (piece * product(grid) + item) * size if partial else 0
+            add_up = self._sum_rows if self.along_sum else self._sum_columns
+            add_up(bases, extents, present, sums, start)
+            if not partial:
+                for at, lanes in k.vectors(present, width):
+                    io.write(target, self.line, first + at, sums.load(at, lanes), lanes)
+        if partial:
+            for item in k.loop(product(grid)):
+                *place, part = k.unravel(item, grid)
+                for at, lanes in k.vectors(k.piece(length, size, part * size), width):
+                    total = self._zero(width)
+                    for piece in k.loop(count):
+                        total.add(partial.load((piece * product(grid) + item) * size + at, lanes))
+                    io.write(
+                        io.locate(self.outer, place),
+                        self.line,
+                        part * size + at,
+                        total.value,
+                        lanes,
+                    )
+        return Kernel(k.finish())
+
+    def _zero(self, width: int) -> Variable:
+        return self.k.variable(constant(0, self.nest.dtype, width))
+
+    def _term(self, bases: Sequence[Index], loop: Loop, at: Index, lanes: Lanes) -> Expr:
+        """The product of the inputs, for lanes that start `at` steps along `loop`."""
+        strides = [self.io.stride(n, loop) for n in range(len(bases))]
+        factors = (
+            memory.load(base + at * stride, lanes, stride)
+            for memory, base, stride in zip(self.io.inputs, bases, strides)
+        )
+        return functools.reduce(operator.mul, factors)
+
+    def _moved(
+        self, bases: Sequence[Index], loops: Sequence[Loop], by: Sequence[Index]
+    ) -> list[Index]:
+        return [self.k.let(base + self.io.offset(n, loops, by)) for n, base in enumerate(bases)]
+
+    def _sum_rows(
+        self,
+        bases: Sequence[Index],
+        extents: Sequence[Index],
+        count: Index,
+        sums: Memory,
+        start: Index,
+    ) -> None:
+        """Lanes along the innermost summed loop, for `count` outputs."""
+        k, width, span = self.k, self.width, _CHAIN * self.width
+        for first, rows in k.runs(count, _ROWS):
+            totals = [self._zero(width) for _ in range(rows)]
+            for *position, part in k.grid([*extents[:-1], ceil_div(extents[-1], span)]):
+                starts = [
+                    self._moved(
+                        bases, [*self.summed, self.line], [*position, part * span, first + row]
+                    )
+                    for row in range(rows)
+                ]
+                chains = [self._zero(width) for _ in range(rows)]
+                for at, lanes in k.vectors(k.piece(extents[-1], span, part * span), width):
+                    for chain, here in zip(chains, starts):
+                        chain.add(lanes.keep(self._term(here, self.summed[-1], at, lanes), 0))
+                for total, chain in zip(totals, chains):
+                    total.add(chain.value)
+            for row, total in enumerate(totals):
+                sums[start + first + row] = across_lanes(k, total.value, operator.add)
+
+    def _sum_columns(
+        self,
+        bases: Sequence[Index],
+        extents: Sequence[Index],
+        count: Index,
+        sums: Memory,
+        start: Index,
+    ) -> None:
+        """Lanes along the output: a few turns of the sum at a time sweep all `count` outputs."""
+        k, width, whole = self.k, self.width, Lanes(self.width)
+        for n in k.loop(ceil_div(count, width)):
+            sums[start + n * width] = constant(0, self.nest.dtype, width)
+        for position in k.grid(extents[:-1]):
+            for first, rows in k.runs(extents[-1], 2 * _ROWS):
+                starts = [
+                    self._moved(bases, self.summed, [*position, first + n]) for n in range(rows)
+                ]
+                for at, lanes in k.vectors(count, width):
+                    terms = (self._term(here, self.line, at, lanes) for here in starts)
+                    added = lanes.keep(functools.reduce(operator.add, terms), 0)
+                    sums[start + at] = sums.load(start + at, whole) + added

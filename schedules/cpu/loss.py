@@ -1,0 +1,130 @@
+"""Negative log-likelihood and cross-entropy in one parallel pass; no log-probability is written.
+
+Blocks are summed in float32 lanes, and blocks' sums in float64, in an order that does not depend
+on the number of threads.
+"""
+
+import operator
+
+from tvm import tirx
+
+from tvm_ext.machine import Machine
+from tvm_ext.problems import Loss, accumulator_dtype
+from tvm_ext.schedules import vector_math
+from tvm_ext.schedules.builder import Builder, Lanes, Memory, Variable, cast, constant, like
+from tvm_ext.schedules.cpu.log_sum_exp import Block, Scores
+from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
+from tvm_ext.schedules.failure import fail
+from tvm_ext.schedules.index import Expr, Index, as_expr, minimum, product
+from tvm_ext.schedules.kernel import Choice, Kernel
+
+# Raising an error returns without freeing scratch, so all scratch outside the threads must fit the
+# stack's 1 KiB: the partial sums, and the blocks of a problem too small for threads.
+_PARTS = 120
+_UNTHREADED_POSITIONS = 96
+
+
+def build(problem: Loss, machine: Machine, choice: Choice) -> Kernel:
+    return _LossKernel(problem, machine, choice).build()
+
+
+class _LossKernel:
+    def __init__(self, problem: Loss, machine: Machine, choice: Choice) -> None:
+        self.problem = problem
+        self.k = k = Builder()
+        self.dtype = accumulator_dtype(problem.scores.dtype)
+        self.width = machine.lanes(self.dtype)
+        source, self.targets, *self.weights = (
+            k.parameter("input", spec) for spec in problem.inputs
+        )
+        self.output = k.parameter("output", problem.output)
+        work = product(k.sizes(problem.work))
+        self.threaded = not isinstance(work, int) or work > THREADING_CYCLES
+        limit = choice["positions"] if self.threaded else _UNTHREADED_POSITIONS
+        self.scores = Scores(k, source, k.sizes(problem.scores.shape), 1, self.width, limit)
+
+    def build(self) -> Kernel:
+        k, scores, problem = self.k, self.scores, self.problem
+        for _ in k.when(scores.classes < 1):
+            fail(k, [problem.node, ": the scores have no classes"])
+        totals = [k.scratch(_PARTS, "float64") for _ in range(2)]
+        invalid = k.scratch(_PARTS, "int64")
+        parts = k.let(minimum(scores.blocks, _PARTS))
+        for (part,) in k.parallel([parts], self.threaded):
+            sums, flag = [k.variable(constant(0, "float64")) for _ in totals], k.variable(0)
+            first, end = (k.let(scores.blocks * (part + n) // parts) for n in (0, 1))
+            for number in k.loop(end - first):
+                self._block(scores.block(first + number), sums, flag)
+            for total, value in zip(totals, sums):
+                total[part] = value.value
+            invalid[part] = flag.value
+        loss, weight = (k.variable(constant(0, "float64")) for _ in totals)
+        flag = k.variable(0)
+        for part in k.loop(parts):
+            loss.add(totals[0][part])
+            weight.add(totals[1][part])
+            flag.add(invalid[part])
+        for _ in k.when(flag.value > 0):
+            self._name_invalid_target()
+        if problem.reduction != "none":
+            self.output[0] = (
+                loss.value / weight.value if problem.reduction == "mean" else loss.value
+            )
+        return Kernel(k.finish())
+
+    def _target(self, position: Index) -> tuple[Expr, Expr, Expr]:
+        """A target, whether it counts, and whether it is an error."""
+        k, ignore = self.k, self.problem.ignore_index
+        target = k.let(cast(self.targets[position], "int64"))
+        in_range = cast(target, "uint64") < cast(as_expr(self.scores.classes), "uint64")
+        if ignore is None:
+            return target, in_range, tirx.Not(in_range)
+        wanted = target != as_expr(ignore)
+        return target, in_range & wanted, tirx.Not(in_range) & wanted
+
+    def _gather(self, block: Block, flag: Variable) -> tuple[Memory, Memory, Memory]:
+        """For each position: its target's score, 1 or 0 as it counts or not, and its weight."""
+        k, scores = self.k, self.scores
+        picked, kept = (k.scratch(scores.capacity, self.dtype) for _ in range(2))
+        weights = k.scratch(scores.capacity, self.dtype) if self.weights else kept
+        for n in k.loop(block.count):
+            target, counts, is_error = self._target(block.first + n)
+            safe = k.let(tirx.Select(counts, target, like(target, 0)))
+            picked[n] = scores.memory[block.offset + n * scores.step + safe * scores.stride]
+            kept[n] = cast(counts, self.dtype)
+            flag.add(cast(is_error, "int64"))
+            if self.weights:
+                weights[n] = self.weights[0][safe]
+        return picked, kept, weights
+
+    def _block(self, block: Block, sums: list[Variable], flag: Variable) -> None:
+        k, problem, whole = self.k, self.problem, Lanes(self.width)
+        normaliser = self.scores.normalise(block, self.dtype) if problem.from_logits else None
+        picked, kept, weights = self._gather(block, flag)
+        zero = constant(0, self.dtype, self.width)
+        partial = [k.variable(zero) for _ in sums]
+        for at, lanes in k.vectors(block.count, self.width):
+            loss = picked.load(at, whole) * like(zero, -1)
+            if normaliser:
+                top, rest = (side.load(at, whole) for side in normaliser)
+                loss = k.let(top + loss) + vector_math.log1p(rest)
+            # Selecting, unlike multiplying by zero, hides a NaN at an ignored position.
+            counts = k.let(lanes.keep(kept.load(at, whole), 0) > zero)
+            weight = k.let(tirx.Select(counts, weights.load(at, whole), zero))
+            loss = k.let(tirx.Select(counts, loss * weight, zero))
+            if problem.reduction == "none":
+                self.output.store(block.first + at, loss, lanes)
+            else:
+                partial[0].add(loss)
+                partial[1].add(weight)
+        for total, lanes_sum in zip(sums, partial):
+            total.add(cast(across_lanes(k, lanes_sum.value, operator.add), "float64"))
+
+    def _name_invalid_target(self) -> None:
+        k, problem = self.k, self.problem
+        for position in k.loop(product(k.sizes(problem.inputs[1].shape))):
+            target, _, is_error = self._target(position)
+            for _ in k.when(is_error):
+                last = self.scores.classes - 1
+                where = [" at flat index ", position, " is outside the classes 0 to ", last]
+                fail(k, [problem.node, ": target ", target, *where, " and is not ignored"])

@@ -1,0 +1,104 @@
+"""Work inside vector registers: the outer-product tile behind every GEMM, and lane shuffles."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from tvm import tirx
+
+from tvm_ext.machine import Machine
+from tvm_ext.schedules.builder import Builder, constant, splat, width_of
+from tvm_ext.schedules.index import Expr
+
+# Waking the other threads costs about as much as this many cycles of work.
+THREADING_CYCLES = 12_000
+
+
+class RegisterTile:
+    """`rows` by `vectors` accumulators, updated by one outer product a step."""
+
+    def __init__(self, k: Builder, rows: int, vectors: int, width: int, dtype: str) -> None:
+        self._k = k
+        self._width = width
+        zero = constant(0, dtype, width)
+        self._cells = [[k.variable(zero) for _ in range(vectors)] for _ in range(rows)]
+
+    def step(self, scalars: Sequence[Expr], vectors: Sequence[Expr]) -> None:
+        """Adds the outer product. The shorter side is held while the other streams past it."""
+        rows = [splat(scalar, self._width) for scalar in scalars]
+        if len(vectors) <= len(rows):
+            held, streamed, lines = list(vectors), rows, self._cells
+        else:
+            held, streamed, lines = rows, list(vectors), [list(line) for line in zip(*self._cells)]
+        held = [self._k.let(value) for value in held]
+        for value, cells in zip(streamed, lines):
+            value = self._k.let(value)
+            for cell, factor in zip(cells, held):
+                cell.add(value * factor)
+
+    def __iter__(self) -> Iterator[tuple[int, int, Expr]]:
+        for row, cells in enumerate(self._cells):
+            for column, cell in enumerate(cells):
+                yield row, column, cell.value
+
+
+def tile_shapes(machine: Machine, max_rows: int, max_vectors: int) -> list[tuple[int, int]]:
+    """Every (rows, vectors) whose accumulators, held side and one streamed value fit."""
+    return [
+        (rows, vectors)
+        for rows in range(1, max_rows + 1)
+        for vectors in range(1, max_vectors + 1)
+        if rows * vectors + min(rows, vectors) + 1 <= machine.registers
+    ]
+
+
+def step_cycles(rows: int, vectors: int, vector_cost: float = 1.0) -> float:
+    """One step on a core that issues two loads and two multiply-adds of latency four a cycle.
+
+    `vector_cost` is the load slots that a vector takes: more if it straddles cache lines or comes
+    from L2. The small last term favours the tile with the most slack.
+    """
+    loads = (rows + vector_cost * vectors) / 2
+    return max(rows * vectors / 2, loads, 4.0) + 0.1 * loads
+
+
+def run_cycles(count: int, length: int, cycles: Callable[[int], float], static: bool) -> float:
+    """The cost of `Builder.runs`, given that of one run."""
+    whole, rest = divmod(count, length)
+    tail = cycles(rest) if static and rest else rest * cycles(1)
+    return whole * cycles(length) + tail
+
+
+def busiest_share(items: int, cores: int) -> float:
+    """The fraction of equal work items that the busiest core gets."""
+    return -(-items // cores) / items if items else 0.0
+
+
+def shuffle(vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
+    """Lanes picked from the concatenation of `vectors`."""
+    return tirx.Shuffle(list(vectors), [tirx.const(pick, "int32") for pick in picks])
+
+
+def interleave(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
+    """Lane 0 of every vector, then lane 1 and so on, cut into vectors again.
+
+    The count is a power of two. With as many vectors as lanes, this is a transpose.
+    """
+    current = [k.let(vector) for vector in vectors]
+    width, half = width_of(current[0]), len(current) // 2
+    zipped = [lane + side * width for lane in range(width) for side in (0, 1)]
+    for _ in range(half.bit_length()):
+        current = [
+            k.let(shuffle([current[i], current[i + half]], picks))
+            for i in range(half)
+            for picks in (zipped[:width], zipped[width:])
+        ]
+    return current
+
+
+def across_lanes(k: Builder, vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Reduces a vector to a scalar, halving it each time."""
+    vector = k.let(vector)
+    while (width := width_of(vector)) > 1:
+        low = shuffle([vector], range(width // 2))
+        high = shuffle([vector], range(width // 2, width))
+        vector = k.let(combine(k.let(low), k.let(high)))
+    return vector

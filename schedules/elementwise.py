@@ -1,0 +1,96 @@
+"""Evaluates the element-wise steps that are fused into a kernel."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvm import tirx
+
+from tvm_ext.problems import Elementwise
+from tvm_ext.schedules import vector_math
+from tvm_ext.schedules.builder import Builder, Lanes, like
+from tvm_ext.schedules.index import Expr, Index, row_major_strides
+
+
+def _nan_aware(pick: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
+    return lambda a, b: tirx.Select(tirx.isnan(b), b, pick(a, b))
+
+
+def _gelu(x: Expr) -> Expr:
+    return like(x, 0.5) * x * (like(x, 1) + vector_math.erf(x * like(x, math.sqrt(0.5))))
+
+
+def _gelu_tanh(x: Expr) -> Expr:
+    inner = x * (like(x, 1) + like(x, 0.044715) * x * x)
+    return x * vector_math.sigmoid(inner * like(x, 2 * math.sqrt(2 / math.pi)))
+
+
+# A few instructions each, in any floating-point type.
+CHEAP: dict[str, Callable[..., Expr]] = {
+    "add": lambda a, b: a + b,
+    "subtract": lambda a, b: a - b,
+    "multiply": lambda a, b: a * b,
+    "divide": lambda a, b: a / b,
+    "maximum": _nan_aware(vector_math.at_least),
+    "minimum": _nan_aware(vector_math.at_most),
+    "negative": lambda x: x * like(x, -1),
+    "abs": tirx.abs,
+    "relu": lambda x: vector_math.at_least(x, like(x, 0)),
+    "leakyrelu": lambda x, slope: tirx.Select(x < like(x, 0), x * slope, x),
+}
+# Dozens of instructions each, and only for float32.
+COSTLY: dict[str, Callable[..., Expr]] = {
+    "exp": vector_math.exp,
+    "sigmoid": vector_math.sigmoid,
+    "silu": lambda x: x * vector_math.sigmoid(x),
+    "tanh": vector_math.tanh,
+    "erf": vector_math.erf,
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+}
+
+
+def evaluate(k: Builder, program: Elementwise, value: Expr, operands: Sequence[Expr] = ()) -> Expr:
+    """The program's result for one scalar or vector."""
+    values = [value]
+    for step in program.steps:
+        values[-1] = k.let(values[-1])
+        sources = {"value": values, "operand": operands}
+        args = [
+            like(value, number) if kind == "constant" else sources[kind][int(number)]
+            for kind, number in step.args
+        ]
+        values.append((CHEAP | COSTLY)[step.op](*args))
+    return values[-1]
+
+
+class Epilogue:
+    """Declares the operands of a kernel's trailing steps as parameters, and applies the steps."""
+
+    def __init__(self, k: Builder, program: Elementwise) -> None:
+        self._k = k
+        self._program = program
+        self.operands = [k.parameter("operand", spec) for spec in program.operands]
+        # For each operand, its stride along each axis of the result.
+        self.strides = [
+            [
+                0 if size == 1 else stride
+                for size, stride in zip(spec.shape, row_major_strides(k.sizes(spec.shape)))
+            ]
+            for spec in program.operands
+        ]
+
+    @property
+    def is_short(self) -> bool:
+        """Whether a copy for each accumulator of a register tile is affordable."""
+        steps = self._program.steps
+        return len(steps) <= 3 and all(step.op in CHEAP for step in steps)
+
+    def apply(
+        self, value: Expr, lanes: Lanes, offsets: Sequence[Index], strides: Sequence[Index]
+    ) -> Expr:
+        """`offsets` locate the first lane in each operand, and `strides` step to the next."""
+        operands = [
+            self._k.let(memory.load(offset, lanes, stride))
+            for memory, offset, stride in zip(self.operands, offsets, strides)
+        ]
+        return evaluate(self._k, self._program, value, operands)

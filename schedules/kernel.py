@@ -1,0 +1,27 @@
+"""What a schedule hands back."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from tvm import te, tirx
+
+# Parameter name to value. Plain integers, so that a choice can be printed and stored.
+Choice = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Rearranges one input for the kernel: at compile time if the input is a constant."""
+
+    compute: Callable[..., te.Tensor]  # called with the input, then each table
+    tables: tuple[np.ndarray, ...] = ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function of the problem's inputs, the epilogue's operands, `tables` and the output."""
+
+    func: tirx.PrimFunc
+    packings: Mapping[int, Packing] = field(default_factory=dict)  # by input position
+    tables: tuple[np.ndarray, ...] = ()

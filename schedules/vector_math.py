@@ -1,0 +1,167 @@
+"""Elementary functions as branch-free arithmetic, for scalars and vectors alike.
+
+LLVM turns a vector `exp` into one C library call a lane. The float32 versions here are accurate to
+a few units in the last place; other types use the library.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from tvm import tirx
+
+from tvm_ext.schedules.builder import cast, element_type, like, vector_type, width_of
+from tvm_ext.schedules.index import Expr
+
+
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """Coefficients, lowest first, of the Chebyshev interpolant."""
+    fitted = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
+    return [float(c) for c in fitted.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def _odd_part(function: Callable[[float], float]) -> Callable[[float], float]:
+    """The g for which function(x) = x * g(x * x)."""
+    return lambda square: function(math.sqrt(square)) / math.sqrt(square)
+
+
+_LN2_HIGH = 355 / 512  # few bits, so that its product with any exponent is exact
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_EXP = [1.0, *_fit(lambda r: math.expm1(r) / r, -0.35, 0.35, 5)]
+_ATANH = _fit(_odd_part(math.atanh), 0.0, 0.03, 3)
+_TANH_SPLIT = 0.6
+_TANH = _fit(_odd_part(math.tanh), 0.0, _TANH_SPLIT**2, 5)
+_ERF = _fit(_odd_part(math.erf), 0.0, 1.0, 6)
+_LOG_ERFC = _fit(lambda t: math.log(math.erfc(t + 1)), 0.0, 3.0, 9)
+
+
+class _Bindings:
+    """Names sub-expressions, so that using one twice does not copy its tree."""
+
+    def __init__(self) -> None:
+        self._bound: list[tuple[tirx.Var, Expr]] = []
+
+    def __call__(self, value: Expr) -> Expr:
+        var = tirx.Var("t", value.ty)
+        self._bound.append((var, value))
+        return var
+
+    def around(self, body: Expr) -> Expr:
+        for var, value in reversed(self._bound):
+            body = tirx.Let(var, value, body)
+        return body
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result * x + like(x, coefficient)
+    return result
+
+
+def _from_bits(bits: Expr) -> Expr:
+    return tirx.reinterpret(vector_type("float32", width_of(bits)), bits)
+
+
+def _to_bits(x: Expr) -> Expr:
+    return tirx.reinterpret(vector_type("int32", width_of(x)), x)
+
+
+def _power_of_two(exponent: Expr) -> Expr:
+    return _from_bits((exponent + like(exponent, 127)) << like(exponent, 23))
+
+
+def _reduced_exp(let: _Bindings, x: Expr) -> tuple[Expr, Expr]:
+    """exp(x) as a factor near 1 and a power of two."""
+    # Adding 1.5 * 2**23 rounds to an integer and leaves it in the low bits.
+    magic = 1.5 * 2**23
+    shifted = let(x * like(x, 1 / math.log(2)) + like(x, magic))
+    whole = let(shifted - like(x, magic))
+    rest = let(whole * like(x, -_LN2_LOW) + (whole * like(x, -_LN2_HIGH) + x))
+    bits = _to_bits(shifted)
+    return _polynomial(rest, _EXP), let(bits - like(bits, 0x4B400000))
+
+
+def at_least(x: Expr, bound: Expr) -> Expr:
+    """The larger of the two; NaN if `x` is."""
+    return tirx.Select(x < bound, bound, x)
+
+
+def at_most(x: Expr, bound: Expr) -> Expr:
+    """The smaller of the two; NaN if `x` is."""
+    return tirx.Select(bound < x, bound, x)
+
+
+def exp(x: Expr) -> Expr:
+    if element_type(x) != "float32":
+        return tirx.exp(x)
+    let = _Bindings()
+    x = let(at_most(let(at_least(let(x), like(x, -104))), like(x, 89)))
+    factor, exponent = _reduced_exp(let, x)
+    # Two half-sized powers reach both the subnormals and infinity.
+    half = let(exponent >> like(exponent, 1))
+    return let.around(factor * _power_of_two(half) * _power_of_two(exponent - half))
+
+
+def exp_nonpositive(x: Expr) -> Expr:
+    """A cheaper `exp` for x <= 0 that gives zero where the result would be subnormal."""
+    if element_type(x) != "float32":
+        return tirx.exp(x)
+    let = _Bindings()
+    factor, exponent = _reduced_exp(let, let(at_least(let(x), like(x, -88))))
+    return let.around(factor * _power_of_two(exponent))
+
+
+def log1p(x: Expr) -> Expr:
+    """log(1 + x) for finite x >= 0, or NaN."""
+    let = _Bindings()
+    x, one = let(x), like(x, 1)
+    total = let(x + one)
+    if element_type(x) != "float32":
+        # The quotient cancels the rounding of 1 + x.
+        return let.around(tirx.Select(x < like(x, 2e-16), x, tirx.log(total) * x / (total - one)))
+    bits = let(_to_bits(total))
+    exponent = let((bits - like(bits, 0x3F3504F3)) >> like(bits, 23))  # the bits of sqrt(1/2)
+    mantissa = _from_bits(bits - (exponent << like(bits, 23)))
+    fraction = let(tirx.Select(exponent > like(bits, 0), mantissa - one, x))
+    ratio = let(fraction / (fraction + like(x, 2)))
+    logarithm = like(x, 2) * ratio * _polynomial(let(ratio * ratio), _ATANH)
+    result = cast(exponent, "float32") * like(x, math.log(2)) + logarithm
+    return let.around(tirx.Select(tirx.isnan(x), x, result))
+
+
+def sigmoid(x: Expr) -> Expr:
+    return like(x, 1) / (like(x, 1) + exp(x * like(x, -1)))
+
+
+def _odd_function(
+    x: Expr, split: float, near_zero: Sequence[float], tail: Callable[[_Bindings, Expr], Expr]
+) -> Expr:
+    """A polynomial below `split`, and `tail` of the magnitude above it."""
+    let = _Bindings()
+    x = let(x)
+    magnitude = let(tirx.abs(x))
+    far = let(tail(let, magnitude))
+    signed = tirx.Select(x < like(x, 0), far * like(x, -1), far)
+    near = x * _polynomial(let(x * x), near_zero)
+    return let.around(tirx.Select(magnitude < like(x, split), near, signed))
+
+
+def tanh(x: Expr) -> Expr:
+    """For float32 only."""
+
+    def tail(let: _Bindings, magnitude: Expr) -> Expr:
+        decay = let(exp_nonpositive(magnitude * like(x, -2)))
+        return (like(x, 1) - decay) / (like(x, 1) + decay)
+
+    return _odd_function(x, _TANH_SPLIT, _TANH, tail)
+
+
+def erf(x: Expr) -> Expr:
+    """For float32 only."""
+
+    def tail(let: _Bindings, magnitude: Expr) -> Expr:
+        beyond = let(at_most(magnitude, like(x, 4)) - like(x, 1))
+        return like(x, 1) - exp(_polynomial(beyond, _LOG_ERFC))
+
+    return _odd_function(x, 1.0, _ERF, tail)

@@ -1,0 +1,59 @@
+"""Implementations of one step of an einsum, and so of MatMul, Gemm and sums."""
+
+from tvm_ext.machine import Machine
+from tvm_ext.problems import Contraction
+from tvm_ext.schedules import naive
+from tvm_ext.schedules.cpu import einsum_gemm, einsum_stream, einsum_transpose
+from tvm_ext.schedules.cpu.einsum_nest import Nest
+from tvm_ext.strategies.table import Implementation, ranked, slower_than
+
+
+def _not_a_product(problem: Contraction, machine: Machine) -> str | None:
+    if len(problem.terms) != 2:
+        return "there is only one operand"
+    return "an axis is empty" if 0 in problem.sizes.values() else None
+
+
+def _not_a_transpose(problem: Contraction, machine: Machine) -> str | None:
+    nest = Nest(problem)
+    if len(nest.inputs) != 1 or nest.summed:
+        return "it is not a permutation"
+    return None if einsum_transpose.read_loop(nest) else "the innermost axis stays in place"
+
+
+IMPLEMENTATIONS = [
+    Implementation(
+        "einsum",
+        "transpose",
+        einsum_transpose.build,
+        priority=40,
+        condition=_not_a_transpose,
+        choices=lambda problem, machine: [{"squares": squares} for squares in (4, 2, 8)],
+        fuses=True,
+    ),
+    Implementation(
+        "einsum",
+        "gemm",
+        einsum_gemm.build,
+        priority=30,
+        condition=_not_a_product,
+        avoid=slower_than(einsum_gemm.estimates, einsum_stream.estimates, "stream"),
+        choices=ranked(einsum_gemm.estimates),
+        fuses=True,
+    ),
+    Implementation(
+        "einsum",
+        "stream",
+        einsum_stream.build,
+        priority=20,
+        choices=ranked(einsum_stream.estimates),
+        fuses=True,
+    ),
+    Implementation(
+        "einsum",
+        "naive",
+        lambda problem, machine, choice: naive.contraction(problem),
+        target_kind="any",
+        priority=0,
+    ),
+]

@@ -1,0 +1,14 @@
+"""Implementations of softmax and log-softmax."""
+
+from tvm_ext.schedules.cpu import softmax
+from tvm_ext.strategies.table import Implementation
+
+IMPLEMENTATIONS = [
+    Implementation(
+        "softmax",
+        "online",
+        softmax.build,
+        priority=20,
+        choices=lambda problem, machine: [{"positions": count} for count in (512, 128, 2048)],
+    ),
+]

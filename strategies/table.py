@@ -1,0 +1,120 @@
+"""Implementations, their registry, and the choice among them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from tvm import tirx
+
+from tvm_ext.errors import Error, choices
+from tvm_ext.machine import Machine
+from tvm_ext.problems import Problem
+from tvm_ext.schedules.kernel import Choice, Kernel
+
+OPERATORS = ("conv", "conv_transpose", "einsum", "loss", "softmax")
+
+# Gives None to accept a problem, or the reason not to.
+Objection = Callable[[Any, Machine], str | None]
+Estimates = Callable[[Any, Machine], Sequence[tuple[float, Choice]]]
+
+
+@dataclass(frozen=True)
+class Implementation:
+    """One way to compute an operator on one kind of target.
+
+    Attributes:
+        operator: "conv", "conv_transpose", "einsum" (MatMul too), "loss" or "softmax".
+        name: Unique within the operator and target kind.
+        build: From problem, machine and choice to a `PrimFunc` of the problem's inputs and output.
+            One not marked `tirx.is_scheduled` gets the default schedule.
+        target_kind: TVM's name for the kind of target, or "any".
+        priority: The highest among those that apply wins. The built-in ones stay under 100.
+        condition: Why the implementation cannot compute a problem, or None if it can.
+        avoid: Why it should be passed over unless forced, or None.
+        choices: The parameter sets that `build` accepts, the default first.
+        fuses: Whether `build` honours the problem's prologue and epilogue. If not, it gets none.
+    """
+
+    operator: str
+    name: str
+    build: Callable[[Any, Machine, Choice], Kernel | tirx.PrimFunc]
+    _: KW_ONLY
+    target_kind: str = "llvm"
+    priority: int = 100
+    condition: Objection = lambda problem, machine: None
+    avoid: Objection = lambda problem, machine: None
+    choices: Callable[[Any, Machine], Sequence[Choice]] = lambda problem, machine: [{}]
+    fuses: bool = False
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The chosen implementation, why, and why not each of the others."""
+
+    implementation: Implementation
+    reason: str
+    passed_over: dict[str, str]
+
+
+_TABLES: dict[str, list[Implementation]] = {operator: [] for operator in OPERATORS}
+
+
+def register(implementation: Implementation) -> None:
+    """Adds an implementation to its operator's table, for every later compile in this process."""
+    operator, name = implementation.operator, implementation.name
+    if operator not in _TABLES:
+        raise Error(f"no operator is called {operator!r}: {choices(operator, OPERATORS)}")
+    kind = implementation.target_kind
+    if any((known.name, known.target_kind) == (name, kind) for known in _TABLES[operator]):
+        raise Error(f"{operator} already has an implementation called {name!r} for {kind}")
+    _TABLES[operator].append(implementation)
+
+
+def table(operator: str, machine: Machine) -> list[Implementation]:
+    """An operator's implementations for a machine, the highest priority first."""
+    usable = [known for known in _TABLES[operator] if known.target_kind in ("any", machine.kind)]
+    return sorted(usable, key=lambda known: -known.priority)
+
+
+def find(operator: str, name: str, machine: Machine) -> Implementation:
+    known = {entry.name: entry for entry in table(operator, machine)}
+    if name not in known:
+        raise Error(f"{operator} has no implementation called {name!r}: {choices(name, known)}")
+    return known[name]
+
+
+def select(problem: Problem, machine: Machine, forced: str | None = None) -> Selection:
+    if forced is not None:
+        entry = find(problem.operator, forced, machine)
+        if objection := entry.condition(problem, machine):
+            raise Error(f"the implementation {forced!r} cannot be used: {objection}")
+        return Selection(entry, "forced", {})
+    chosen, passed_over = None, {}
+    for entry in table(problem.operator, machine):
+        objection = entry.condition(problem, machine)
+        if chosen is not None:
+            passed_over[entry.name] = objection or f"lower priority ({entry.priority})"
+        elif objection := objection or entry.avoid(problem, machine):
+            passed_over[entry.name] = objection
+        else:
+            chosen = entry
+    if chosen is None:
+        raise Error(f"no implementation of {problem.operator} applies: {passed_over}")
+    return Selection(chosen, f"highest priority ({chosen.priority}) that suits", passed_over)
+
+
+def ranked(estimates: Estimates) -> Callable[[Any, Machine], list[Choice]]:
+    """Choices in the order of their estimated time."""
+    return lambda problem, machine: [choice for _, choice in estimates(problem, machine)]
+
+
+def slower_than(own: Estimates, rival: Estimates, name: str) -> Objection:
+    """Objects when the rival's best estimate is lower."""
+
+    def objection(problem: Any, machine: Machine) -> str | None:
+        mine, theirs = (estimates(problem, machine)[0][0] for estimates in (own, rival))
+        return (
+            f"estimated {mine / max(theirs, 1):.2f}x the time of {name}" if theirs < mine else None
+        )
+
+    return objection

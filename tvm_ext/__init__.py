@@ -1,0 +1,58 @@
+"""Fast, correct transposed convolution, NLL / cross-entropy loss and einsum for Apache TVM."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+from tvm_ext.errors import Error
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Error",
+    "Implementation",
+    "Model",
+    "check",
+    "compile",
+    "from_onnx",
+    "load",
+    "pipeline",
+    "register",
+    "target",
+]
+
+if TYPE_CHECKING:
+    from tvm_ext.checking import check
+    from tvm_ext.compiler import compile
+    from tvm_ext.frontend import from_onnx
+    from tvm_ext.passes import pipeline
+    from tvm_ext.runtime.model import Model, load
+    from tvm_ext.strategies import Implementation, register
+    from tvm_ext.targets import target
+
+# Each name is imported on first use, so that a process that only loads never gets the compiler.
+_HOMES = {
+    "Implementation": "strategies",
+    "Model": "runtime.model",
+    "check": "checking",
+    "compile": "compiler",
+    "from_onnx": "frontend",
+    "load": "runtime.model",
+    "pipeline": "passes",
+    "register": "strategies",
+    "target": "targets",
+}
+
+# In a checkout, `strategies/` and `schedules/` sit beside this folder instead of inside it.
+if not os.path.isdir(os.path.join(__path__[0], "schedules")):
+    __path__.append(os.path.dirname(__path__[0]))
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tvm_ext' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tvm_ext.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

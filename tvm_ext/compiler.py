@@ -1,0 +1,150 @@
+"""From a model to a `Model`: import, choose and schedule kernels, build."""
+
+import functools
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import tvm
+from tvm import relax
+
+from tvm_ext import onnx_file, targets
+from tvm_ext.errors import Error, NeedsStaticSizes, cause
+from tvm_ext.frontend.importer import Importer
+from tvm_ext.passes import pipeline, storage
+from tvm_ext.runtime.artifact import Contents
+from tvm_ext.runtime.model import Model
+from tvm_ext.runtime.program import Platform, Program
+from tvm_ext.runtime.signature import Port, Shapes, Signature
+from tvm_ext.tensors import dims_of, dtype_of, has_shape
+
+
+def compile(
+    model: onnx_file.Source | tvm.IRModule,
+    target: targets.TargetLike = "cpu",
+    *,
+    shapes: Shapes | None = None,
+    force: Mapping[str, str] | None = None,
+    threads: int | None = None,
+    memory_limit: int | None = None,
+) -> Model:
+    """Compiles a model. Symbolic sizes stay symbolic unless `shapes` pins them.
+
+    Args:
+        model: A path to an ONNX file, an `onnx.ModelProto`, or a Relax module with a `main`.
+        target: "cpu" for this host, or a TVM target of kind "llvm".
+        shapes: Input shapes by name.
+        force: The implementation to use, by operator or by node name.
+        threads: How many threads a run uses. The default is one for each physical core.
+        memory_limit: Bytes that a run may allocate. The default is the machine's memory.
+    """
+    job = Job(model, target, force)
+    signature = job.signature.pin(shapes or {})
+    try:
+        programs = [job.build(signature)]
+    except NeedsStaticSizes:
+        if signature.is_static:
+            raise
+        programs = []
+    platform = Platform(
+        targets.architecture(job.target), tuple(sorted(targets.features(job.target)))
+    )
+    source = None if job.proto is None else job.proto.SerializeToString
+    contents = Contents(signature, platform, str(job.target), programs, source)
+    return Model(contents, threads, memory_limit, None if signature.is_static else job.build)
+
+
+class Job:
+    """A model and its options, from which a program can be built for any input sizes."""
+
+    def __init__(
+        self,
+        model: onnx_file.Source | tvm.IRModule,
+        target: targets.TargetLike,
+        force: Mapping[str, str] | None,
+    ) -> None:
+        self.target = targets.target(target)
+        self._pipeline = pipeline(self.target, force=force)
+        if isinstance(model, tvm.IRModule):
+            self.proto, self._module = None, model
+            self.signature = _relax_signature(model)
+        else:
+            self.proto = onnx_file.read(model)
+            self.signature = onnx_file.signature(self.proto)
+
+    def lower(self, signature: Signature) -> tvm.IRModule:
+        """The module after our pipeline."""
+        if self.proto is None:
+            pinned = {port.name: port.shape or () for port in signature.inputs}
+            mod = _pin(self._module, self.signature, pinned)
+        else:
+            mod = Importer(self.proto, signature).convert()
+        with _blaming_tvm():
+            return self._pipeline(mod)
+
+    def build(self, signature: Signature, lowered: tvm.IRModule | None = None) -> Program:
+        mod = self.lower(signature) if lowered is None else lowered
+        with _blaming_tvm(), self.target:
+            final = storage.to_virtual_machine(mod)
+            executable = relax.build(final, self.target, relax_pipeline=None)
+        binary = functools.partial(_link, executable)
+        return Program(signature, storage.shared_outputs(mod["main"]), executable.jit, binary)
+
+
+@contextmanager
+def _blaming_tvm() -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:
+        # TVM's passes raise anything at all, and often only because a size is symbolic.
+        raise NeedsStaticSizes(f"TVM cannot compile the model: {cause(error)}") from error
+
+
+def _link(executable: relax.VMExecutable) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "program.so"
+        try:
+            executable.export_library(str(path), workspace_dir=folder)
+        except (RuntimeError, ValueError, TypeError, OSError) as error:
+            raise Error(
+                f"saving needs a C++ compiler for the target, as a linker (set CXX): {cause(error)}"
+            ) from None
+        return path.read_bytes()
+
+
+def _relax_signature(mod: tvm.IRModule) -> Signature:
+    if "main" not in mod or not isinstance(mod["main"], relax.Function):
+        raise Error("the module has no Relax function called 'main'")
+    main, ports = mod["main"], []
+    names: dict[tvm.ir.Var, str] = {}
+    for param in main.params:
+        if not has_shape(param) or not all(isinstance(n, int | tvm.ir.Var) for n in dims_of(param)):
+            raise Error(
+                f"the parameter {param.name!r} must be a tensor whose sizes are numbers or variables"
+            )
+        for dim in dims_of(param):
+            if not isinstance(dim, int) and dim not in names:
+                names[dim] = (
+                    f"{dim.name}#{len(names)}" if dim.name in names.values() else str(dim.name)
+                )
+        shape = tuple(dim if isinstance(dim, int) else names[dim] for dim in dims_of(param))
+        ports.append(Port(str(param.name), dtype_of(param), shape))
+    results = main.ret_ty.fields if isinstance(main.ret_ty, relax.TupleType) else [main.ret_ty]
+    if not all(isinstance(result, relax.TensorType) for result in results):
+        raise Error("'main' must return a tensor or a flat tuple of tensors")
+    return Signature(tuple(ports), tuple(f"output{n}" for n in range(len(results))))
+
+
+def _pin(
+    mod: tvm.IRModule, signature: Signature, shapes: Mapping[str, tuple[int | str, ...]]
+) -> tvm.IRModule:
+    values = {
+        dim: size
+        for param, port in zip(mod["main"].params, signature.inputs)
+        for dim, size in zip(dims_of(param), shapes[port.name])
+        if isinstance(size, int) and not isinstance(dim, int)
+    }
+    return relax.transform.BindSymbolicVars(values, "main")(mod) if values else mod

@@ -1,0 +1,27 @@
+"""The error raised for bad input, and helpers that word its messages."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Base of every error that tvm-ext raises for bad input."""
+
+
+def choices(given: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the nearest known one, then all of them."""
+    names = list(known)
+    nearest = difflib.get_close_matches(given, names, n=1)
+    hint = f"did you mean {nearest[0]!r}? " if nearest else ""
+    listed = ", ".join(map(repr, names[:12])) + (", ..." if len(names) > 12 else "")
+    return f"{hint}(known: {listed or 'none'})"
+
+
+def cause(error: BaseException) -> str:
+    """A library's exception as one line of bounded length."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 400 else text[:400] + " ..."
+
+
+class NeedsStaticSizes(Error):
+    """The model may well be valid, but cannot be compiled while these sizes are symbolic."""

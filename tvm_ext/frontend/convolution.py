@@ -1,0 +1,152 @@
+"""Conv and ConvTranspose. Every way of giving the output's size becomes signed pads."""
+
+import warnings
+from dataclasses import dataclass
+
+from tvm import relax
+
+from tvm_ext import padding
+from tvm_ext.errors import Error
+from tvm_ext.frontend.node import FLOATS, Node, common_dtype, static
+from tvm_ext.tensors import Dim, Expr, along, describe, dims_of
+
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+@dataclass(frozen=True)
+class _Layer:
+    """What both operators have in common, validated."""
+
+    node: Node
+    data: Expr
+    weights: Expr
+    groups: int
+    out_channels: int
+    sizes: list[Dim]
+    kernel: list[int]
+    strides: list[int]
+    dilations: list[int]
+    pads: list[tuple[int, int]]
+    auto_pad: str
+
+    def finish(self, suffix: str, pads: list[tuple[int, int]], out_sizes: list[Dim]) -> Expr:
+        if any(isinstance(size, int) and size < 1 for size in out_sizes):
+            raise Error(f"the output would have the spatial size {describe(out_sizes)}")
+        rank = len(self.kernel)
+        result = getattr(relax.op.nn, f"conv{rank}d{suffix}")(
+            self.data,
+            self.weights,
+            strides=self.strides,
+            padding=[pad[side] for side in (0, 1) for pad in pads],
+            dilation=self.dilations,
+            groups=self.groups,
+        )
+        bias = self.node.optional(2)
+        if bias is None:
+            return result
+        bias = self.node.conform(bias, [self.out_channels], "bias")
+        return relax.op.add(result, along(bias, 1, rank + 2))
+
+
+def _read(node: Node, transposed: bool) -> _Layer:
+    data, weights = node.required(0, "data"), node.required(1, "weights")
+    common_dtype(node.inputs, FLOATS)
+    dims, weight_dims = dims_of(data), static(dims_of(weights), "shape of the weights")
+    rank = len(dims) - 2
+    if not 1 <= rank <= 3:
+        raise Error(f"the data's shape {describe(dims)} must have 1, 2 or 3 spatial axes")
+    if len(weight_dims) != len(dims) or 0 in weight_dims:
+        raise Error(
+            f"weights of shape {describe(weight_dims)} do not fit data of shape {describe(dims)}"
+        )
+    first, second, *kernel = weight_dims
+    groups = node.integer("group", 1)
+    if groups < 1 or first % groups:
+        side = "input" if transposed else "output"
+        raise Error(f"the weights' {first} {side} channels are not divisible by group {groups}")
+    in_channels, out_channels = (first, second * groups) if transposed else (second * groups, first)
+    if isinstance(dims[1], int) and dims[1] != in_channels:
+        raise Error(f"the data has {dims[1]} channels but the weights take {in_channels}")
+    data = node.conform(data, [dims[0], in_channels, *dims[2:]], "data")
+    if node.attributes.get("kernel_shape") and node.integers("kernel_shape", rank, 1) != kernel:
+        raise Error(
+            f"kernel_shape {node.integers('kernel_shape', rank, 1)} is not the weights' {kernel}"
+        )
+    pads = node.integers("pads", 2 * rank, 0)
+    auto_pad = node.text("auto_pad", "NOTSET", (*_AUTO_PADS, "")) or "NOTSET"
+    if auto_pad != "NOTSET" and any(pads):
+        raise Error(f"pads {pads} cannot be combined with auto_pad {auto_pad}")
+    return _Layer(
+        node,
+        data,
+        weights,
+        groups,
+        out_channels,
+        dims[2:],
+        kernel,
+        node.integers("strides", rank, 1, least=1),
+        node.integers("dilations", rank, 1, least=1),
+        list(zip(pads[:rank], pads[rank:])),
+        auto_pad,
+    )
+
+
+def conv(node: Node) -> Expr:
+    layer = _read(node, transposed=False)
+    pads, out_sizes = [], []
+    axes = zip(layer.sizes, layer.kernel, layer.strides, layer.dilations, layer.pads)
+    for size, kernel, stride, dilation, pad in axes:
+        if layer.auto_pad.startswith("SAME"):
+            remainder = 0 if stride == 1 else static([size], "size under SAME padding")[0] % stride
+            pad = padding.same_pads(
+                remainder, kernel, stride, dilation, layer.auto_pad == "SAME_UPPER"
+            )
+        pads.append(pad)
+        out_sizes.append((size + sum(pad) - padding.span(kernel, dilation)) // stride + 1)
+    return layer.finish("", pads, out_sizes)
+
+
+def conv_transpose(node: Node) -> Expr:
+    layer = _read(node, transposed=True)
+    wanted = _output_shape(layer)
+    extras = node.integers("output_padding", len(layer.kernel), 0, least=0)
+    pads, out_sizes = [], []
+    for axis, (size, extra) in enumerate(zip(layer.sizes, extras)):
+        kernel, stride, dilation = layer.kernel[axis], layer.strides[axis], layer.dilations[axis]
+        if extra >= max(stride, dilation):
+            raise Error(
+                f"output_padding {extra} must be under the stride {stride} or the dilation {dilation}"
+            )
+        full = padding.uncropped_size(size, kernel, stride, dilation) + extra
+        begin, end = layer.pads[axis]
+        if wanted:
+            excess = static([full], "size under output_shape")[0] - wanted[axis]
+            begin, end = padding.crop(excess, layer.auto_pad == "SAME_UPPER")
+        elif layer.auto_pad.startswith("SAME"):
+            excess = padding.span(kernel, dilation) + extra - stride
+            begin, end = padding.crop(excess, layer.auto_pad == "SAME_UPPER")
+            if excess < 0:
+                warnings.warn(
+                    "ConvTranspose with SAME padding and a kernel shorter than the stride: the output "
+                    "has the specification's size, input * stride; ONNX Runtime's is shorter",
+                    stacklevel=1,
+                )
+        pads.append((begin, end - extra))
+        out_sizes.append(full - begin - end)
+    return layer.finish("_transpose", pads, out_sizes)
+
+
+def _output_shape(layer: _Layer) -> list[int]:
+    node, rank = layer.node, len(layer.kernel)
+    given = node.attributes.get("output_shape")
+    if not given:
+        return []
+    # Some exporters write the batch and the channels too.
+    if isinstance(given, tuple) and len(given) == rank + 2:
+        leading = [dims_of(layer.data)[0], layer.out_channels]
+        if any(isinstance(size, int) and size != value for size, value in zip(leading, given)):
+            raise Error(
+                f"output_shape {list(given)} does not start with batch and channels {describe(leading)}"
+            )
+        return node.integers("output_shape", rank + 2, 1, least=1)[2:]
+    return node.integers("output_shape", rank, 1, least=1)

@@ -1,0 +1,104 @@
+"""Opens an ONNX model and reads its signature. Nothing here needs TVM."""
+
+import os
+from collections.abc import Iterator
+
+import onnx
+import onnx.inliner
+from google.protobuf.message import DecodeError
+
+from tvm_ext.errors import Error, cause
+from tvm_ext.files import PathLike, existing_file
+from tvm_ext.runtime.signature import Port, Signature
+
+Source = PathLike | onnx.ModelProto
+
+
+def read(source: Source) -> onnx.ModelProto:
+    """The model, with its external data loaded and its local functions inlined."""
+    if isinstance(source, onnx.ModelProto):
+        model, name = source, "the model"
+    elif isinstance(source, str | os.PathLike):
+        model, name = _parse(source), str(source)
+    else:
+        raise Error(f"expected a path or an onnx.ModelProto, not {type(source).__name__}")
+    if not model.graph.output:
+        raise Error(f"{name}: is not an ONNX model, or is cut short: it has no graph with outputs")
+    if not model.opset_import:
+        raise Error(f"{name}: names no operator set, so it is cut short or is not ONNX")
+    for tensor in model.graph.initializer:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            raise Error(
+                f"{name}: the data of {tensor.name!r} is in an external file: pass the model's path"
+            )
+    if model.functions:
+        try:
+            model = onnx.inliner.inline_local_functions(model, convert_version=True)
+        except (RuntimeError, onnx.checker.ValidationError) as error:
+            raise Error(f"{name}: its local functions cannot be inlined: {cause(error)}") from None
+    return model
+
+
+def _parse(source: PathLike) -> onnx.ModelProto:
+    path = existing_file(source)
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        hint = "; this looks like a compiled model" if path.suffix == ".tvmx" else ""
+        raise Error(f"{path}: is not an ONNX model, or is cut short{hint}") from None
+    try:
+        # This refuses locations that are absolute, are links or leave the folder.
+        onnx.load_external_data_for_model(model, str(path.absolute().parent))
+    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+        raise Error(f"{path}: its external data cannot be read: {cause(error)}") from None
+    return model
+
+
+def opset(model: onnx.ModelProto) -> int:
+    return next((entry.version for entry in model.opset_import if is_standard(entry.domain)), 1)
+
+
+def is_standard(domain: str) -> bool:
+    return domain in ("", "ai.onnx")
+
+
+def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """The nodes of a graph and of the graphs nested in it."""
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from all_nodes(attribute.g)
+
+
+def node_name(node: onnx.NodeProto) -> str:
+    """A node's name, or that of its first output if it has none."""
+    return node.name or next(iter(node.output), node.op_type)
+
+
+def signature(model: onnx.ModelProto) -> Signature:
+    """Initializers that are listed as inputs count as constants."""
+    constants = {tensor.name for tensor in model.graph.initializer}
+    inputs = tuple(_port(info) for info in model.graph.input if info.name not in constants)
+    return Signature(inputs, tuple(info.name for info in model.graph.output))
+
+
+def _port(info: onnx.ValueInfoProto) -> Port:
+    tensor = info.type.tensor_type
+    try:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+    except KeyError:
+        raise Error(f"input {info.name!r} is not a tensor of a known type") from None
+    if dtype == "object" or dtype.startswith("complex"):
+        raise Error(
+            f"input {info.name!r} holds strings or complex numbers, which are not supported"
+        )
+    if not tensor.HasField("shape"):
+        return Port(info.name, dtype, None)
+    shape = tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else dim.dim_param.strip("?") or f"{info.name}[{axis}]"
+        for axis, dim in enumerate(tensor.shape.dim)
+    )
+    return Port(info.name, dtype, shape)

@@ -1,0 +1,32 @@
+"""The Relax passes that turn a frontend's module into scheduled kernels."""
+
+from collections.abc import Mapping
+
+import tvm
+from tvm import relax
+
+from tvm_ext import targets
+from tvm_ext.passes.decompose import decompose
+from tvm_ext.passes.defaults import fuse_and_schedule_rest
+from tvm_ext.passes.lower import lower
+
+
+def pipeline(
+    target: targets.TargetLike = "cpu", *, force: Mapping[str, str] | None = None
+) -> tvm.transform.Pass:
+    """A pass after which every operator is a scheduled kernel, ready for `tvm.compile`.
+
+    Args:
+        target: "cpu" or a TVM target. Build with the same one: see `tvm_ext.target`.
+        force: The implementation to use, by operator or by node name.
+    """
+    resolved = targets.target(target)
+    machine = targets.machine(resolved)
+
+    def transform(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
+        mod = relax.transform.ConvertToDataflow(min_size=1)(mod)
+        mod = lower(decompose(mod), machine, force or {})
+        with resolved:
+            return fuse_and_schedule_rest(mod)
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="tvm_ext.pipeline")

@@ -1,0 +1,178 @@
+"""Rewrites composite operators as sums and element-wise steps, for which we have fast kernels.
+
+TVM's own normalisations also take the variance as E[x^2] - E[x]^2 in one serial float32 sum, which
+loses all accuracy on large or off-centre inputs.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import tvm
+from tvm import relax, te
+from tvm.relax import op
+
+from tvm_ext.passes.einsum_plan import slice_if_oversized
+from tvm_ext.passes.graph import Graph, Rewriter, Var, inputs_of, rewrite
+from tvm_ext.problems import accumulator_dtype
+from tvm_ext.tensors import Expr, along, constant, dims_of, dtype_of, has_shape, reshape, value_of
+
+Builder = relax.BlockBuilder
+
+
+def decompose(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(mod, _start)
+
+
+def _start(graph: Graph, bb: Builder) -> Rewriter:
+    def rewriter(var: Var) -> Expr | None:
+        value = graph.value(var)
+        if isinstance(value, relax.TupleGetItem):
+            is_result = value.index == 0 and graph.op(value.tuple_value) == "nn.batch_norm"
+            return _batch_norm(graph.value(value.tuple_value)) if is_result else None
+        rule = _RULES.get(graph.op(var))
+        if rule is None or not all(map(has_shape, [var, *inputs_of(value)])):
+            return None
+        return rule(bb, value) if "float" in dtype_of(var) or rule is slice_if_oversized else None
+
+    return rewriter
+
+
+def _batch_norm(call: Expr) -> Expr | None:
+    """With constant statistics it is one scale and one shift, which a convolution absorbs."""
+    data, *rest = call.args
+    values = [value_of(arg) for arg in rest]
+    attrs = call.attrs
+    if attrs.training or not (attrs.scale and attrs.center) or any(x is None for x in values):
+        return None
+    gamma, beta, mean, variance = (np.asarray(x, np.float64) for x in values)
+    scale = gamma / np.sqrt(variance + attrs.epsilon)
+    factor, shift = (
+        along(constant(x, dtype_of(data)), attrs.axis, data.ty.ndim)
+        for x in (scale, beta - mean * scale)
+    )
+    return op.add(op.multiply(data, factor), shift)
+
+
+def _as(bb: Builder, tensor: Expr, dtype: str) -> Expr:
+    tensor = bb.normalize(tensor)
+    return tensor if dtype_of(tensor) == dtype else bb.emit(op.astype(tensor, dtype))
+
+
+def _widened(bb: Builder, tensor: Expr) -> Expr:
+    return _as(bb, tensor, accumulator_dtype(dtype_of(tensor)))
+
+
+def _axes(call: Expr) -> list[int]:
+    given = call.attrs.axis
+    return list(range(call.args[0].ty.ndim)) if given is None else [int(axis) for axis in given]
+
+
+def _average(bb: Builder, data: Expr, axes: Sequence[int], keepdims: bool = True) -> Expr:
+    dims, dtype = dims_of(data), dtype_of(data)
+    if all(isinstance(dims[axis], int) for axis in axes):
+        count = constant(math.prod(dims[axis] for axis in axes), dtype)
+    else:
+        count = bb.emit_te(
+            lambda x: te.compute((), lambda: math.prod(x.shape[n] for n in axes).astype(dtype)),
+            data,
+            primfunc_name_hint="count",
+        )
+    return bb.emit(op.divide(op.sum(data, list(axes), keepdims), count))
+
+
+def _centred(bb: Builder, data: Expr, axes: Sequence[int]) -> Expr:
+    return bb.emit(op.subtract(data, _average(bb, data, axes)))
+
+
+def _mean_square(bb: Builder, data: Expr, axes: Sequence[int], keepdims: bool = True) -> Expr:
+    return _average(bb, bb.emit(op.multiply(data, data)), axes, keepdims)
+
+
+def _standardised(bb: Builder, data: Expr, axes: Sequence[int], epsilon: float) -> Expr:
+    centred = _centred(bb, _widened(bb, data), axes)
+    variance = op.add(_mean_square(bb, centred, axes), constant(epsilon, dtype_of(centred)))
+    return _as(bb, op.divide(centred, op.sqrt(variance)), dtype_of(data))
+
+
+def _affine(call: Expr, result: Expr, shaped: Callable[[Expr], Expr]) -> Expr:
+    if call.attrs.scale:
+        result = op.multiply(result, shaped(call.args[1]))
+    return op.add(result, shaped(call.args[2])) if call.attrs.center else result
+
+
+def _mean(bb: Builder, call: Expr) -> Expr:
+    data = call.args[0]
+    return _as(
+        bb, _average(bb, _widened(bb, data), _axes(call), call.attrs.keepdims), dtype_of(data)
+    )
+
+
+def _variance(bb: Builder, call: Expr) -> Expr:
+    data, axes = call.args[0], _axes(call)
+    centred = _centred(bb, _widened(bb, data), axes)
+    return _as(bb, _mean_square(bb, centred, axes, call.attrs.keepdims), dtype_of(data))
+
+
+def _layer_norm(bb: Builder, call: Expr) -> Expr | None:
+    data, rank = call.args[0], call.args[0].ty.ndim
+    axes = [int(axis) % rank for axis in call.attrs.axes]
+    if axes != list(range(rank - len(axes), rank)):
+        return None
+    return _affine(call, _standardised(bb, data, axes, call.attrs.epsilon), lambda x: x)
+
+
+def _group_norm(bb: Builder, call: Expr) -> Expr | None:
+    data, attrs = call.args[0], call.attrs
+    batch, channels, *spatial = dims = dims_of(data)
+    if attrs.channel_axis != 1 or [int(n) % len(dims) for n in attrs.axes] != list(
+        range(2, len(dims))
+    ):
+        return None
+    grouped = bb.emit(
+        op.reshape(data, [batch, attrs.num_groups, channels // attrs.num_groups, *spatial])
+    )
+    result = op.reshape(_standardised(bb, grouped, range(2, len(dims) + 1), attrs.epsilon), dims)
+    return _affine(call, result, lambda x: along(x, 1, len(dims)))
+
+
+def _global_pool(bb: Builder, call: Expr) -> Expr | None:
+    data, attrs = call.args[0], call.attrs
+    if (
+        attrs.output_size is None
+        or set(map(int, attrs.output_size)) != {1}
+        or attrs.layout[:2] != "NC"
+    ):
+        return None
+    return _as(bb, _average(bb, _widened(bb, data), range(2, data.ty.ndim)), dtype_of(data))
+
+
+def _clip(bb: Builder, call: Expr) -> Expr | None:
+    data, *bounds = call.args
+    if not all(hasattr(bound, "value") for bound in bounds):
+        return None
+    low, high = (constant(bound.value, dtype_of(data)) for bound in bounds)
+    return op.minimum(op.maximum(data, low), high)
+
+
+def _prelu(bb: Builder, call: Expr) -> Expr:
+    data, slope = call.args
+    zero = constant(0, dtype_of(data))
+    slope = (
+        reshape(slope, []) if dims_of(slope) == [1] else along(slope, call.attrs.axis, data.ty.ndim)
+    )
+    return op.add(op.nn.relu(data), op.multiply(op.minimum(data, zero), slope))
+
+
+_RULES: dict[str, Callable[[Builder, Expr], Expr | None]] = {
+    "clip": _clip,
+    "einsum": slice_if_oversized,
+    "mean": _mean,
+    "nn.adaptive_avg_pool1d": _global_pool,
+    "nn.adaptive_avg_pool2d": _global_pool,
+    "nn.adaptive_avg_pool3d": _global_pool,
+    "nn.group_norm": _group_norm,
+    "nn.layer_norm": _layer_norm,
+    "nn.prelu": _prelu,
+    "variance": _variance,
+}

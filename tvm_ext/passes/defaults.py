@@ -1,0 +1,121 @@
+"""Legalises, fuses and schedules the operators that no kernel of ours took, and lists all kernels."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable, Iterator
+
+import tvm
+import tvm_ffi
+from tvm import relax, tirx
+from tvm.relax import transform
+
+from tvm_ext.passes import notes
+from tvm_ext.passes.graph import Var, node_names
+from tvm_ext.schedules.builder import SCHEDULED
+from tvm_ext.schedules.cpu import default
+from tvm_ext.tensors import Expr, op_name
+
+
+def fuse_and_schedule_rest(mod: tvm.IRModule) -> tvm.IRModule:
+    for step in (
+        relax.backend.DispatchSampling(),
+        relax.backend.DispatchSortScan(),
+        transform.LegalizeOps(enable_warning=False),
+        transform.AnnotateTIROpPattern(),
+        transform.FoldConstant(),
+        transform.DeadCodeElimination(),
+    ):
+        mod = step(mod)
+    mod = transform.FuseOps(fuse_opt_level=2)(_replace_kernels(mod, _with_note))
+    merged = {name.name_hint: _merged_note(mod, func) for name, func in mod.functions_items()}
+    mod = transform.RewriteDataflowReshape()(transform.FuseTIR()(mod))
+    listed = []
+    scheduled: dict[int, tuple[tirx.PrimFunc, tirx.PrimFunc]] = {}
+
+    def finish(name: str, func: tirx.PrimFunc, node: str) -> tirx.PrimFunc:
+        listed.append(notes.attached(func) or merged[name])
+        func = func.without_attr(notes.NOTE)
+        key = tvm_ffi.structural_hash(func)
+        if key not in scheduled or not tvm_ffi.structural_equal(scheduled[key][0], func):
+            done = func if func.attrs.get(SCHEDULED) else default.schedule(func)
+            scheduled[key] = (func, default.accept_unaligned(done))
+        return scheduled[key][1]
+
+    mod = _replace_kernels(mod, finish)
+    names = [
+        call.args[0].name_hint for func in _relax_functions(mod) for call in _kernel_calls(func)
+    ]
+    entries = [dataclasses.asdict(note) | {"function": name} for note, name in zip(listed, names)]
+    return mod.with_attr(notes.NOTES, json.dumps(entries))
+
+
+def _with_note(name: str, func: tirx.PrimFunc, node: str) -> tirx.PrimFunc:
+    if notes.attached(func):
+        return func
+    reason = "no table of implementations"
+    return notes.attach(
+        func, notes.Note([node], "other", "default", reason, fused=[re.sub(r"\d+$", "", name)])
+    )
+
+
+def _merged_note(mod: tvm.IRModule, func: Expr) -> notes.Note | None:
+    """The note for a group of calls that FuseTIR is about to make one kernel."""
+    calls = _kernel_calls(func) if isinstance(func, relax.Function) else []
+    parts = [note for call in calls if (note := notes.attached(mod[call.args[0]]))]
+    if not parts:
+        return None
+    nodes = list(dict.fromkeys(node for part in parts for node in part.nodes))
+    return dataclasses.replace(
+        parts[0], nodes=nodes, fused=[x for part in parts for x in part.fused]
+    )
+
+
+def _relax_functions(mod: tvm.IRModule) -> Iterator[relax.Function]:
+    return (func for _, func in mod.functions_items() if isinstance(func, relax.Function))
+
+
+def _kernel_calls(func: relax.Function) -> list[Expr]:
+    calls: list[Expr] = []
+    relax.analysis.post_order_visit(
+        func, lambda expr: op_name(expr) == "call_tir" and calls.append(expr)
+    )
+    return calls
+
+
+@relax.expr_functor.mutator
+class _KernelReplacer(relax.PyExprMutator):
+    def __init__(
+        self, mod: tvm.IRModule, replace: Callable[[str, tirx.PrimFunc, str], tirx.PrimFunc]
+    ) -> None:
+        super().__init__(mod)
+        self._mod, self._replace = mod, replace
+        self._names: dict[Var, str] = {}
+
+    def visit_seq_expr_(self, body: relax.SeqExpr) -> Expr:
+        self._names |= node_names([binding for block in body.blocks for binding in block.bindings])
+        return super().visit_seq_expr_(body)
+
+    def visit_var_binding_(self, binding: relax.VarBinding) -> None:
+        call = binding.value
+        if op_name(call) == "call_tir":
+            name = call.args[0].name_hint
+            func = self._replace(
+                name, self._mod[name], self._names.get(binding.var, binding.var.name)
+            )
+            # The builder reuses a function that is structurally equal.
+            callee = self.builder_.add_func(func, re.sub(r"\d+$", "", name))
+            call = tvm.ir.Call(call.op, [callee, *call.args[1:]], call.attrs, call.ty_args)
+            binding = relax.VarBinding(binding.var, self.builder_.normalize(call))
+        super().visit_var_binding_(binding)
+
+
+def _replace_kernels(
+    mod: tvm.IRModule, replace: Callable[[str, tirx.PrimFunc, str], tirx.PrimFunc]
+) -> tvm.IRModule:
+    """Gives each call the function that `replace` makes of its name, its old one and its node."""
+    replacer = _KernelReplacer(mod, replace)
+    for name, func in mod.functions_items():
+        if isinstance(func, relax.Function):
+            replacer.builder_.update_func(name, replacer.visit_expr(func))
+    return transform.DeadCodeElimination()(replacer.builder_.get())

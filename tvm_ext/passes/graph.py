@@ -1,0 +1,106 @@
+"""One dataflow block as a graph, and the rewriting of a module block by block."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import tvm
+from tvm import relax
+
+from tvm_ext.tensors import Expr, op_name
+
+Var = relax.Var
+_GENERATED_NAME = re.compile(r"[lg]v\d*")
+
+
+def inputs_of(value: Expr) -> list[Expr]:
+    """The variables and constants that a binding's value reads."""
+    if isinstance(value, tvm.ir.Call):
+        return [leaf for arg in value.args for leaf in inputs_of(arg)]
+    if isinstance(value, relax.Tuple):
+        return [leaf for field in value.fields for leaf in inputs_of(field)]
+    if isinstance(value, relax.TupleGetItem):
+        return inputs_of(value.tuple_value)
+    if isinstance(value, tvm.ir.GenericConst):
+        return [value]
+    return [value] if isinstance(value, Var) else list(relax.analysis.free_vars(value))
+
+
+def node_names(bindings: Sequence[relax.Binding]) -> dict[Var, str]:
+    """Frontends name a node's last binding after it; unnamed ones before that belong to it too."""
+    names, current = {}, None
+    for binding in reversed(bindings):
+        if not _GENERATED_NAME.fullmatch(binding.var.name):
+            current = str(binding.var.name)
+        names[binding.var] = current or str(binding.var.name)
+    return names
+
+
+class Graph:
+    def __init__(self, block: relax.DataflowBlock) -> None:
+        self.bindings = list(block.bindings)
+        self.names = node_names(self.bindings)
+        self.position = {binding.var: n for n, binding in enumerate(self.bindings)}
+        self._values = {b.var: b.value for b in self.bindings if isinstance(b, relax.VarBinding)}
+        self.users: dict[Var, list[Var]] = defaultdict(list)
+        self._constants: set[Var] = set()
+        for binding in self.bindings:
+            leaves = inputs_of(binding.value)
+            for leaf in leaves:
+                self.users[leaf].append(binding.var)
+            if leaves and all(map(self.is_constant, leaves)):
+                self._constants.add(binding.var)
+
+    def value(self, expr: Expr) -> Expr | None:
+        """What `expr` is bound to in this block."""
+        return self._values.get(expr)
+
+    def op(self, expr: Expr) -> str:
+        return op_name(self.value(expr))
+
+    def is_constant(self, expr: Expr) -> bool:
+        """Whether constant folding will make a constant of `expr`."""
+        return isinstance(expr, tvm.ir.GenericConst) or expr in self._constants
+
+    def escapes(self, var: Var) -> bool:
+        return not isinstance(var, relax.DataflowVar)
+
+    def has_one_user(self, var: Var) -> bool:
+        return not self.escapes(var) and len(set(self.users[var])) == 1
+
+
+# Emits what it likes through the builder, and returns the variable's new value or None.
+Rewriter = Callable[[Var], Expr | None]
+
+
+@relax.expr_functor.mutator
+class _BlockMutator(relax.PyExprMutator):
+    def __init__(
+        self, mod: tvm.IRModule, start: Callable[[Graph, relax.BlockBuilder], Rewriter]
+    ) -> None:
+        super().__init__(mod)
+        self._start = start
+
+    def visit_dataflow_block_(self, block: relax.DataflowBlock) -> relax.DataflowBlock:
+        builder = self.builder_
+        rewriter = self._start(Graph(block), builder)
+        builder._begin_dataflow_block()
+        for binding in block.bindings:
+            value = rewriter(binding.var) if isinstance(binding, relax.VarBinding) else None
+            if value is not None:
+                binding = relax.VarBinding(binding.var, builder.normalize(value))
+            builder.emit_normalized(binding)
+        return builder._end_block()
+
+
+def rewrite(
+    mod: tvm.IRModule, start: Callable[[Graph, relax.BlockBuilder], Rewriter]
+) -> tvm.IRModule:
+    """Gives variables new values of the same type, then drops what is no longer used."""
+    mutator = _BlockMutator(mod, start)
+    for name, func in mod.functions_items():
+        if isinstance(func, relax.Function):
+            mutator.builder_.update_func(
+                name, relax.analysis.remove_all_unused(mutator.visit_expr(func))
+            )
+    return mutator.builder_.get()

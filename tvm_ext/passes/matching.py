@@ -1,0 +1,212 @@
+"""Describes Relax operators as problems."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from tvm_ext.equation import Equation, parse, spare_labels
+from tvm_ext.errors import Error
+from tvm_ext.losses import NO_IGNORE_INDEX
+from tvm_ext.passes.einsum_plan import plan
+from tvm_ext.passes.graph import Graph, Var, inputs_of
+from tvm_ext.problems import (
+    Contraction,
+    Convolution,
+    Loss,
+    Problem,
+    Softmax,
+    TensorSpec,
+    accumulator_dtype,
+)
+from tvm_ext.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim
+
+
+@dataclass
+class Match:
+    """The kernels that compute one variable.
+
+    Each stage lists its inputs by number: first `inputs`, then the result of each earlier stage.
+    """
+
+    names: SizeNames
+    inputs: list[Expr]
+    stages: list[tuple[Problem, Sequence[int]]]
+    absorbed: list[Var] = field(default_factory=list)
+
+
+def match(graph: Graph, var: Var) -> Match | None:
+    matcher = _MATCHERS.get(graph.op(var))
+    if matcher is None or not all(map(has_shape, [var, *inputs_of(graph.value(var))])):
+        return None
+    try:
+        return matcher(graph, var, graph.value(var))
+    except Error as error:
+        raise Error(f"node {graph.names[var]!r}: {error}") from None
+
+
+def _convolution(graph: Graph, var: Var, call: Expr) -> Match | None:
+    attrs, (data, weights), names = call.attrs, call.args, SizeNames()
+    transposed, rank = graph.op(var).endswith("transpose"), data.ty.ndim - 2
+    axes = "DHW"[-rank:]
+    layouts = [attrs.data_layout, attrs.out_layout, attrs.kernel_layout]
+    if layouts != ["NC" + axes, "NC" + axes, ("IO" if transposed else "OI") + axes]:
+        return None
+    batch, in_channels, *in_size = names.shape(dims_of(data))
+    _, out_channels, *out_size = names.shape(dims_of(var))
+    static = [in_channels, out_channels, *dims_of(weights)]
+    if not all(isinstance(size, int) and size > 0 for size in static):
+        return None
+    if len({dtype_of(tensor) for tensor in (data, weights, var)}) > 1:
+        return None
+    problem = Convolution(
+        transposed=transposed,
+        batch=batch,
+        in_channels=int(in_channels),
+        out_channels=int(out_channels),
+        groups=int(attrs.groups),
+        in_size=tuple(in_size),
+        out_size=tuple(out_size),
+        kernel=tuple(dims_of(weights)[2:]),
+        strides=tuple(map(int, attrs.strides)),
+        dilations=tuple(map(int, attrs.dilation)),
+        pads=tuple(map(int, attrs.padding))[:rank],
+        dtype=dtype_of(var),
+    )
+    return Match(names, [data, weights], [(problem, [0, 1])])
+
+
+def _loss(graph: Graph, var: Var, call: Expr) -> Match | None:
+    scores, targets, *weights = call.args
+    if scores.ty.ndim < 2:
+        return None
+    names, absorbed = SizeNames(), []
+    source = scores
+    while isinstance(graph.value(source), Var) and graph.has_one_user(source):
+        source = graph.value(source)
+    if graph.op(source) == "nn.log_softmax" and graph.has_one_user(source):
+        softmax = graph.value(source)
+        if softmax.attrs.axis % scores.ty.ndim == 1:
+            scores, absorbed = softmax.args[0], [source]
+    ignore_index = int(call.attrs.ignore_index)
+    problem = Loss(
+        scores=names.spec(scores),
+        target_dtype=dtype_of(targets),
+        weighted=bool(weights),
+        from_logits=bool(absorbed),
+        reduction=str(call.attrs.reduction),
+        ignore_index=None if ignore_index == NO_IGNORE_INDEX else ignore_index,
+        node=f"node {graph.names[var]!r}",
+    )
+    return Match(names, [scores, targets, *weights], [(problem, range(len(call.args)))], absorbed)
+
+
+def _softmax(graph: Graph, var: Var, call: Expr) -> Match | None:
+    names, rank = SizeNames(), var.ty.ndim
+    spec = names.spec(var)
+    if rank == 0 or 0 in spec.shape:
+        return None
+    problem = Softmax(spec, call.attrs.axis % rank, graph.op(var) == "nn.log_softmax")
+    return Match(names, [call.args[0]], [(problem, [0])])
+
+
+def _permutation(call: Expr) -> list[int]:
+    rank = call.args[0].ty.ndim
+    axes = call.attrs.axes
+    return list(reversed(range(rank))) if axes is None else [int(axis) % rank for axis in axes]
+
+
+def _contraction(
+    graph: Graph, var: Var, operands: Sequence[Expr], text: str, new_axes: Sequence[int] = ()
+) -> Match | None:
+    """`new_axes` are positions in the result that `text` leaves out, each of size 1."""
+    if any(dtype_of(tensor) != dtype_of(var) for tensor in operands) or dtype_of(var) == "bool":
+        return None
+    found = Match(SizeNames(), list(operands), [])
+    parsed = parse(text, [found.names.shape(dims_of(x)) for x in operands])
+    terms, result = list(parsed.terms), list(parsed.result)
+    for axis, label in zip(new_axes, spare_labels("".join(terms))):
+        result.insert(axis, label)
+    for n in range(len(terms)):
+        # A transpose of an operand is only another order of its labels.
+        while graph.op(found.inputs[n]) == "permute_dims" and graph.has_one_user(found.inputs[n]):
+            call = graph.value(found.inputs[n])
+            terms[n] = "".join(label for _, label in sorted(zip(_permutation(call), terms[n])))
+            found.absorbed.append(found.inputs[n])
+            found.inputs[n] = call.args[0]
+    constant = [graph.is_constant(tensor) for tensor in found.inputs]
+    dtypes = [dtype_of(var)] * len(terms)
+    steps = plan(Equation(tuple(terms), "".join(result), parsed.sizes))
+    for step in steps:
+        specs = tuple(
+            TensorSpec(tuple(parsed.sizes[label] for label in term), dtypes[n])
+            for n, term in zip(step.operands, step.terms)
+        )
+        known = tuple(constant[n] for n in step.operands)
+        dtypes.append(dtype_of(var) if step is steps[-1] else accumulator_dtype(dtype_of(var)))
+        constant.append(all(known))
+        found.stages.append(
+            (Contraction(step.terms, step.result, specs, known, dtypes[-1]), step.operands)
+        )
+    return found
+
+
+def _labels(tensor: Expr) -> str:
+    return "".join(itertools.islice(spare_labels(), tensor.ty.ndim))
+
+
+def _einsum(graph: Graph, var: Var, call: Expr) -> Match | None:
+    return _contraction(graph, var, inputs_of(call), str(call.attrs.subscripts))
+
+
+def _matmul(graph: Graph, var: Var, call: Expr) -> Match | None:
+    row, column = (
+        ("m" if call.args[0].ty.ndim > 1 else ""),
+        ("n" if call.args[1].ty.ndim > 1 else ""),
+    )
+    return _contraction(graph, var, list(call.args), f"...{row}k,...k{column}->...{row}{column}")
+
+
+def _sum(graph: Graph, var: Var, call: Expr) -> Match | None:
+    data, given = call.args[0], call.attrs.axis
+    labels = _labels(data)
+    axes = range(len(labels)) if given is None else sorted(int(n) % len(labels) for n in given)
+    operands, absorbed = [data], []
+    if graph.op(data) == "multiply" and graph.has_one_user(data):
+        factors = list(graph.value(data).args)
+        if all(
+            has_shape(x)
+            and x.ty.ndim == len(labels)
+            and all(map(same_dim, dims_of(x), dims_of(data)))
+            for x in factors
+        ):
+            operands, absorbed = factors, [data]
+    kept = "".join(label for axis, label in enumerate(labels) if axis not in axes)
+    text = f"{','.join([labels] * len(operands))}->{kept}"
+    found = _contraction(graph, var, operands, text, axes if call.attrs.keepdims else ())
+    if found:
+        found.absorbed += absorbed
+    return found
+
+
+def _permute(graph: Graph, var: Var, call: Expr) -> Match | None:
+    """Only one that moves the innermost axis; the default schedule copies the others well."""
+    order, labels = _permutation(call), _labels(call.args[0])
+    if not order or order[-1] == len(order) - 1 or graph.is_constant(var):
+        return None
+    return _contraction(
+        graph, var, [call.args[0]], f"{labels}->{''.join(labels[n] for n in order)}"
+    )
+
+
+CONVOLUTIONS = [f"nn.conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_transpose")]
+
+_MATCHERS: dict[str, Callable[[Graph, Var, Expr], Match | None]] = {
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
+    "einsum": _einsum,
+    "matmul": _matmul,
+    "nn.log_softmax": _softmax,
+    "nn.nll_loss": _loss,
+    "nn.softmax": _softmax,
+    "permute_dims": _permute,
+    "sum": _sum,
+}

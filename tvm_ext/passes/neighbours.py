@@ -1,0 +1,116 @@
+"""Finds the element-wise operators before and after a kernel that it can absorb."""
+
+import heapq
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from tvm_ext.passes.graph import Graph, Var
+from tvm_ext.problems import Elementwise, Reference, Step, TensorSpec, accumulator_dtype
+from tvm_ext.schedules.elementwise import CHEAP, COSTLY
+from tvm_ext.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim, value_of
+
+_MAX_STEPS = 16
+
+
+@dataclass(frozen=True)
+class Region:
+    """Bindings, in order, that compute element by element from `source`."""
+
+    source: Expr
+    members: tuple[Var, ...] = ()
+
+    @property
+    def result(self) -> Expr:
+        return self.members[-1] if self.members else self.source
+
+
+def _step_name(graph: Graph, var: Var, like: Expr) -> str | None:
+    """The step that computes `var`, if there is one and `var` has the type of `like`."""
+    name = graph.op(var).removeprefix("nn.")
+    if name not in CHEAP and name not in COSTLY:
+        return None
+    if not all(map(has_shape, [var, *graph.value(var).args])):
+        return None
+    dims, dtype = dims_of(var), dtype_of(var)
+    same = len(dims) == like.ty.ndim and all(map(same_dim, dims, dims_of(like)))
+    if not same or dtype != dtype_of(like) or "float" not in dtype:
+        return None
+    return name if name in CHEAP or accumulator_dtype(dtype) == "float32" else None
+
+
+def _scalar(expr: Expr) -> float | None:
+    value = value_of(expr) if all(isinstance(n, int) and n == 1 for n in dims_of(expr)) else None
+    return None if value is None else float(value.item())
+
+
+def epilogue(graph: Graph, anchor: Var, claimed: Collection[Var]) -> Region:
+    """The longest run after `anchor` of which only the last value is needed elsewhere."""
+    members: list[Var] = []
+    best, waiting = 0, {anchor: set(graph.users[anchor])}
+    queue = sorted(graph.position[user] for user in waiting[anchor])
+    while (
+        queue
+        and len(members) < _MAX_STEPS
+        and not graph.escapes(members[-1] if members else anchor)
+    ):
+        var = graph.bindings[heapq.heappop(queue)].var
+        if var in waiting:
+            continue
+        if var in claimed or not _step_name(graph, var, anchor):
+            break
+        members.append(var)
+        for users in waiting.values():
+            users.discard(var)
+        if not any(waiting.values()):
+            best = len(members)
+        waiting[var] = set(graph.users[var])
+        for user in waiting[var]:
+            heapq.heappush(queue, graph.position[user])
+    return Region(anchor, tuple(members[:best]))
+
+
+def prologue(
+    graph: Graph, data: Expr, claimed: Collection[Var], absorbs: Callable[[Var], bool]
+) -> Region:
+    """The run of cheap one-input steps that ends in `data`, if every user can repeat it."""
+    members: list[Var] = []
+    while (
+        data not in claimed and _step_name(graph, data, data) in CHEAP and not graph.escapes(data)
+    ):
+        tensors = [arg for arg in graph.value(data).args if _scalar(arg) is None]
+        private = graph.has_one_user(data) if members else all(map(absorbs, graph.users[data]))
+        if len(tensors) != 1 or tensors[0].ty.ndim != data.ty.ndim or not private:
+            break
+        members.insert(0, data)
+        data = tensors[0]
+    return Region(data, tuple(members))
+
+
+def program(graph: Graph, region: Region, names: SizeNames) -> tuple[Elementwise, list[Expr]]:
+    """The region's steps, and the further tensors that they read."""
+    values: Sequence[Expr] = [region.source, *region.members]
+    operands: list[Expr] = []
+
+    def refer(arg: Expr) -> Reference:
+        for kind, known in (("value", values), ("operand", operands)):
+            for n, other in enumerate(known):
+                if other.same_as(arg):
+                    return kind, n
+        if (number := _scalar(arg)) is not None:
+            return "constant", number
+        operands.append(arg)
+        return "operand", len(operands) - 1
+
+    steps = []
+    for var in region.members:
+        call, name = graph.value(var), graph.op(var).removeprefix("nn.")
+        args = [refer(arg) for arg in call.args]
+        if name == "leakyrelu":
+            args.append(("constant", float(call.attrs.alpha)))
+        steps.append(Step(name, tuple(args)))
+    rank = region.source.ty.ndim
+    specs = (
+        TensorSpec((1,) * (rank - x.ty.ndim) + names.shape(dims_of(x)), dtype_of(x))
+        for x in operands
+    )
+    return Elementwise(tuple(steps), tuple(specs)), operands

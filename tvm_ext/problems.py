@@ -1,0 +1,195 @@
+"""Frozen descriptions of what one kernel computes: all that strategies and schedules see."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+# A string names a size known only at run time. Equal names mean equal sizes.
+Size = int | str
+Shape = tuple[Size, ...]
+
+
+def nominal(size: Size, assumed: int) -> int:
+    """The size to plan for."""
+    return size if isinstance(size, int) else assumed
+
+
+def accumulator_dtype(dtype: str) -> str:
+    """The type in which sums of `dtype` are formed."""
+    return "float32" if dtype in ("float16", "bfloat16") else dtype
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """The shape and element type of a kernel argument."""
+
+    shape: Shape
+    dtype: str
+
+
+# Value 0 is the program's input and value i the result of step i - 1.
+Reference = tuple[Literal["value", "operand", "constant"], float]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One element-wise operation."""
+
+    op: str
+    args: tuple[Reference, ...]
+
+
+@dataclass(frozen=True)
+class Elementwise:
+    """Element-wise steps fused into a kernel. Operands have the result's rank and broadcast."""
+
+    steps: tuple[Step, ...] = ()
+    operands: tuple[TensorSpec, ...] = ()
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """A convolution or a transposed one, channels first, with weights laid out as in ONNX.
+
+    Along each axis, kernel tap `k` joins position `p` of the smaller side to position
+    `p * stride + k * dilation - pad` of the larger one. `pads` are the signed leading pads;
+    the trailing ones follow from `out_size`.
+    """
+
+    transposed: bool
+    batch: Size
+    in_channels: int
+    out_channels: int
+    groups: int
+    in_size: Shape
+    out_size: Shape
+    kernel: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    pads: tuple[int, ...]
+    dtype: str
+    prologue: Elementwise = Elementwise()
+    epilogue: Elementwise = Elementwise()
+
+    @property
+    def operator(self) -> str:
+        return "conv_transpose" if self.transposed else "conv"
+
+    @property
+    def group_inputs(self) -> int:
+        return self.in_channels // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.out_channels // self.groups
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        channels = (
+            (self.in_channels, self.group_outputs)
+            if self.transposed
+            else (self.out_channels, self.group_inputs)
+        )
+        return (
+            TensorSpec((self.batch, self.in_channels, *self.in_size), self.dtype),
+            TensorSpec((*channels, *self.kernel), self.dtype),
+        )
+
+    @property
+    def output(self) -> TensorSpec:
+        return TensorSpec((self.batch, self.out_channels, *self.out_size), self.dtype)
+
+    @property
+    def work(self) -> Shape:
+        """Factors of the number of floating-point operations."""
+        positions = self.in_size if self.transposed else self.out_size
+        per_position = 2 * self.in_channels * self.group_outputs * math.prod(self.kernel)
+        return (per_position, self.batch, *positions)
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """An einsum of one or two operands: one character a label, no ellipsis, no broadcasting.
+
+    A label that only the result has is an axis of size 1.
+    """
+
+    terms: tuple[str, ...]
+    result: str
+    inputs: tuple[TensorSpec, ...]
+    constant: tuple[bool, ...]
+    dtype: str
+    epilogue: Elementwise = Elementwise()
+
+    operator = "einsum"
+
+    @property
+    def sizes(self) -> dict[str, Size]:
+        return dict.fromkeys(self.result, 1) | {
+            label: size
+            for term, spec in zip(self.terms, self.inputs)
+            for label, size in zip(term, spec.shape)
+        }
+
+    @property
+    def output(self) -> TensorSpec:
+        return TensorSpec(tuple(self.sizes[label] for label in self.result), self.dtype)
+
+    @property
+    def work(self) -> Shape:
+        return (len(self.terms), *self.sizes.values())
+
+
+@dataclass(frozen=True)
+class Loss:
+    """Negative log-likelihood over axis 1 of `scores`, after a log-softmax if `from_logits`.
+
+    `node` is the name that the error for a target out of range starts with.
+    """
+
+    scores: TensorSpec
+    target_dtype: str
+    weighted: bool
+    from_logits: bool
+    reduction: str
+    ignore_index: int | None
+    node: str
+
+    operator = "loss"
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        batch, classes, *rest = self.scores.shape
+        weights = (TensorSpec((classes,), self.scores.dtype),) if self.weighted else ()
+        return (self.scores, TensorSpec((batch, *rest), self.target_dtype), *weights)
+
+    @property
+    def output(self) -> TensorSpec:
+        shape = self.inputs[1].shape if self.reduction == "none" else ()
+        return TensorSpec(shape, self.scores.dtype)
+
+    @property
+    def work(self) -> Shape:
+        return (4, *self.scores.shape) if self.from_logits else (2, *self.inputs[1].shape)
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """Softmax, or its logarithm, along one axis."""
+
+    output: TensorSpec
+    axis: int
+    log: bool
+
+    operator = "softmax"
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return (self.output,)
+
+    @property
+    def work(self) -> Shape:
+        return (5, *self.output.shape)
+
+
+Problem = Convolution | Contraction | Loss | Softmax

@@ -1,0 +1,1 @@
+"""Loads and runs compiled models. Nothing here imports the compiler."""

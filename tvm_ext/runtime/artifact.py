@@ -1,0 +1,145 @@
+"""The `.tvmx` file: a zip archive, described in docs/artifacts.md."""
+
+import dataclasses
+import functools
+import importlib.metadata
+import json
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import tvm_ffi
+
+import tvm_ext
+from tvm_ext.errors import Error, cause
+from tvm_ext.files import PathLike, atomic, existing_file
+from tvm_ext.runtime import library
+from tvm_ext.runtime.program import Platform, Program
+from tvm_ext.runtime.signature import Port, Signature
+
+FORMAT = "tvm-ext model"
+VERSION = 1
+_MANIFEST, _SOURCE = "manifest.json", "source.onnx"
+_MAX_MANIFEST_BYTES = 16 << 20
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    KeyError,
+    TypeError,
+    ValueError,
+    OSError,
+    NotImplementedError,
+    RuntimeError,
+)
+
+
+@dataclass
+class Contents:
+    """`target` and `source` let a later release rebuild the programs."""
+
+    signature: Signature
+    platform: Platform
+    target: str
+    programs: list[Program]
+    source: Callable[[], bytes] | None
+
+
+def _versions() -> dict[str, str]:
+    tvm = {name: importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")}
+    return {"tvm-ext": tvm_ext.__version__, **tvm}
+
+
+def write(contents: Contents, path: PathLike, with_source: bool) -> None:
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "built_with": _versions(),
+        "target": contents.target,
+        "platform": dataclasses.asdict(contents.platform),
+        "signature": dataclasses.asdict(contents.signature),
+        "programs": [
+            {
+                "library": f"program-{n}.so",
+                "signature": dataclasses.asdict(program.signature),
+                "copied_outputs": program.copied,
+            }
+            for n, program in enumerate(contents.programs)
+        ],
+    }
+    with atomic(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+        archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
+        for n, program in enumerate(contents.programs):
+            archive.writestr(f"program-{n}.so", program.binary())
+        if with_source and contents.source:
+            archive.writestr(_SOURCE, contents.source())
+
+
+def read(source: PathLike) -> Contents:
+    path = existing_file(source)
+    if not zipfile.is_zipfile(path):
+        hint = ": compile it first" if path.suffix == ".onnx" else ", or is cut short"
+        raise Error(f"{path}: is not a compiled tvm-ext model{hint}")
+    try:
+        # Left open, so that saving again works even after the file is replaced.
+        return _contents(zipfile.ZipFile(path))
+    except Error as error:
+        raise Error(f"{path}: {error}") from None
+    except _DAMAGE as error:
+        raise Error(f"{path}: is damaged: {cause(error)}") from None
+
+
+def _contents(archive: zipfile.ZipFile) -> Contents:
+    names = archive.namelist()
+    if _MANIFEST not in names or archive.getinfo(_MANIFEST).file_size > _MAX_MANIFEST_BYTES:
+        raise Error("is not a compiled tvm-ext model")
+    manifest = json.loads(archive.read(_MANIFEST))
+    if manifest["format"] != FORMAT:
+        raise Error("is not a compiled tvm-ext model")
+    if manifest["version"] > VERSION:
+        raise Error(
+            f"has format version {manifest['version']}, and this tvm-ext reads up to {VERSION}: upgrade it"
+        )
+    built, installed = manifest["built_with"]["apache-tvm"], _versions()["apache-tvm"]
+    if built.split(".")[:2] != installed.split(".")[:2]:
+        raise Error(
+            f"was compiled with TVM {built}, and {installed} is installed: compile it again"
+        )
+    platform = Platform(
+        manifest["platform"]["architecture"], tuple(manifest["platform"]["features"])
+    )
+    platform.check()
+    programs = [
+        Program(
+            _signature(entry["signature"]),
+            tuple(entry["copied_outputs"]),
+            functools.partial(_load_library, archive, entry["library"]),
+            functools.partial(archive.read, entry["library"]),
+        )
+        for entry in manifest["programs"]
+    ]
+    for program in programs:
+        program.module()
+    source = functools.partial(archive.read, _SOURCE) if _SOURCE in names else None
+    return Contents(
+        _signature(manifest["signature"]), platform, manifest["target"], programs, source
+    )
+
+
+def _signature(entry: dict[str, Any]) -> Signature:
+    inputs = tuple(
+        Port(port["name"], port["dtype"], None if port["shape"] is None else tuple(port["shape"]))
+        for port in entry["inputs"]
+    )
+    return Signature(inputs, tuple(entry["outputs"]))
+
+
+def _load_library(archive: zipfile.ZipFile, name: str) -> tvm_ffi.Module:
+    library.load()
+    with tempfile.TemporaryDirectory() as folder:
+        # Extracting verifies the checksum before any of the code runs.
+        return tvm_ffi.load_module(Path(archive.extract(name, folder)), keep_module_alive=False)

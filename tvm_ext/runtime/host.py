@@ -1,0 +1,91 @@
+"""This machine's processor, found without the compiler."""
+
+import functools
+import importlib
+import math
+import os
+import platform
+from pathlib import Path
+
+# LLVM's name for each extension that generated code may use, and NumPy's.
+FEATURES = {
+    **{f"avx512{x}": f"AVX512{x.upper()}" for x in ("f", "bw", "cd", "dq", "vl", "ifma", "vbmi", "vbmi2", "vnni", "bitalg", "vpopcntdq", "fp16")},
+    "avx": "AVX",
+    "avx2": "AVX2",
+    "f16c": "F16C",
+    "fma": "FMA3",
+    "fma4": "FMA4",
+    "popcnt": "POPCNT",
+    "sse4.1": "SSE41",
+    "sse4.2": "SSE42",
+    "ssse3": "SSSE3",
+    "dotprod": "ASIMDDP",
+    "fullfp16": "ASIMDHP",
+    "sve": "SVE",
+}  # fmt: skip
+
+_CPU_FOLDER = Path("/sys/devices/system/cpu")
+
+
+def normal_architecture(name: str) -> str:
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name.lower(), name.lower())
+
+
+def architecture() -> str:
+    return normal_architecture(platform.machine())
+
+
+def features() -> set[str]:
+    """The keys of `FEATURES` that the processor and the operating system both support."""
+    detected = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
+    return {name for name, alias in FEATURES.items() if detected.get(alias)}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+@functools.cache
+def _cores() -> list[list[int]]:
+    """The logical CPUs that this process may use, grouped by physical core."""
+    allowed = (
+        os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    )
+    cores: dict[str, list[int]] = {}
+    for cpu in sorted(allowed):
+        siblings = _read(_CPU_FOLDER / f"cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(siblings or str(cpu), []).append(cpu)
+    return list(cores.values())
+
+
+def cpus() -> list[int]:
+    """Every usable logical CPU, one of each core before any of their siblings."""
+    return [core[0] for core in _cores()] + [cpu for core in _cores() for cpu in core[1:]]
+
+
+def core_count() -> int:
+    return len(_cores())
+
+
+def default_threads() -> int:
+    """TVM_NUM_THREADS if set, else one for each physical core within the container's quota."""
+    setting = os.environ.get("TVM_NUM_THREADS", "")
+    if setting.isdecimal() and int(setting) > 0:
+        return int(setting)
+    quota = _read(Path("/sys/fs/cgroup/cpu.max")).split()
+    if len(quota) == 2 and quota[0].isdecimal():
+        return min(core_count(), math.ceil(int(quota[0]) / int(quota[1])))
+    return core_count()
+
+
+def l2_bytes() -> int | None:
+    size = _read(_CPU_FOLDER / f"cpu{cpus()[0]}/cache/index2/size").removesuffix("K")
+    # A larger one is shared by a cluster of cores.
+    return min(int(size) << 10, 2 << 20) if size.isdecimal() else None
+
+
+def memory_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

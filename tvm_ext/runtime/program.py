@@ -1,0 +1,92 @@
+"""One compiled library, and its virtual machine."""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from tvm_ext.errors import Error, cause
+from tvm_ext.runtime import arrays, host, library
+from tvm_ext.runtime.signature import Signature
+
+# Takes the symbolic sizes; gives the smallest extent of any tensor, and the bytes that a run needs.
+FOOTPRINT = "tvm_ext_footprint"
+
+_CPU, _POOLED = 1, 2  # DLPack's device type, and TVM's allocator type
+
+
+class SizeError(Error):
+    """These input sizes do not fit the compiled program."""
+
+
+@dataclass(frozen=True)
+class Platform:
+    """What a library needs of the machine that runs it."""
+
+    architecture: str
+    features: tuple[str, ...]
+
+    def check(self) -> None:
+        if self.architecture != host.architecture():
+            raise Error(
+                f"it was compiled for {self.architecture}, and this machine is {host.architecture()}"
+            )
+        if missing := sorted(set(self.features) - host.features()):
+            raise Error(
+                f"it was compiled for a CPU with {', '.join(missing)}, which this one lacks"
+            )
+
+
+@dataclass
+class Program:
+    """`copied` lists the outputs that share memory with an input, a constant or another output."""
+
+    signature: Signature
+    copied: tuple[int, ...]
+    module: Callable[[], tvm_ffi.Module]
+    binary: Callable[[], bytes]
+
+    def __post_init__(self) -> None:
+        self._local = threading.local()
+        self.module = functools.cache(self.module)
+
+    def machine(self) -> tvm_ffi.Module:
+        """A new virtual machine. One must not be called from two threads."""
+        machine = self.module()["vm_load_executable"]()
+        machine["vm_initialization"](_CPU, 0, _POOLED)
+        return machine
+
+    def footprint(self, shapes: dict[str, tuple[int, ...]]) -> float:
+        """The most bytes that a run on inputs of these shapes allocates."""
+        sizes = np.array([*self.signature.bind(shapes).values(), 0], np.int64)
+        result = np.zeros(2)
+        self.module().get_function(FOOTPRINT, query_imports=True)(sizes, result)
+        if result[0] < 0:
+            raise SizeError(
+                "the inputs are too small: a tensor in the model would have a negative size"
+            )
+        return float(result[1])
+
+    def run(
+        self, inputs: Sequence[np.ndarray], threads: int, machine: Any = None
+    ) -> list[np.ndarray]:
+        if machine is None and not hasattr(self._local, "main"):
+            self._local.main = self.machine()["main"]
+        main = self._local.main if machine is None else machine["main"]
+        tensors = [arrays.to_tensor(array) for array in inputs]
+        try:
+            results = library.with_threads(threads, lambda: main(*tensors))
+        except (ValueError, RuntimeError, TypeError, MemoryError) as error:
+            # Our kernels name their node; what TVM raises is a failed check of a shape.
+            raise (Error if str(error).startswith("node ") else SizeError)(cause(error)) from None
+        outputs = [
+            arrays.to_array(x)
+            for x in ([results] if isinstance(results, tvm_ffi.Tensor) else results)
+        ]
+        for n in self.copied:
+            outputs[n] = outputs[n].copy()
+        return outputs

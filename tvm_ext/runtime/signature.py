@@ -1,0 +1,92 @@
+"""A model's inputs and outputs, and the checks on what a caller passes."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+
+from tvm_ext.errors import Error, choices
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def describe(shape: Sequence[int | str] | None) -> str:
+    return "[...]" if shape is None else f"[{', '.join(map(str, shape))}]"
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input. A string in `shape` names a size chosen at run time; None is an unknown rank."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...] | None
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype}{describe(self.shape)}"
+
+
+@dataclass(frozen=True)
+class Signature:
+    inputs: tuple[Port, ...]
+    outputs: tuple[str, ...]
+
+    @property
+    def is_static(self) -> bool:
+        return all(
+            port.shape is not None and all(isinstance(size, int) for size in port.shape)
+            for port in self.inputs
+        )
+
+    def check_names(self, given: Collection[str], complete: bool) -> None:
+        names = [port.name for port in self.inputs]
+        for name in given:
+            if name not in names:
+                raise Error(f"the model has no input called {name!r}: {choices(str(name), names)}")
+        missing = [str(port) for port in self.inputs if port.name not in given]
+        if complete and missing:
+            raise Error(f"no value was given for the input {', '.join(missing)}")
+
+    def bind(self, shapes: Shapes) -> dict[str, int]:
+        """The value of each symbolic size in `shapes`, which must fit the inputs they name."""
+        self.check_names(shapes, complete=False)
+        bound: dict[str, tuple[int, str]] = {}
+        for port in self.inputs:
+            if port.name not in shapes:
+                continue
+            shape = shapes[port.name]
+            if not isinstance(shape, Sequence) or not all(
+                isinstance(n, Integral) and n >= 0 for n in shape
+            ):
+                raise Error(
+                    f"the shape of input {port.name!r} must list whole numbers, not {shape!r}"
+                )
+            if port.shape is None:
+                continue
+            problem = f"input {port.name!r} has shape {describe(shape)}, but the model takes {describe(port.shape)}"
+            if len(shape) != len(port.shape):
+                raise Error(problem)
+            for wanted, size in zip(port.shape, shape):
+                if isinstance(wanted, str):
+                    value, origin = bound.setdefault(wanted, (int(size), port.name))
+                    if value != size:
+                        raise Error(f"{problem}, and {wanted} is {value} in input {origin!r}")
+                elif wanted != size:
+                    raise Error(problem)
+        return {symbol: value for symbol, (value, _) in bound.items()}
+
+    def pin(self, shapes: Shapes) -> "Signature":
+        """This signature with `shapes` fixed, in every input that shares their symbolic sizes."""
+        values = self.bind(shapes)
+
+        def pinned(port: Port) -> Port:
+            if port.name in shapes:
+                return dataclasses.replace(port, shape=tuple(map(int, shapes[port.name])))
+            if port.shape is None:
+                return port
+            sizes = (
+                values.get(size, size) if isinstance(size, str) else size for size in port.shape
+            )
+            return dataclasses.replace(port, shape=tuple(sizes))
+
+        return Signature(tuple(map(pinned, self.inputs)), self.outputs)

@@ -1,0 +1,83 @@
+"""From what a user calls a target to TVM's description of it and to ours."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm.target import Target, codegen
+
+from tvm_ext.errors import Error, cause, choices
+from tvm_ext.machine import Machine
+from tvm_ext.runtime import host
+
+TargetLike = str | Mapping[str, Any] | Target
+
+# The x86-64 levels, best first. Unlike a CPU's own name, a level runs on Intel and AMD alike.
+_X86_LEVELS = {
+    "x86-64-v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
+    "x86-64-v3": {"avx2", "fma", "f16c"},
+    "x86-64-v2": {"sse4.2", "popcnt"},
+    "x86-64": set(),
+}
+
+
+def target(name: TargetLike = "cpu") -> Target:
+    """The TVM target that `name` stands for: "cpu" is this host, with its features detected."""
+    if isinstance(name, str) and name == "cpu":
+        return _host_target()
+    if (
+        isinstance(name, str)
+        and not name.lstrip().startswith("{")
+        and name.isalnum()
+        and name != "llvm"
+    ):
+        raise Error(f"no target is called {name!r}: {choices(name, ['cpu'])}")
+    try:
+        resolved = name if isinstance(name, Target) else Target(name)
+    except (ValueError, TypeError, RuntimeError, tvm.error.InternalError) as error:
+        raise Error(f"TVM does not accept the target {name!r}: {cause(error)}") from None
+    if resolved.kind.name != "llvm":
+        raise Error(f"only CPU targets (kind 'llvm') are supported, not {resolved.kind.name!r}")
+    cpu = resolved.attrs.get("mcpu")
+    if cpu and not codegen.llvm_is_valid_cpu(cpu, _triple(resolved)):
+        raise Error(f"LLVM knows no CPU called {cpu!r} for {_triple(resolved)}")
+    return resolved
+
+
+def machine(resolved: Target) -> Machine:
+    available = features(resolved)
+    if "avx512f" in available:
+        vector_bytes, registers, l2_bytes = 64, 32, 1 << 20
+    elif "avx" in available:
+        vector_bytes, registers, l2_bytes = 32, 16, 512 << 10
+    else:
+        vector_bytes, registers, l2_bytes = (
+            16,
+            32 if architecture(resolved) == "aarch64" else 16,
+            512 << 10,
+        )
+    if str(resolved) == str(_host_target()):
+        l2_bytes = host.l2_bytes() or l2_bytes
+    cores = int(resolved.attrs.get("num-cores", host.default_threads()))
+    return Machine(resolved.kind.name, vector_bytes, registers, l2_bytes, cores)
+
+
+def features(resolved: Target) -> set[str]:
+    """The instruction set extensions that code for this target may use, of those we can detect."""
+    return set(codegen.llvm_get_cpu_features(resolved)) & set(host.FEATURES)
+
+
+def architecture(resolved: Target) -> str:
+    return host.normal_architecture(_triple(resolved).split("-")[0])
+
+
+def _triple(resolved: Target) -> str:
+    return str(resolved.attrs.get("mtriple") or codegen.llvm_get_system_triple())
+
+
+def _host_target() -> Target:
+    config: dict[str, Any] = {"kind": "llvm", "num-cores": host.default_threads()}
+    if host.architecture() == "x86_64":
+        config["mcpu"] = next(cpu for cpu, needs in _X86_LEVELS.items() if needs <= host.features())
+        config["mattr"] = ["-prefer-256-bit"]
+    return Target(config)

@@ -1,0 +1,94 @@
+"""Small questions about Relax expressions, shared by the frontend and the passes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax, tirx
+
+from tvm_ext.errors import NeedsStaticSizes
+from tvm_ext.problems import Shape, TensorSpec
+
+Expr = Any  # a Relax expression
+Dim = Any  # an int or a TIR expression
+
+
+def has_shape(tensor: Expr) -> bool:
+    return isinstance(tensor.ty, relax.TensorType) and isinstance(tensor.ty.shape, relax.ShapeExpr)
+
+
+def dims_of(tensor: Expr) -> list[Dim]:
+    if not has_shape(tensor):
+        raise NeedsStaticSizes("the shape of an input is known only at run time")
+    return [int(dim) if isinstance(dim, tirx.IntImm) else dim for dim in tensor.ty.shape.values]
+
+
+def dtype_of(tensor: Expr) -> str:
+    return str(tensor.ty.dtype)
+
+
+def describe(dims: Sequence[Dim]) -> str:
+    return f"[{', '.join(map(str, dims))}]"
+
+
+def value_of(expr: Expr) -> np.ndarray | None:
+    """The contents of a constant."""
+    return expr.value.numpy() if isinstance(expr, tvm.ir.GenericConst) else None
+
+
+def constant(value: Any, dtype: str | None = None) -> Expr:
+    """Unlike `relax.const`, keeps 64-bit types."""
+    array = np.asarray(value, dtype)
+    return relax.const(array, array.dtype.name)
+
+
+def reshape(tensor: Expr, dims: Sequence[Dim]) -> Expr:
+    """A constant stays one."""
+    value = value_of(tensor)
+    return relax.op.reshape(tensor, list(dims)) if value is None else constant(value.reshape(dims))
+
+
+def along(vector: Expr, axis: int, rank: int) -> Expr:
+    """`vector` shaped to broadcast along one axis of a tensor of `rank` axes."""
+    return reshape(vector, [*dims_of(vector), *[1] * (rank - axis % rank - 1)])
+
+
+def same_dim(a: Dim, b: Dim) -> bool:
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    return bool(
+        tvm.sym.Analyzer().can_prove_equal(
+            *(tirx.const(x, "int64") if isinstance(x, int) else x for x in (a, b))
+        )
+    )
+
+
+def op_name(expr: Expr) -> str:
+    """ "nn.conv2d" for a call to relax.nn.conv2d; empty for anything but a call to an operator."""
+    if isinstance(expr, tvm.ir.Call) and isinstance(expr.op, tvm.ir.Op):
+        return str(expr.op.name).removeprefix("relax.")
+    return ""
+
+
+class SizeNames:
+    """Names symbolic sizes in order of appearance, so that like layers give equal problems."""
+
+    def __init__(self) -> None:
+        self._seen: list[Dim] = []
+
+    def shape(self, dims: Sequence[Dim]) -> Shape:
+        return tuple(dim if isinstance(dim, int) else self._name(dim) for dim in dims)
+
+    def spec(self, tensor: Expr) -> TensorSpec:
+        return TensorSpec(self.shape(dims_of(tensor)), dtype_of(tensor))
+
+    def dims(self, shape: Shape) -> list[Dim]:
+        return [size if isinstance(size, int) else self._seen[int(size[1:])] for size in shape]
+
+    def _name(self, dim: Dim) -> str:
+        number = next((n for n, seen in enumerate(self._seen) if same_dim(seen, dim)), None)
+        if number is None:
+            number = len(self._seen)
+            self._seen.append(dim)
+        return f"n{number}"
