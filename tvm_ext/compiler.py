@@ -1,6 +1,7 @@
 """From a model to a `Model`: import, choose and schedule kernels, build."""
 
 import functools
+import logging
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +19,8 @@ from tvm_ext.runtime.model import Model
 from tvm_ext.runtime.program import Platform, Program
 from tvm_ext.runtime.signature import Port, Shapes, Signature
 from tvm_ext.tensors import dims_of, dtype_of, has_shape
+
+_log = logging.getLogger(__name__)
 
 
 def compile(
@@ -47,11 +50,8 @@ def compile(
         if signature.is_static:
             raise
         programs = []
-    platform = Platform(
-        targets.architecture(job.target), tuple(sorted(targets.features(job.target)))
-    )
     source = None if job.proto is None else job.proto.SerializeToString
-    contents = Contents(signature, platform, str(job.target), programs, source)
+    contents = Contents(signature, job.platform, str(job.target), programs, source)
     return Model(contents, threads, memory_limit, None if signature.is_static else job.build)
 
 
@@ -65,6 +65,8 @@ class Job:
         force: Mapping[str, str] | None,
     ) -> None:
         self.target = targets.target(target)
+        features = tuple(sorted(targets.features(self.target)))
+        self.platform = Platform(targets.architecture(self.target), features)
         self._pipeline = pipeline(self.target, force=force)
         if isinstance(model, tvm.IRModule):
             self.proto, self._module = None, model
@@ -75,21 +77,24 @@ class Job:
 
     def lower(self, signature: Signature) -> tvm.IRModule:
         """The module after our pipeline."""
+        _log.info("importing the model for %s", signature.describe())
         if self.proto is None:
             pinned = {port.name: port.shape or () for port in signature.inputs}
             mod = _pin(self._module, self.signature, pinned)
         else:
             mod = Importer(self.proto, signature).convert()
+        _log.info("choosing and scheduling kernels")
         with _blaming_tvm():
             return self._pipeline(mod)
 
     def build(self, signature: Signature, lowered: tvm.IRModule | None = None) -> Program:
         mod = self.lower(signature) if lowered is None else lowered
+        _log.info("building %d kernels", len(mod.functions) - 1)
         with _blaming_tvm(), self.target:
             final = storage.to_virtual_machine(mod)
             executable = relax.build(final, self.target, relax_pipeline=None)
-        binary = functools.partial(_link, executable)
-        return Program(signature, storage.shared_outputs(mod["main"]), executable.jit, binary)
+        module, binary = (functools.partial(step, executable) for step in (_jit, _link))
+        return Program(signature, storage.shared_outputs(mod["main"]), module, binary)
 
 
 @contextmanager
@@ -103,14 +108,20 @@ def _blaming_tvm() -> Iterator[None]:
         raise NeedsStaticSizes(f"TVM cannot compile the model: {cause(error)}") from error
 
 
+def _jit(executable: relax.VMExecutable) -> tvm.runtime.Module:
+    _log.info("generating machine code")
+    return executable.jit()
+
+
 def _link(executable: relax.VMExecutable) -> bytes:
+    _log.info("generating machine code and linking")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "program.so"
         try:
             executable.export_library(str(path), workspace_dir=folder)
         except (RuntimeError, ValueError, TypeError, OSError) as error:
             raise Error(
-                f"saving needs a C++ compiler for the target, as a linker (set CXX): {cause(error)}"
+                f"saving needs the target's C++ compiler as a linker (set CXX): {cause(error)}"
             ) from None
         return path.read_bytes()
 
@@ -123,7 +134,7 @@ def _relax_signature(mod: tvm.IRModule) -> Signature:
     for param in main.params:
         if not has_shape(param) or not all(isinstance(n, int | tvm.ir.Var) for n in dims_of(param)):
             raise Error(
-                f"the parameter {param.name!r} must be a tensor whose sizes are numbers or variables"
+                f"the parameter {param.name!r} must be a tensor with numbers or variables as sizes"
             )
         for dim in dims_of(param):
             if not isinstance(dim, int) and dim not in names:

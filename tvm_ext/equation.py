@@ -42,7 +42,8 @@ def _parse(text: str, shapes: Sequence[Shape]) -> Equation:
         for character in term.replace(ELLIPSIS, "", 1):
             if character not in string.ascii_letters:
                 raise Error(
-                    f"{character!r} cannot stand in {term!r}: labels are letters, with at most one '...'"
+                    f"{character!r} cannot stand in {term!r}: "
+                    "labels are letters, with at most one '...'"
                 )
     if len(written) != len(shapes):
         raise Error(f"it has {len(written)} input terms but there are {len(shapes)} operands")

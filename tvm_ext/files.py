@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -35,3 +35,14 @@ def atomic(path: PathLike) -> Iterator[Path]:
     finally:
         if temporary.exists():
             temporary.unlink()
+
+
+def check_destination(path: PathLike, sources: Iterable[PathLike]) -> None:
+    """Refuses, before long work starts, a path that cannot be written or would replace a source."""
+    final = Path(path)
+    if final.is_dir():
+        raise Error(f"{final}: is a folder, not a file")
+    if not final.parent.is_dir():
+        raise Error(f"{final}: cannot be written: the folder {final.parent} does not exist")
+    if any(final.resolve() == Path(source).resolve() for source in sources):
+        raise Error(f"{final}: is one of the files being read: write to another")

@@ -71,6 +71,16 @@ def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
                 yield from all_nodes(attribute.g)
 
 
+def element_types(model: onnx.ModelProto) -> set[str]:
+    """The types of the model's inputs, outputs, weights and casts."""
+    graph = model.graph
+    codes = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
+    codes |= {tensor.data_type for tensor in graph.initializer}
+    codes |= {a.i for node in all_nodes(graph) for a in node.attribute if a.name == "to"}
+    known = codes & set(onnx.helper.get_all_tensor_dtypes())
+    return {onnx.helper.tensor_dtype_to_np_dtype(code).name for code in known}
+
+
 def node_name(node: onnx.NodeProto) -> str:
     """A node's name, or that of its first output if it has none."""
     return node.name or next(iter(node.output), node.op_type)

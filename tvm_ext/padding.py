@@ -24,5 +24,5 @@ def crop(excess: int, extra_at_end: bool) -> tuple[int, int]:
 def same_pads(
     remainder: int, kernel: int, stride: int, dilation: int, upper: bool
 ) -> tuple[int, int]:
-    """Pads that give an ordinary convolution ceil(size / stride) outputs; `size % stride` is given."""
+    """Pads that give an ordinary convolution ceil(size / stride) outputs, from `size % stride`."""
     return crop(max(0, span(kernel, dilation) - (remainder or stride)), upper)

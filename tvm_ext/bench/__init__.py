@@ -1,0 +1,1 @@
+"""Times tvm-ext beside its peers. docs/benchmarks.md gives the method."""

@@ -1,0 +1,1 @@
+"""The `tvm-ext` command: a module for each subcommand."""

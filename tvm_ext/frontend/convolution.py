@@ -115,7 +115,8 @@ def conv_transpose(node: Node) -> Expr:
         kernel, stride, dilation = layer.kernel[axis], layer.strides[axis], layer.dilations[axis]
         if extra >= max(stride, dilation):
             raise Error(
-                f"output_padding {extra} must be under the stride {stride} or the dilation {dilation}"
+                f"output_padding {extra} must be under the stride {stride} "
+                f"or the dilation {dilation}"
             )
         full = padding.uncropped_size(size, kernel, stride, dilation) + extra
         begin, end = layer.pads[axis]
@@ -127,8 +128,8 @@ def conv_transpose(node: Node) -> Expr:
             begin, end = padding.crop(excess, layer.auto_pad == "SAME_UPPER")
             if excess < 0:
                 warnings.warn(
-                    "ConvTranspose with SAME padding and a kernel shorter than the stride: the output "
-                    "has the specification's size, input * stride; ONNX Runtime's is shorter",
+                    "ConvTranspose with SAME padding and a kernel shorter than the stride: the "
+                    "output has the specification's size, input * stride; ONNX Runtime's is less",
                     stacklevel=1,
                 )
         pads.append((begin, end - extra))
@@ -146,7 +147,8 @@ def _output_shape(layer: _Layer) -> list[int]:
         leading = [dims_of(layer.data)[0], layer.out_channels]
         if any(isinstance(size, int) and size != value for size, value in zip(leading, given)):
             raise Error(
-                f"output_shape {list(given)} does not start with batch and channels {describe(leading)}"
+                f"output_shape {list(given)} does not start with "
+                f"batch and channels {describe(leading)}"
             )
         return node.integers("output_shape", rank + 2, 1, least=1)[2:]
     return node.integers("output_shape", rank, 1, least=1)

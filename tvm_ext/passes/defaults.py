@@ -1,4 +1,4 @@
-"""Legalises, fuses and schedules the operators that no kernel of ours took, and lists all kernels."""
+"""Legalises, fuses and schedules the operators that no kernel of ours took; lists all kernels."""
 
 import dataclasses
 import json

@@ -55,7 +55,8 @@ def plan(equation: Equation) -> list[PlannedStep]:
         elsewhere = equation.result + "".join(equation.terms[:n] + equation.terms[n + 1 :])
         if any(x not in elsewhere and equation.sizes[x] != 1 for x in term):
             contract([n])
-    text = f"{','.join(terms[n] for n in live)}->{''.join(x for x in equation.result if x in equation.sizes)}"
+    kept = "".join(x for x in equation.result if x in equation.sizes)
+    text = f"{','.join(terms[n] for n in live)}->{kept}"
     shapes = [tuple(max(1, _elements(equation, x)) for x in terms[n]) for n in live]
     path, _ = opt_einsum.contract_path(text, *shapes, shapes=True, optimize="auto")
     for positions in path:

@@ -17,7 +17,7 @@ from tvm_ext.tensors import Dim, Expr, dims_of, dtype_of, has_shape, op_name
 
 
 def to_virtual_machine(mod: tvm.IRModule) -> tvm.IRModule:
-    """TVM's own last passes, with storage in size classes and a function that gives the footprint."""
+    """TVM's own last passes, with storage in size classes and a function for the footprint."""
     for step in (
         transform.ToNonDataflow(),
         transform.RemovePurityChecking(),

@@ -102,7 +102,8 @@ def _contents(archive: zipfile.ZipFile) -> Contents:
         raise Error("is not a compiled tvm-ext model")
     if manifest["version"] > VERSION:
         raise Error(
-            f"has format version {manifest['version']}, and this tvm-ext reads up to {VERSION}: upgrade it"
+            f"has format version {manifest['version']}, "
+            f"and this tvm-ext reads up to {VERSION}: upgrade it"
         )
     built, installed = manifest["built_with"]["apache-tvm"], _versions()["apache-tvm"]
     if built.split(".")[:2] != installed.split(".")[:2]:

@@ -5,11 +5,15 @@ import importlib
 import math
 import os
 import platform
+import re
 from pathlib import Path
 
+from tvm_ext.errors import Error
+
+_AVX512 = ["f", "bw", "cd", "dq", "vl", "ifma", "vbmi", "vbmi2", "vnni", "bitalg", "vpopcntdq"]
 # LLVM's name for each extension that generated code may use, and NumPy's.
 FEATURES = {
-    **{f"avx512{x}": f"AVX512{x.upper()}" for x in ("f", "bw", "cd", "dq", "vl", "ifma", "vbmi", "vbmi2", "vnni", "bitalg", "vpopcntdq", "fp16")},
+    **{f"avx512{x}": f"AVX512{x.upper()}" for x in (*_AVX512, "fp16")},
     "avx": "AVX",
     "avx2": "AVX2",
     "f16c": "F16C",
@@ -22,7 +26,7 @@ FEATURES = {
     "dotprod": "ASIMDDP",
     "fullfp16": "ASIMDHP",
     "sve": "SVE",
-}  # fmt: skip
+}
 
 _CPU_FOLDER = Path("/sys/devices/system/cpu")
 
@@ -33,6 +37,11 @@ def normal_architecture(name: str) -> str:
 
 def architecture() -> str:
     return normal_architecture(platform.machine())
+
+
+def cpu_name() -> str:
+    named = re.search(r"^model name\s*: (.*)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return named[1] if named else architecture()
 
 
 def features() -> set[str]:
@@ -79,6 +88,13 @@ def default_threads() -> int:
     if len(quota) == 2 and quota[0].isdecimal():
         return min(core_count(), math.ceil(int(quota[0]) / int(quota[1])))
     return core_count()
+
+
+def usable_threads(count: int | None) -> int:
+    """`count` or the default, but no more than the CPUs that the process may use."""
+    if count is not None and (not isinstance(count, int) or count < 1):
+        raise Error(f"threads must be a positive integer, not {count!r}")
+    return min(count or default_threads(), len(cpus()))
 
 
 def l2_bytes() -> int | None:

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ext.errors import Error, cause
+from tvm_ext.errors import Error
 from tvm_ext.files import PathLike
 from tvm_ext.runtime import artifact, host
 from tvm_ext.runtime.program import Program, SizeError
-from tvm_ext.runtime.signature import Port, Shapes, Signature, describe
+from tvm_ext.runtime.signature import Port, Signature
 
 _MAX_REMEMBERED_SIZES = 256
 
@@ -29,10 +29,11 @@ class Model:
         """Not public: use `compile` or `load`."""
         self._contents, self._specialise = contents, specialise
         self._memory_limit = host.memory_bytes() if memory_limit is None else memory_limit
-        self._dtypes = {port.name: np.dtype(port.dtype) for port in self.inputs}
+        if not isinstance(self._memory_limit, int | float) or not self._memory_limit > 0:
+            raise Error(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
         self._by_shapes: dict[tuple[tuple[int, ...], ...], Program] = {}
         self._lock = threading.Lock()
-        self.threads = host.default_threads() if threads is None else threads
+        self._threads = host.usable_threads(threads)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -51,21 +52,23 @@ class Model:
 
     @threads.setter
     def threads(self, count: int) -> None:
-        if not isinstance(count, int) or count < 1:
-            raise Error(f"threads must be a positive integer, not {count!r}")
-        self._threads = min(count, len(host.cpus()))
+        self._threads = host.usable_threads(count)
 
     def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
         """The outputs in graph order. They stay valid after later runs; inputs are not changed."""
-        arrays = self._arrays(inputs)
-        program = self._program(arrays)
+        arrays = self._contents.signature.arrays(inputs)
         try:
-            return program.run(arrays, self._threads)
+            program = self._program(arrays)
+            try:
+                return program.run(arrays, self._threads)
+            except SizeError:
+                if self._specialise is None or program.signature.is_static:
+                    raise
+            # Sizes that were assumed equal differ, as when one of them is 1 and broadcasts.
+            return self._program(arrays, exact=True).run(arrays, self._threads)
         except SizeError as error:
-            if self._specialise is None or program.signature.is_static:
-                raise Error(f"cannot run on {self._describe(arrays)}: {error}") from None
-        # Sizes that were assumed equal differ, as when one of them is 1 and broadcasts.
-        return self._program(arrays, exact=True).run(arrays, self._threads)
+            pinned = self._contents.signature.pin(self._shapes(arrays))
+            raise Error(f"cannot run on {pinned.describe()}: {error}") from None
 
     def save(self, path: PathLike, *, source: bool = True) -> None:
         """Writes the model atomically. `source=False` leaves out the ONNX that it came from."""
@@ -80,30 +83,19 @@ class Model:
         artifact.write(self._contents, path, source)
 
     def __repr__(self) -> str:
-        return f"<tvm_ext.Model ({', '.join(map(str, self.inputs))}) -> {', '.join(self.outputs)}>"
+        return (
+            f"<tvm_ext.Model ({self._contents.signature.describe()}) -> {', '.join(self.outputs)}>"
+        )
 
-    def _arrays(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
-        if not isinstance(inputs, Mapping):
-            raise Error(f"run takes a dict from input name to array, not {type(inputs).__name__}")
-        if inputs.keys() != self._dtypes.keys():
-            self._contents.signature.check_names(inputs, complete=True)
-        arrays = []
-        for name, dtype in self._dtypes.items():
-            try:
-                array = np.asarray(inputs[name])
-            except (ValueError, TypeError, RuntimeError) as error:
-                raise Error(f"input {name!r} is not an array: {cause(error)}") from None
-            if array.dtype != dtype:
-                raise Error(f"input {name!r} is {array.dtype}, but the model takes {dtype}")
-            arrays.append(array)
-        return arrays
+    def _shapes(self, arrays: list[np.ndarray]) -> dict[str, tuple[int, ...]]:
+        return {port.name: array.shape for port, array in zip(self.inputs, arrays)}
 
     def _program(self, arrays: list[np.ndarray], exact: bool = False) -> Program:
         key = tuple(array.shape for array in arrays)
         program = None if exact else self._by_shapes.get(key)
         if program is None:
             with self._lock:
-                program = self._find(dict(zip(self._dtypes, key)), exact)
+                program = self._find(self._shapes(arrays), exact)
                 if len(self._by_shapes) >= _MAX_REMEMBERED_SIZES:
                     self._by_shapes.clear()
                 self._by_shapes[key] = program
@@ -118,32 +110,26 @@ class Model:
         )
         if program is None:
             if self._specialise is None:
-                raise Error(
-                    f"cannot run on {_describe(shapes)}: the model holds only these input sizes: {self._held()}"
-                )
+                raise SizeError(f"the model holds only these input sizes: {self._held()}")
             program = self._specialise(pinned)
             programs.append(program)
         self._contents.platform.check()
-        needed = program.footprint(shapes)
-        if needed > self._memory_limit:
-            raise Error(
-                f"a run on {_describe(shapes)} needs {needed / 2**20:,.0f} MiB, over the "
-                f"memory limit of {self._memory_limit / 2**20:,.0f} MiB"
-            )
+        program.admit(shapes, self._memory_limit)
         return program
 
-    def _describe(self, arrays: list[np.ndarray]) -> str:
-        return _describe({name: array.shape for name, array in zip(self._dtypes, arrays)})
-
     def _held(self) -> str:
-        return "; ".join(", ".join(map(str, x.signature.inputs)) for x in self._contents.programs)
+        return "; ".join(program.signature.describe() for program in self._contents.programs)
 
 
-def _describe(shapes: Shapes) -> str:
-    return (
-        ", ".join(f"{name} of shape {describe(shape)}" for name, shape in shapes.items())
-        or "no input"
-    )
+def is_built(model: Model) -> bool:
+    """False while a model that is compiled for each input size has not run."""
+    return bool(model._contents.programs)
+
+
+def source_of(model: Model) -> bytes | None:
+    """The ONNX model that `model` was compiled from, if it holds that."""
+    source = model._contents.source
+    return None if source is None else source()
 
 
 def load(path: PathLike, *, threads: int | None = None, memory_limit: int | None = None) -> Model:

@@ -11,7 +11,7 @@ import tvm_ffi
 
 from tvm_ext.errors import Error, cause
 from tvm_ext.runtime import arrays, host, library
-from tvm_ext.runtime.signature import Signature
+from tvm_ext.runtime.signature import Shapes, Signature
 
 # Takes the symbolic sizes; gives the smallest extent of any tensor, and the bytes that a run needs.
 FOOTPRINT = "tvm_ext_footprint"
@@ -33,11 +33,12 @@ class Platform:
     def check(self) -> None:
         if self.architecture != host.architecture():
             raise Error(
-                f"it was compiled for {self.architecture}, and this machine is {host.architecture()}"
+                f"the model was compiled for {self.architecture}, "
+                f"and this machine is {host.architecture()}"
             )
         if missing := sorted(set(self.features) - host.features()):
             raise Error(
-                f"it was compiled for a CPU with {', '.join(missing)}, which this one lacks"
+                f"the model was compiled for a CPU with {', '.join(missing)}, which this one lacks"
             )
 
 
@@ -60,8 +61,8 @@ class Program:
         machine["vm_initialization"](_CPU, 0, _POOLED)
         return machine
 
-    def footprint(self, shapes: dict[str, tuple[int, ...]]) -> float:
-        """The most bytes that a run on inputs of these shapes allocates."""
+    def admit(self, shapes: Shapes, memory_limit: float) -> None:
+        """Refuses inputs of these shapes, before anything is allocated, if they cannot run."""
         sizes = np.array([*self.signature.bind(shapes).values(), 0], np.int64)
         result = np.zeros(2)
         self.module().get_function(FOOTPRINT, query_imports=True)(sizes, result)
@@ -69,7 +70,12 @@ class Program:
             raise SizeError(
                 "the inputs are too small: a tensor in the model would have a negative size"
             )
-        return float(result[1])
+        if result[1] > memory_limit:
+            raise Error(
+                f"a run on {self.signature.pin(shapes).describe()} needs "
+                f"{result[1] / 2**20:,.1f} MiB, over the memory limit of "
+                f"{memory_limit / 2**20:,.1f} MiB"
+            )
 
     def run(
         self, inputs: Sequence[np.ndarray], threads: int, machine: Any = None

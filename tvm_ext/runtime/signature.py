@@ -1,13 +1,22 @@
 """A model's inputs and outputs, and the checks on what a caller passes."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from typing import Any
 
-from tvm_ext.errors import Error, choices
+import ml_dtypes
+import numpy as np
+
+from tvm_ext.errors import Error, cause, choices
 
 Shapes = Mapping[str, Sequence[int]]
+
+
+def dtype_called(name: str) -> np.dtype:
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 def describe(shape: Sequence[int | str] | None) -> str:
@@ -38,6 +47,30 @@ class Signature:
             for port in self.inputs
         )
 
+    def describe(self) -> str:
+        return ", ".join(map(str, self.inputs)) or "no input"
+
+    @functools.cached_property
+    def _dtypes(self) -> dict[str, np.dtype]:
+        return {port.name: dtype_called(port.dtype) for port in self.inputs}
+
+    def arrays(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+        """The inputs in order, their names and types checked."""
+        if not isinstance(inputs, Mapping):
+            raise Error(f"inputs go in a dict from name to array, not a {type(inputs).__name__}")
+        if inputs.keys() != self._dtypes.keys():
+            self.check_names(inputs, complete=True)
+        arrays = []
+        for name, dtype in self._dtypes.items():
+            try:
+                array = np.asarray(inputs[name])
+            except (ValueError, TypeError, RuntimeError) as error:
+                raise Error(f"input {name!r} is not an array: {cause(error)}") from None
+            if array.dtype != dtype:
+                raise Error(f"input {name!r} is {array.dtype}, but the model takes {dtype}")
+            arrays.append(array)
+        return arrays
+
     def check_names(self, given: Collection[str], complete: bool) -> None:
         names = [port.name for port in self.inputs]
         for name in given:
@@ -49,6 +82,8 @@ class Signature:
 
     def bind(self, shapes: Shapes) -> dict[str, int]:
         """The value of each symbolic size in `shapes`, which must fit the inputs they name."""
+        if not isinstance(shapes, Mapping):
+            raise Error(f"shapes go in a dict from input name to shape, not {shapes!r}")
         self.check_names(shapes, complete=False)
         bound: dict[str, tuple[int, str]] = {}
         for port in self.inputs:
@@ -63,7 +98,10 @@ class Signature:
                 )
             if port.shape is None:
                 continue
-            problem = f"input {port.name!r} has shape {describe(shape)}, but the model takes {describe(port.shape)}"
+            problem = (
+                f"input {port.name!r} has shape {describe(shape)}, "
+                f"but the model takes {describe(port.shape)}"
+            )
             if len(shape) != len(port.shape):
                 raise Error(problem)
             for wanted, size in zip(port.shape, shape):

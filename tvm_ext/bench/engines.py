@@ -1,0 +1,85 @@
+"""How each engine opens a model. An engine is imported only in the process that times it."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tvm_ext.reference import Inputs, Runner
+
+OURS = "tvm-ext"
+
+
+def _ours(path: Path, inputs: Inputs, threads: int) -> Runner:
+    import tvm_ext
+
+    return tvm_ext.load(path, threads=threads).run
+
+
+def _onnx_runtime(path: Path, inputs: Inputs, threads: int) -> Runner:
+    from tvm_ext.reference.ort import onnx_runtime
+
+    return onnx_runtime(path, threads)
+
+
+def _openvino(path: Path, inputs: Inputs, threads: int) -> Runner:
+    import openvino
+
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "PERFORMANCE_HINT": "LATENCY",
+        "EXECUTION_MODE_HINT": "ACCURACY",  # or it computes in bfloat16 where it can
+    }
+    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
+    # Shared buffers are its quickest way, though the next run overwrites the outputs.
+    return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
+
+
+def _pytorch(path: Path, inputs: Inputs, threads: int) -> Runner:
+    from tvm_ext.bench import pytorch
+
+    return pytorch.runner(path, threads)
+
+
+def _stock_tvm(path: Path, inputs: Inputs, threads: int) -> Runner:
+    os.environ["TVM_NUM_THREADS"] = str(threads)
+    import onnx
+    import tvm
+    from tvm.relax.frontend.onnx import from_onnx
+
+    shapes = {name: list(array.shape) for name, array in inputs.items()}
+    model = onnx.load(path)
+    names = [info.name for info in model.graph.input if info.name in inputs]
+    mod = tvm.relax.transform.DecomposeOpsForInference()(from_onnx(model, shapes))
+    target = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
+    main = tvm.relax.VirtualMachine(tvm.compile(mod, target), tvm.cpu())["main"]
+
+    def run(feeds: Inputs) -> list[np.ndarray]:
+        result: Any = main(*(tvm.runtime.tensor(feeds[name]) for name in names))
+        return [x.numpy() for x in ([result] if hasattr(result, "numpy") else result)]
+
+    return run
+
+
+class Engine(NamedTuple):
+    module: str
+    open: Callable[[Path, Inputs, int], Runner]
+
+
+ENGINES = {
+    OURS: Engine("tvm_ffi", _ours),
+    "onnxruntime": Engine("onnxruntime", _onnx_runtime),
+    "openvino": Engine("openvino", _openvino),
+    "pytorch": Engine("torch", _pytorch),
+    "tvm": Engine("tvm", _stock_tvm),
+}
+DEFAULT_PEERS = ("onnxruntime", "openvino", "pytorch")
+
+
+def hide_other_packages(name: str) -> None:
+    """tvm_ffi would import PyTorch, and OpenVINO would report its use over the network."""
+    for module in {"torch", "openvino_telemetry"} - {ENGINES[name].module}:
+        sys.modules[module] = None  # type: ignore[assignment]

@@ -1,0 +1,154 @@
+"""Compares one model's results across engines, then times them in interleaved rounds."""
+
+import contextlib
+import json
+import select
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+import tvm_ext
+from tvm_ext import onnx_file, tensor_files
+from tvm_ext.bench.engines import OURS
+from tvm_ext.errors import Error
+from tvm_ext.reference import Inputs
+from tvm_ext.reference.compare import compare, default_rtol
+from tvm_ext.runtime.model import is_built
+
+_ROUND_SECONDS = 0.12
+_REPLY_SECONDS = 600
+# Peers add up serially in float32: looser than `check`, this still shows a different computation.
+_PEER_SLACK = 30
+
+
+@dataclass(frozen=True)
+class Settings:
+    peers: Sequence[str]
+    threads: int
+    rounds: int
+    target: str = "cpu"
+    force: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Figures:
+    """One engine on one model. If it has a `fault` it is not timed."""
+
+    ms: float | None = None
+    rounds_ms: list[float] = field(default_factory=list)
+    compile_seconds: float = 0.0
+    peak_bytes: int = 0
+    fault: str = ""
+
+
+class _Worker:
+    def __init__(self, process: "subprocess.Popen[str]") -> None:
+        self._process = process
+
+    def ask(self, command: str, **arguments: Any) -> dict[str, Any]:
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests and replies
+        with contextlib.suppress(BrokenPipeError):
+            print(json.dumps([command, arguments]), file=requests, flush=True)
+        if not select.select([replies], [], [], _REPLY_SECONDS)[0]:
+            self._process.kill()
+            raise Error(f"no answer in {_REPLY_SECONDS} s")
+        line = replies.readline()
+        reply = (
+            json.loads(line) if line else {"error": f"it died with status {self._process.wait()}"}
+        )
+        if "error" in reply:
+            raise Error(reply["error"])
+        return dict(reply)
+
+
+@contextlib.contextmanager
+def _worker(engine: str) -> Iterator[_Worker]:
+    command = [sys.executable, "-m", "tvm_ext.bench.worker", engine]
+    pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=quiet, text=True)
+    try:
+        yield _Worker(process)
+    finally:
+        process.kill()
+        process.communicate()
+
+
+def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[str, Figures]:
+    """Figures by engine. Nothing is timed if our own result is wrong."""
+    figures = {name: Figures() for name in (OURS, *settings.peers)}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
+        paths = {name: f"{folder}/{name}" for name in ("m.onnx", "m.tvmx", "in.npz", "out.npz")}
+        onnx.save(model, paths["m.onnx"])
+        tensor_files.write(paths["in.npz"], inputs)
+        figures[OURS].compile_seconds = _compile(model, inputs, settings, Path(paths["m.tvmx"]))
+        compiled = tvm_ext.load(paths["m.tvmx"], threads=1)
+        if not (report := tvm_ext.check(compiled, inputs=inputs)):
+            figures[OURS].fault = "; ".join(str(report).splitlines())
+            return figures
+        checked, rtol = compiled.run(inputs), default_rtol(onnx_file.element_types(model))
+        workers = {name: running.enter_context(_worker(name)) for name in figures}
+        for name, worker in workers.items():
+            with _recording_fault(figures[name]):
+                figures[name].compile_seconds += worker.ask(
+                    "open",
+                    model=paths["m.tvmx" if name == OURS else "m.onnx"],
+                    inputs=paths["in.npz"],
+                    outputs=paths["out.npz"],
+                    threads=settings.threads,
+                )["seconds"]
+                _require_agreement(paths["out.npz"], checked, min(0.1, rtol * _PEER_SLACK))
+        for _ in range(settings.rounds):
+            for name, worker in workers.items():
+                if not figures[name].fault:
+                    with _recording_fault(figures[name]):
+                        reply = worker.ask("time", seconds=_ROUND_SECONDS)
+                        figures[name].rounds_ms.append(reply["ms"])
+                        figures[name].peak_bytes = reply["peak_bytes"]
+    for result in figures.values():
+        result.ms = None if result.fault else statistics.median(result.rounds_ms)
+    return figures
+
+
+def _compile(model: onnx.ModelProto, inputs: Inputs, settings: Settings, path: Path) -> float:
+    compile_model, start = tvm_ext.compile, time.perf_counter()
+    compiled = compile_model(model, settings.target, force=settings.force, threads=1)
+    if not is_built(compiled):
+        compiled.run(inputs)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* holds only these input sizes")
+        compiled.save(path)
+    return time.perf_counter() - start
+
+
+@contextlib.contextmanager
+def _recording_fault(figures: Figures) -> Iterator[None]:
+    try:
+        yield
+    except Error as error:
+        figures.fault = str(error)
+
+
+def _require_agreement(path: str, checked: Sequence[np.ndarray], rtol: float) -> None:
+    outputs = tensor_files.read(path)
+    for n, expected in enumerate(checked):
+        assert isinstance(outputs, dict)
+        if fault := compare(f"output {n}", outputs[str(n)], expected, rtol).fault:
+            raise Error(f"its output {n} is not the checked one: {fault}")
+
+
+def speedup(figures: Mapping[str, Figures]) -> float | None:
+    """The best peer's time over ours."""
+    ours = figures[OURS].ms
+    peers = [x.ms for name, x in figures.items() if name != OURS and x.ms is not None]
+    return min(peers) / ours if ours and peers else None

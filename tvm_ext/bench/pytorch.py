@@ -1,0 +1,69 @@
+"""PyTorch reads no ONNX, so this peer makes the calls that a workload's nodes stand for."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch.nn import functional
+
+from tvm_ext.reference import Inputs, Runner
+
+Call = Callable[..., Any]
+
+
+def runner(path: Path, threads: int) -> Runner:
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    graph = onnx.load(path).graph
+    constants = {x.name: torch.tensor(onnx.numpy_helper.to_array(x)) for x in graph.initializer}
+    steps = [(_call(node), list(node.input), node.output[0]) for node in graph.node]
+    outputs = [info.name for info in graph.output]
+
+    def run(inputs: Inputs) -> list[np.ndarray]:
+        values = constants | {name: torch.from_numpy(array) for name, array in inputs.items()}
+        for call, arguments, result in steps:
+            values[result] = call(*[values[name] for name in arguments])
+        return [values[name].numpy() for name in outputs]
+
+    return run
+
+
+def _call(node: onnx.NodeProto) -> Call:
+    values = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+    attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in values.items()}
+    match node.op_type:
+        case "ConvTranspose":
+            return _conv_transpose(attributes)
+        case "Einsum":
+            return functools.partial(torch.einsum, attributes["equation"])
+        case "NegativeLogLikelihoodLoss":
+            return functools.partial(functional.nll_loss, **attributes)
+        case "SoftmaxCrossEntropyLoss":
+            return functools.partial(functional.cross_entropy, **attributes)
+        case "Relu":
+            return torch.relu_
+    raise ValueError(
+        f"PyTorch is timed only on the built-in workloads, which have no {node.op_type}"
+    )
+
+
+def _conv_transpose(attributes: dict[str, Any]) -> Call:
+    options = {
+        "stride": attributes.get("strides", 1),
+        "dilation": attributes.get("dilations", 1),
+        "output_padding": attributes.get("output_padding", 0),
+        "groups": attributes.get("group", 1),
+    }
+
+    def call(x: Any, *parameters: Any) -> Any:
+        rank = x.ndim - 2
+        pads = attributes.get("pads", [0] * rank)[:rank]
+        return getattr(functional, f"conv_transpose{rank}d")(
+            x, *parameters, padding=pads, **options
+        )
+
+    return call

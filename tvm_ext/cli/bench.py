@@ -1,0 +1,155 @@
+"""Time the built-in workloads, or a model, beside each installed peer."""
+
+import argparse
+import dataclasses
+import importlib.metadata
+import logging
+import statistics
+from collections.abc import Iterator
+from typing import Any
+
+from tvm_ext.bench.engines import DEFAULT_PEERS, ENGINES, OURS
+from tvm_ext.cli import options
+from tvm_ext.cli.output import Outcome, milliseconds, table
+from tvm_ext.errors import Error, choices
+
+_log = logging.getLogger(__name__)
+Result = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", nargs="?", help="an ONNX file (default: the built-in workloads)")
+    parser.add_argument("--suite", choices=["standard", "varied"], default="standard")
+    parser.add_argument(
+        "--only",
+        type=_names,
+        default=[],
+        metavar="NAME,...",
+        help="workloads, or the families conv_transpose, loss and einsum",
+    )
+    parser.add_argument(
+        "--peers",
+        type=_names,
+        metavar="NAME,...",
+        help=f"default: those installed of {', '.join(DEFAULT_PEERS)}; 'tvm' is stock TVM",
+    )
+    parser.add_argument("--rounds", type=options.positive, default=7, help="default 7")
+    options.add_running(parser)
+    options.add_compiling(parser)
+
+
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def execute(args: argparse.Namespace) -> Outcome:
+    from tvm_ext import onnx_file
+    from tvm_ext.bench import measure
+    from tvm_ext.reference import inputs as generated
+    from tvm_ext.runtime import host
+
+    versions, threads = _peer_versions(args), host.usable_threads(args.threads)
+    settings = measure.Settings(list(versions), threads, args.rounds, args.target, dict(args.force))
+    options.load_plugins(args)
+    results: list[Result] = []
+    for name, family, model in _models(args):
+        signature = onnx_file.signature(model)
+        given = options.given_inputs(args, [port.name for port in signature.inputs])
+        inputs = generated.generate(signature, model, dict(args.shape), given, args.seed)
+        signature.arrays(inputs)
+        figures = measure.measure(model, inputs, settings)
+        results.append(
+            {
+                "name": name,
+                "family": family,
+                "shapes": {key: array.shape for key, array in inputs.items()},
+                "speedup": measure.speedup(figures),
+                "engines": {key: dataclasses.asdict(x) for key, x in figures.items()},
+            }
+        )
+    data = {
+        "cpu": host.cpu_name(),
+        "threads": threads,
+        "rounds": args.rounds,
+        "peers": versions,
+        "results": results,
+        "geometric_means": {} if args.model else _geometric_means(results),
+    }
+    return Outcome(data, _report(data), not any(x["engines"][OURS]["fault"] for x in results))
+
+
+def _models(args: argparse.Namespace) -> Iterator[tuple[str, str, Any]]:
+    from tvm_ext import onnx_file
+    from tvm_ext.bench import workloads
+
+    if args.model:
+        if args.only:
+            raise Error("--only picks built-in workloads, so it cannot go with a model")
+        yield args.model, "model", onnx_file.read(args.model)
+        return
+    if args.input or args.shape:
+        raise Error("--input and --shape need a model")
+    selected = workloads.select(args.suite, args.only)
+    stages = [logging.getLogger(f"tvm_ext.{name}") for name in ("compiler", "checking")]
+    for logger in stages:
+        logger.setLevel(logging.WARNING)
+    for n, workload in enumerate(selected, 1):
+        _log.info("%s (%d of %d)", workload.name, n, len(selected))
+        yield workload.name, workload.family, workload.model()
+
+
+def _peer_versions(args: argparse.Namespace) -> dict[str, str]:
+    versions, known = {}, [name for name in ENGINES if name != OURS]
+    for name in DEFAULT_PEERS if args.peers is None else args.peers:
+        if name not in known:
+            raise Error(f"no peer is called {name!r}: {choices(name, known)}")
+        distributions = importlib.metadata.packages_distributions().get(ENGINES[name].module)
+        if distributions:
+            versions[name] = importlib.metadata.version(distributions[0])
+        elif args.peers:
+            raise Error(f"the peer {name} is not installed: pip install {ENGINES[name].module}")
+    return versions
+
+
+def _geometric_means(results: list[Result]) -> dict[str, float]:
+    ratios: dict[str, list[float]] = {}
+    for result in results:
+        if result["speedup"]:
+            ratios.setdefault(result["family"], []).append(result["speedup"])
+    return {family: statistics.geometric_mean(values) for family, values in ratios.items()}
+
+
+def _report(data: dict[str, Any]) -> str:
+    names = [OURS, *data["peers"]]
+    rows = [["", *(f"{name} ms" for name in names), "speedup", "compile s", "peak MB (best peer)"]]
+    faults = []
+    for result in data["results"]:
+        engines, ours = result["engines"], result["engines"][OURS]
+        timed = [engines[name] for name in data["peers"] if engines[name]["ms"]]
+        best = min(timed, key=lambda x: x["ms"], default=None)
+        peak = f"{ours['peak_bytes'] / 1e6:.0f}" + (
+            f" ({best['peak_bytes'] / 1e6:.0f})" if best else ""
+        )
+        rows.append(
+            [
+                result["name"],
+                *(milliseconds(x["ms"]) if x["ms"] else "-" for x in engines.values()),
+                f"{result['speedup']:.2f}x" if result["speedup"] else "-",
+                f"{ours['compile_seconds']:.1f}",
+                peak if ours["ms"] else "-",
+            ]
+        )
+        faults += [f"{result['name']}: {k}: {x['fault']}" for k, x in engines.items() if x["fault"]]
+        if result["family"] == "model":
+            faults.append(f"inputs: {result['shapes']}")
+    means = ", ".join(f"{family} {mean:.2f}x" for family, mean in data["geometric_means"].items())
+    peers = "".join(f"; {name} {version}" for name, version in data["peers"].items())
+    return "\n".join(
+        [
+            table(rows),
+            "",
+            *faults,
+            *([f"geometric mean against the best peer: {means}"] if means else []),
+            f"{data['cpu']}, {data['threads']} threads, median of {data['rounds']} rounds{peers}",
+        ]
+    )

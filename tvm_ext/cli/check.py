@@ -1,0 +1,44 @@
+"""Run a model and compare it with a reference; exit with 1 on a mismatch."""
+
+import argparse
+import dataclasses
+
+import tvm_ext
+from tvm_ext.cli import options
+from tvm_ext.cli.output import Outcome
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="an ONNX file, or a .tvmx file that holds its source")
+    options.add_running(parser)
+    options.add_compiling(parser)
+    parser.add_argument(
+        "--reference",
+        choices=["onnxruntime", "float64"],
+        help="default: ONNX Runtime, and float64 if that refuses the model or disagrees",
+    )
+    parser.add_argument("--rtol", type=float, help="relative tolerance (default: by dtype)")
+    parser.add_argument("--atol", type=float, help="absolute tolerance (default: by magnitude)")
+
+
+def execute(args: argparse.Namespace) -> Outcome:
+    from tvm_ext import onnx_file
+
+    model = options.compiled_model(args) or onnx_file.read(args.model)
+    ports = (model if isinstance(model, tvm_ext.Model) else onnx_file.signature(model)).inputs
+    inputs = options.given_inputs(args, [port.name for port in ports])
+    options.load_plugins(args)
+    report = tvm_ext.check(
+        model,
+        args.target,
+        inputs=inputs,
+        shapes=dict(args.shape),
+        force=dict(args.force),
+        threads=args.threads,
+        reference=args.reference,
+        rtol=args.rtol,
+        atol=args.atol,
+        seed=args.seed,
+    )
+    data = {"passed": report.passed, **dataclasses.asdict(report)}
+    return Outcome(data, str(report), report.passed)

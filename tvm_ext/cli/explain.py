@@ -1,0 +1,77 @@
+"""Show the implementation chosen for each node, and why."""
+
+import argparse
+from typing import Any
+
+from tvm_ext.cli import options
+from tvm_ext.cli.output import Outcome, milliseconds, table
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="an ONNX file")
+    parser.add_argument(
+        "--profile", action="store_true", help="time each kernel against the machine's limit"
+    )
+    options.add_running(parser)
+    options.add_compiling(parser)
+
+
+def execute(args: argparse.Namespace) -> Outcome:
+    from tvm_ext import onnx_file
+
+    proto = onnx_file.read(args.model)
+    inputs = options.given_inputs(args, [port.name for port in onnx_file.signature(proto).inputs])
+    options.load_plugins(args)
+    from tvm_ext.explaining import explain
+
+    data = explain(
+        proto,
+        args.target,
+        force=dict(args.force),
+        inputs=inputs,
+        shapes=dict(args.shape),
+        seed=args.seed,
+        threads=args.threads,
+        profile=args.profile,
+    )
+    parts = [f"target: {data['target']}", *map(_describe, data["kernels"])]
+    return Outcome(data, "\n\n".join([*parts, *([_profile(data)] if args.profile else [])]))
+
+
+def _describe(kernel: dict[str, Any]) -> str:
+    node, *others = kernel["nodes"]
+    parameters = ", ".join(f"{name}={value}" for name, value in kernel["parameters"].items())
+    lines = [
+        f"{node}: {kernel['operator']} -> {kernel['implementation']}"
+        + (f" ({parameters})" if parameters else ""),
+        f"  computes: {', '.join(kernel['fused'])}",
+        *([f"  absorbs: {', '.join(others)}"] if others else []),
+        f"  why: {kernel['reason']}",
+        *(f"  not {name}: {reason}" for name, reason in kernel["passed_over"].items()),
+    ]
+    return "\n".join(lines)
+
+
+def _profile(data: dict[str, Any]) -> str:
+    timed = [(kernel, kernel["timing"]) for kernel in data["kernels"] if kernel["timing"]]
+    total = sum(timing["ms"] for _, timing in timed)
+    rows = [["node", "implementation", "ms", "of total", "GFLOP/s", "of limit", "bound by"]]
+    rows += [
+        [
+            kernel["nodes"][0],
+            kernel["implementation"],
+            milliseconds(timing["ms"]),
+            f"{timing['ms'] / total:.0%}",
+            f"{timing['gflops']:.0f}" if timing["gflops"] else "",
+            f"{timing['share_of_limit']:.0%}",
+            timing["bound"],
+        ]
+        for kernel, timing in timed
+    ]
+    rows.append(["all kernels", "", milliseconds(total), "", "", "", ""])
+    limits = data["limits"]
+    return (
+        f"{table(rows, left=(0, 1, 6))}\n\ninputs: {data['shapes']}\n"
+        f"limits on {data['threads']} threads: {limits['gflops']:.0f} GFLOP/s in float32, "
+        f"{limits['memory_gbps']:.0f} GB/s from memory"
+    )

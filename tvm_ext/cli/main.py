@@ -1,0 +1,98 @@
+"""Parses the command line, prints the outcome and maps errors to exit codes."""
+
+import argparse
+import json
+import logging
+import math
+import os
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import tvm_ext
+from tvm_ext.cli import bench, check, compile, explain, run
+from tvm_ext.errors import Error, cause
+
+MISMATCH, BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 1, 2, 3, 130
+
+_COMMANDS = {"compile": compile, "run": run, "check": check, "explain": explain, "bench": bench}
+_log = logging.getLogger("tvm_ext")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    if not getattr(args, "plugin", None):
+        # tvm_ffi imports PyTorch whenever it can, which takes seconds and 180 MB.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    _show_progress(logging.WARNING if args.quiet else logging.INFO)
+    try:
+        outcome = _COMMANDS[args.command].execute(args)
+        print(
+            json.dumps(_finite(outcome.data), indent=1) if args.json else outcome.text, flush=True
+        )
+        return 0 if outcome.passed else MISMATCH
+    except Error as error:
+        return _fail(args, str(error), BAD_INPUT)
+    except MemoryError as error:
+        return _fail(args, f"out of memory: {cause(error)}", BAD_INPUT)
+    except KeyboardInterrupt:
+        return _fail(args, "interrupted", INTERRUPTED)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return INTERRUPTED
+    except Exception as error:
+        if os.environ.get("TVM_EXT_TRACEBACK"):
+            raise
+        message = f"{type(error).__name__}: {cause(error)}"
+        return _fail(
+            args, f"internal fault (TVM_EXT_TRACEBACK=1 shows where): {message}", INTERNAL_ERROR
+        )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("tvm-ext", description=tvm_ext.__doc__, allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=tvm_ext.__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        summary = module.__doc__
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        command.add_argument("-q", "--quiet", action="store_true", help="show no progress")
+    return parser
+
+
+class _Elapsed(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._start = time.time()
+
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"[{record.created - self._start:5.1f} s]"
+        return f"{prefix if record.levelno < logging.WARNING else 'warning:'} {record.getMessage()}"
+
+
+def _show_progress(level: int) -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Elapsed())
+    _log.handlers, _log.propagate = [handler], False
+    _log.setLevel(level)
+    warnings.showwarning = lambda message, *where, **options: _log.warning("%s", message)
+
+
+def _fail(args: argparse.Namespace, message: str, code: int) -> int:
+    print(f"tvm-ext: error: {message}", file=sys.stderr)
+    if args.json:
+        print(json.dumps({"error": message}))
+    return code
+
+
+def _finite(data: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_finite(value) for value in data]
+    return None if isinstance(data, float) and not math.isfinite(data) else data

@@ -1,0 +1,126 @@
+"""The options that several commands share."""
+
+import argparse
+import importlib
+import re
+import runpy
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+import tvm_ext
+from tvm_ext import tensor_files
+from tvm_ext.errors import Error, cause
+from tvm_ext.files import existing_file
+
+
+def add_compiling(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--target", default="cpu", help="'cpu' for this host (the default), or a TVM target in JSON"
+    )
+    parser.add_argument(
+        "--force",
+        type=_forced,
+        action="append",
+        default=[],
+        metavar="KEY=NAME",
+        help="use the implementation NAME for the operator or node KEY",
+    )
+    parser.add_argument(
+        "--plugin",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="first run this Python module or .py file, which may register implementations",
+    )
+
+
+def add_shapes(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument(
+        "--shape", type=_shape, action="append", default=[], metavar="NAME=1,3,64,64", help=purpose
+    )
+
+
+def add_running(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-i",
+        "--input",
+        action="append",
+        default=[],
+        metavar="[NAME=]FILE",
+        help="a .npy file for the input NAME, or a .npz file of inputs by name",
+    )
+    add_shapes(parser, "the shape of a generated input")
+    parser.add_argument("--seed", type=int, default=0, help="of generated inputs (default 0)")
+    parser.add_argument("--threads", type=positive, help="default: one for each physical core")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def load_plugins(args: argparse.Namespace) -> None:
+    for name in args.plugin:
+        try:
+            if name.endswith(".py"):
+                runpy.run_path(str(existing_file(name)))
+            else:
+                importlib.import_module(name)
+        except Exception as error:
+            raise Error(
+                f"the plugin {name!r} failed: {type(error).__name__}: {cause(error)}"
+            ) from None
+
+
+def compiled_model(args: argparse.Namespace) -> "tvm_ext.Model | None":
+    """The model loaded, if the file is a compiled one."""
+    path = existing_file(args.model)
+    if path.suffix != ".tvmx" and not zipfile.is_zipfile(path):
+        return None
+    if args.force or args.plugin or args.target != "cpu":
+        raise Error(f"{path}: is compiled already, so --target, --force and --plugin do not apply")
+    return tvm_ext.load(path, threads=args.threads)
+
+
+def given_inputs(args: argparse.Namespace, names: Sequence[str]) -> dict[str, np.ndarray]:
+    """A lone `.npy` file needs no name if the model has one input."""
+    inputs: dict[str, np.ndarray] = {}
+    for entry in args.input:
+        # Both a tensor's name and a path may hold "=".
+        known = next((name for name in names if entry.startswith(f"{name}=")), None)
+        if known is None and "=" in entry and not Path(entry).exists():
+            known = entry.partition("=")[0]
+        path = entry if known is None else entry[len(known) + 1 :]
+        loaded = tensor_files.read(Path(path).expanduser())
+        if isinstance(loaded, dict):
+            if known is not None:
+                raise Error(f"{path}: a .npz file names its own arrays: leave out '{known}='")
+        elif known is None and len(names) != 1:
+            raise Error(
+                f"{path}: say which input it is, as NAME={path}; the model has {list(names)}"
+            )
+        else:
+            loaded = {names[0] if known is None else known: loaded}
+        if twice := inputs.keys() & loaded.keys():
+            raise Error(f"the input {twice.pop()!r} is given twice")
+        inputs |= loaded
+    return inputs
+
+
+def _forced(text: str) -> tuple[str, str]:
+    key, _, name = text.rpartition("=")
+    if not key or not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like conv_transpose=naive")
+    return key, name
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = text.rpartition("=")
+    parts = [part for part in re.split(r"[,x\s]+", sizes.strip(" []()")) if part]
+    if not name or not all(part.isdecimal() for part in parts):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like x=1,3,64,64")
+    return name, tuple(map(int, parts))

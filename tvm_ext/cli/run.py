@@ -1,0 +1,77 @@
+"""Run a compiled or ONNX model on given or generated inputs."""
+
+import argparse
+import logging
+import time
+
+import numpy as np
+
+import tvm_ext
+from tvm_ext import files, tensor_files
+from tvm_ext.cli import options
+from tvm_ext.cli.output import Outcome, milliseconds
+
+_log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a .tvmx or ONNX file")
+    parser.add_argument("-o", "--output", metavar="FILE", help="save the outputs as a .npz file")
+    options.add_running(parser)
+    options.add_compiling(parser)
+
+
+def execute(args: argparse.Namespace) -> Outcome:
+    if args.output:
+        files.check_destination(args.output, [args.model, *args.input])
+    model = options.compiled_model(args)
+    if model is None:
+        from tvm_ext import onnx_file
+
+        proto = onnx_file.read(args.model)
+        signature = onnx_file.signature(proto)
+        inputs = options.given_inputs(args, [port.name for port in signature.inputs])
+        if args.input:
+            signature.arrays(inputs)
+        options.load_plugins(args)
+        model = tvm_ext.compile(proto, args.target, force=dict(args.force), threads=args.threads)
+    else:
+        inputs = options.given_inputs(args, [port.name for port in model.inputs])
+    if not args.input:
+        inputs = _generated(model, args)
+    model.run(inputs)
+    start = time.perf_counter()
+    outputs = dict(zip(model.outputs, model.run(inputs)))
+    ms = (time.perf_counter() - start) * 1e3
+    if args.output:
+        tensor_files.write(args.output, outputs)
+    summaries = [_summary(name, array) for name, array in outputs.items()]
+    lines = [
+        "{name}: {dtype}{shape}, min {min:.6g}, mean {mean:.6g}, max {max:.6g}".format(**summary)
+        for summary in summaries
+    ]
+    lines.append(f"a second run took {milliseconds(ms)} ms on {model.threads} threads")
+    lines += [f"wrote {args.output}"] if args.output else []
+    data = {"outputs": summaries, "ms": ms, "threads": model.threads, "output": args.output}
+    return Outcome(data, "\n".join(lines))
+
+
+def _generated(model: "tvm_ext.Model", args: argparse.Namespace) -> dict[str, np.ndarray]:
+    import onnx
+
+    from tvm_ext.reference import inputs
+    from tvm_ext.runtime.model import source_of
+    from tvm_ext.runtime.signature import Signature
+
+    _log.info("no --input was given: generating inputs")
+    source = source_of(model)
+    proto = None if source is None else onnx.load_from_string(source)
+    signature = Signature(model.inputs, model.outputs)
+    return inputs.generate(signature, proto, dict(args.shape), seed=args.seed)
+
+
+def _summary(name: str, array: np.ndarray) -> dict[str, object]:
+    values = array.astype(np.float64) if array.size else np.array(np.nan)
+    with np.errstate(all="ignore"):
+        figures = {key: float(getattr(values, key)()) for key in ("min", "mean", "max")}
+    return {"name": name, "dtype": array.dtype.name, "shape": list(array.shape), **figures}

@@ -1,0 +1,69 @@
+"""What the compiler chose for each node of a model, and how close each kernel is to the limit."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tvm_ext import profiling, targets
+from tvm_ext.compiler import Job
+from tvm_ext.errors import NeedsStaticSizes
+from tvm_ext.passes import notes
+from tvm_ext.reference import inputs as generated
+from tvm_ext.runtime import host
+from tvm_ext.runtime.signature import Shapes
+
+_log = logging.getLogger(__name__)
+
+
+def explain(
+    model: onnx.ModelProto,
+    target: targets.TargetLike,
+    *,
+    force: Mapping[str, str],
+    inputs: Mapping[str, np.ndarray],
+    shapes: Shapes,
+    seed: int,
+    threads: int | None,
+    profile: bool,
+) -> dict[str, Any]:
+    """The kernels in the order of their calls, as plain data. Sizes stay symbolic if they can."""
+    job = Job(model, target, force)
+    given = {**shapes, **{name: array.shape for name, array in inputs.items()}}
+    signature = job.signature
+    signature.bind(given)
+    try:
+        lowered = job.lower(signature)
+    except NeedsStaticSizes:
+        if signature.is_static:
+            raise
+        signature = signature.pin(generated.concrete_shapes(signature, given))
+        _log.warning("this model is compiled for each size; showing %s", signature.describe())
+        lowered = job.lower(signature)
+    listed = notes.listed(lowered)
+    kernels = [
+        {key: value for key, value in vars(note).items() if key != "work"} for note in listed
+    ]
+    data: dict[str, Any] = {"target": str(job.target), "kernels": kernels}
+    if not profile:
+        return data
+    job.platform.check()
+    feeds = generated.generate(signature, model, shapes, inputs, seed)
+    arrays, program = signature.arrays(feeds), job.build(signature, lowered)
+    program.admit({name: array.shape for name, array in feeds.items()}, host.memory_bytes())
+    threads = host.usable_threads(threads)
+    _log.info("profiling")
+    limits = profiling.Limits(job.target, threads)
+    for kernel, timing in zip(kernels, profiling.profile(program, listed, arrays, threads, limits)):
+        kernel["timing"] = timing and dataclasses.asdict(timing)
+    return data | {
+        "shapes": {name: list(array.shape) for name, array in feeds.items()},
+        "threads": threads,
+        "limits": {
+            "gflops": limits.flops("float32") / 1e9,
+            "memory_gbps": limits.bandwidth() / 1e9,
+        },
+    }

@@ -1,0 +1,129 @@
+"""Times each kernel of a program, and measures what the machine could do at best."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm.target import Target
+
+from tvm_ext import targets
+from tvm_ext.machine import item_bytes
+from tvm_ext.passes.notes import Note
+from tvm_ext.problems import accumulator_dtype
+from tvm_ext.runtime import library
+from tvm_ext.runtime.program import Program
+from tvm_ext.schedules.cpu import probes
+
+_SECONDS = 0.5
+_MIN_RUNS, _MAX_RUNS = 3, 200
+_MAX_PROBE_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Timing:
+    """`share_of_limit` is the least time that `bound`, "compute" or "memory", allows over `ms`."""
+
+    ms: float
+    gflops: float
+    bound: str
+    share_of_limit: float
+
+
+class Limits:
+    """The rates of two probe kernels on this machine."""
+
+    def __init__(self, target: Target, threads: int) -> None:
+        self._target, self._threads, self._machine = target, threads, targets.machine(target)
+        self._read = tvm.compile(probes.read(self._machine), target).jit().main
+        self.flops = functools.cache(self._flops)
+        self._bandwidth = functools.cache(self._read_rate)
+
+    def bandwidth(self, size: int = _MAX_PROBE_BYTES) -> float:
+        """Bytes a second when reading about `size` bytes, from whichever cache holds that much."""
+        return self._bandwidth(min(_MAX_PROBE_BYTES, 1 << max(18, size.bit_length() - 1)))
+
+    def _flops(self, dtype: str) -> float:
+        func, operations = probes.multiply_add(self._machine, dtype)
+        kernel = tvm.compile(func, self._target).jit().main
+        return operations / self._best_time(kernel, np.zeros(probes.PARTS, dtype))
+
+    def _read_rate(self, size: int) -> float:
+        arrays = np.ones(size // 4, np.float32), np.zeros(probes.PARTS, np.float32)
+        return size / self._best_time(self._read, *arrays)
+
+    def _best_time(self, kernel: Callable[..., None], *arrays: np.ndarray) -> float:
+        call = functools.partial(kernel, *map(tvm_ffi.from_dlpack, arrays))
+        times = []
+        for _ in range(12):
+            start = time.perf_counter()
+            library.with_threads(self._threads, call)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+
+def profile(
+    program: Program,
+    notes: Sequence[Note],
+    inputs: Sequence[np.ndarray],
+    threads: int,
+    limits: Limits,
+) -> list[Timing | None]:
+    """For each note, its kernel's median time within whole runs; None if it never ran."""
+    recorder, machine = _Recorder(notes), program.machine()
+    machine["set_instrument"](recorder.on_call)
+    deadline = math.inf
+    for run in range(_MAX_RUNS):
+        recorder.position = 0
+        program.run(inputs, threads, machine)
+        deadline = min(deadline, time.perf_counter() + _SECONDS)
+        if run >= _MIN_RUNS and time.perf_counter() > deadline:
+            break
+    return [
+        _timing(note, statistics.median(times), arguments, limits) if times else None
+        for note, times, arguments in zip(notes, recorder.times, recorder.arguments)
+    ]
+
+
+Arguments = list[tuple[tuple[int, ...], str]]
+
+
+class _Recorder:
+    """The virtual machine calls `on_call` before and after every function."""
+
+    def __init__(self, notes: Sequence[Note]) -> None:
+        self._functions = [note.function for note in notes]
+        self.times: list[list[float]] = [[] for _ in notes]
+        self.arguments: list[Arguments] = [[] for _ in notes]
+        self.position, self._start = 0, 0.0
+
+    def on_call(self, func: Any, name: str, before: bool, result: Any, *args: Any) -> int:
+        now = time.perf_counter()
+        if not before and name in self._functions[self.position :]:
+            n = self._functions.index(name, self.position)
+            self.times[n].append(now - self._start)
+            self.arguments[n] = self.arguments[n] or [
+                (tuple(x.shape), str(x.dtype)) for x in args if isinstance(x, tvm_ffi.Tensor)
+            ]
+            self.position = n + 1
+        self._start = time.perf_counter()
+        return 0  # go on with the call
+
+
+def _timing(note: Note, seconds: float, arguments: Arguments, limits: Limits) -> Timing:
+    factors = [x if isinstance(x, int) else arguments[x[0]][0][x[1]] for x in note.work]
+    operations = math.prod(factors) if factors else 0
+    size = sum(math.prod(shape) * item_bytes(dtype) for shape, dtype in arguments)
+    dtype = "float64" if accumulator_dtype(arguments[-1][1]) == "float64" else "float32"
+    floors = {"compute": operations / limits.flops(dtype), "memory": size / limits.bandwidth(size)}
+    bound = max(floors, key=floors.__getitem__)
+    # A kernel that gathers reads only part of its arguments, and so can beat the memory bound.
+    return Timing(
+        seconds * 1e3, operations / seconds / 1e9, bound, min(1.0, floors[bound] / seconds)
+    )

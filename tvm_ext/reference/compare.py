@@ -1,0 +1,75 @@
+"""Compares one output with its reference."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+# Room for rounding in a deep model, and far less than a wrong or missing term would cause.
+_RTOL = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return "float" in dtype.name
+
+
+def default_rtol(dtypes: Iterable[str]) -> float:
+    """That of the least precise type."""
+    return max(_RTOL.get(dtype, 0.0) for dtype in ("float64", *dtypes))
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`fault` says what is wrong, and is empty if nothing is."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    max_error: float
+    fault: str = ""
+
+    def __str__(self) -> str:
+        verdict = self.fault or f"agrees, largest error {self.max_error:.2g}"
+        return f"{self.name}: {self.dtype}{list(self.shape)}: {verdict}"
+
+
+def compare(
+    name: str, actual: np.ndarray, expected: np.ndarray, rtol: float, atol: float | None = None
+) -> Comparison:
+    """Allows `rtol * |expected| + atol`. Integers, infinities and NaNs must be equal.
+
+    A sum's rounding error follows the size of its terms and not its own, so `atol` defaults to
+    `rtol` times the mean magnitude of `expected`.
+    """
+
+    def verdict(max_error: float, fault: str = "") -> Comparison:
+        return Comparison(name, actual.dtype.name, actual.shape, max_error, fault)
+
+    if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
+        return verdict(np.inf, f"the reference is {expected.dtype}{list(expected.shape)}")
+    got, wanted = actual.astype(np.float64).ravel(), expected.astype(np.float64).ravel()
+    equal = (actual == expected).ravel() | (np.isnan(got) & np.isnan(wanted))
+    with np.errstate(all="ignore"):
+        errors = np.where(equal, 0, np.nan_to_num(np.abs(got - wanted), nan=np.inf, posinf=np.inf))
+    wrong = ~equal
+    if is_float(actual.dtype):
+        magnitudes = np.where(np.isfinite(wanted), np.abs(wanted), 0)
+        floor = rtol * typical_magnitude(expected) if atol is None else atol
+        wrong = errors > rtol * magnitudes + floor
+    if not wrong.any():
+        return verdict(float(errors.max(initial=0)))
+    worst = np.unravel_index(np.where(wrong, errors, -1).argmax(), actual.shape)
+    return verdict(
+        float(errors.max()),
+        f"{wrong.sum():,} of {wrong.size:,} elements differ; the worst, at "
+        f"{list(map(int, worst))}, is {actual[worst]} and should be {expected[worst]}",
+    )
+
+
+def typical_magnitude(array: np.ndarray) -> float:
+    """The mean magnitude, leaving out values so huge that they can only be masks."""
+    magnitudes = np.abs(array.astype(np.float64)).ravel()
+    magnitudes = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
+    if not magnitudes.size:
+        return 0.0
+    return float(magnitudes[magnitudes <= 1e5 * np.quantile(magnitudes, 0.25)].mean())

@@ -1,0 +1,66 @@
+"""ONNX's evaluator, with our float64 operators in place of its own."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
+
+from tvm_ext.reference import Inputs, Runner, operators
+
+
+def evaluator(model: onnx.ModelProto) -> Runner:
+    ours = [ConvTranspose, Einsum, LogSoftmax, NegativeLogLikelihoodLoss, SoftmaxCrossEntropyLoss]
+    session = ReferenceEvaluator(model, new_ops=list[type[OpRun]](ours))
+
+    def run(inputs: Inputs) -> list[np.ndarray]:
+        with np.errstate(all="ignore"):
+            return [np.asarray(output) for output in session.run(None, dict(inputs))]
+
+    return run
+
+
+class _Float64Operator(OpRun):
+    """The evaluator finds a subclass by its name. Results are rounded once, to the input's type."""
+
+    def _run(self, *inputs: np.ndarray, **defaults: Any) -> tuple[np.ndarray, ...]:
+        values = {a.name: onnx.helper.get_attribute_value(a) for a in self.onnx_node.attribute}
+        attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in values.items()}
+        results = self.compute(*inputs, **attributes)[: len(self.onnx_node.output)]
+        return tuple(result.astype(inputs[0].dtype) for result in results)
+
+    def compute(self, *inputs: Any, **attributes: Any) -> list[np.ndarray]:
+        raise NotImplementedError
+
+
+class ConvTranspose(_Float64Operator):
+    def compute(self, *inputs: Any, **attributes: Any) -> list[np.ndarray]:
+        return [operators.conv_transpose(*inputs, **attributes)]
+
+
+class Einsum(_Float64Operator):
+    def compute(self, *inputs: Any, **attributes: Any) -> list[np.ndarray]:
+        return [operators.einsum(*inputs, **attributes)]
+
+
+class LogSoftmax(_Float64Operator):
+    """The evaluator's own takes the logarithm of a softmax, which underflows."""
+
+    def compute(self, *inputs: Any, **attributes: Any) -> list[np.ndarray]:
+        (scores,) = inputs
+        if self.run_params["opsets"][""] >= 13:
+            return [operators.log_softmax(scores, attributes.get("axis", -1))]
+        rows = scores.reshape(*scores.shape[: attributes.get("axis", 1)], -1)
+        return [operators.log_softmax(rows, -1).reshape(scores.shape)]
+
+
+class NegativeLogLikelihoodLoss(_Float64Operator):
+    def compute(self, *inputs: Any, **attributes: Any) -> list[np.ndarray]:
+        return [operators.negative_log_likelihood(*inputs, **attributes)]
+
+
+class SoftmaxCrossEntropyLoss(_Float64Operator):
+    def compute(self, *inputs: Any, **attributes: Any) -> list[np.ndarray]:
+        logs = operators.log_softmax(inputs[0])
+        return [operators.negative_log_likelihood(logs, *inputs[1:], **attributes), logs]
