@@ -6,7 +6,7 @@ once and wraps what that emits in a TIR loop.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import tvm
@@ -158,20 +158,27 @@ class Memory:
 class Variable:
     """A mutable scalar or vector that LLVM keeps in a register."""
 
-    def __init__(self, builder: "Builder", initial: Expr) -> None:
-        self._builder = builder
-        self._buffer = builder.allocate(1, str(initial.ty))
-        self.set(initial)
+    def __init__(self, builder: "Builder", buffer: tirx.Buffer, width: int) -> None:
+        self._builder, self._buffer = builder, buffer
+        self._whole = lane_numbers(width, "int64")
 
     @property
     def value(self) -> Expr:
-        return tirx.BufferLoad(self._buffer, [0])
+        return tirx.BufferLoad(self._buffer, [self._whole])
 
     def set(self, value: Expr) -> None:
-        self._builder.emit(tirx.BufferStore(self._buffer, as_expr(value), [0]))
+        self._builder.emit(tirx.BufferStore(self._buffer, as_expr(value), [self._whole]))
 
     def add(self, value: Expr) -> None:
         self.set(self.value + value)
+
+
+@dataclass
+class _Thread:
+    """The outermost block that one thread runs: the function, or a parallel loop's body."""
+
+    allocations: list[tirx.Stmt] = field(default_factory=list)
+    relays: dict[str, Variable] = field(default_factory=dict)
 
 
 class Builder:
@@ -181,6 +188,7 @@ class Builder:
         self._params: list[tirx.Buffer] = []
         self._symbols: dict[str, tirx.Var] = {}
         self._scopes: list[list[tirx.Stmt]] = [[]]
+        self._threads = [_Thread()]
 
     def size(self, size: Size) -> Index:
         if isinstance(size, str) and size not in self._symbols:
@@ -201,17 +209,30 @@ class Builder:
         self.emit(tirx.DeclBuffer(flat, data=param.data))
         return Memory(self, flat, spec.dtype)
 
-    def allocate(self, count: Index, dtype: str) -> tirx.Buffer:
+    def _allocate(self, count: Index, dtype: str, for_thread: bool) -> tirx.Buffer:
         buffer = tirx.decl_buffer([as_expr(count)], dtype, "local", layout=None)
-        self.emit(tirx.AllocBuffer(buffer))
+        block = self._threads[-1].allocations if for_thread else self._scopes[-1]
+        block.append(tirx.AllocBuffer(buffer))
         return buffer
 
     def scratch(self, count: Index, dtype: str) -> Memory:
         """On the stack if under 1 KiB, else from the thread's pool, which outlives the call."""
-        return Memory(self, self.allocate(count, dtype), dtype)
+        # Were it shorter-lived, TVM could merge it with a variable, which would leave its register.
+        storage = self._allocate(count, dtype, for_thread=isinstance(count, int))
+        # TVM shrinks an allocation to the region accessed, and takes a loaded index for a constant
+        # when it works that out. It leaves alone one that is used through a view.
+        view = tirx.decl_buffer([as_expr(count)], dtype, "view", layout=None)
+        self.emit(tirx.DeclBuffer(view, data=storage.data))
+        return Memory(self, view, dtype)
 
     def variable(self, initial: Index) -> Variable:
-        return Variable(self, as_expr(initial))
+        variable = self._declare(as_expr(initial), for_thread=False)
+        variable.set(initial)
+        return variable
+
+    def _declare(self, sample: Expr, for_thread: bool) -> Variable:
+        width = width_of(sample)
+        return Variable(self, self._allocate(width, element_type(sample), for_thread), width)
 
     def let(self, value: Any) -> Any:
         """Evaluates `value` once, here."""
@@ -219,12 +240,17 @@ class Builder:
             return int(value)
         if isinstance(value, int | tirx.Var):
             return value
-        if value.ty == "int64":
-            # Hidden behind a load, an index cannot be expanded by TVM's simplifier, whose time
-            # grows steeply with nested minima and divisions. LLVM removes the load.
-            value = self.variable(value).value
+        if element_type(value) == "bool":
+            # TVM's code generator fails on a name for a vector of these. LLVM merges the copies.
+            return value
+        # TVM's simplifier expands names into their values, which takes exponential time on a
+        # chain of selects or minima. It cannot see through memory, and LLVM removes the trip.
+        relays, key = self._threads[-1].relays, str(value.ty)
+        if key not in relays:
+            relays[key] = self._declare(value, for_thread=True)
+        relays[key].set(value)
         var = tirx.Var("v", value.ty)
-        self.emit(tirx.Bind(var, value))
+        self.emit(tirx.Bind(var, relays[key].value))
         return var
 
     def unravel(self, flat: Index, extents: Sequence[Index]) -> list[Index]:
@@ -320,7 +346,9 @@ class Builder:
             tvm.ir.Call("tirx.tvm_call_packed", ["runtime.NumThreads"], ret_ty="int64")
         )
         for number in self.loop(count, tirx.ForKind.PARALLEL):
+            self._threads.append(_Thread())
             yield Worker(number, count)
+            self._scopes[-1][:0] = self._threads.pop().allocations
 
     def share(self, worker: Worker, extents: Sequence[Index]) -> Iterator[list[Index]]:
         """The worker's part of a grid: one contiguous range."""
@@ -336,6 +364,7 @@ class Builder:
 
     def finish(self) -> tirx.PrimFunc:
         attrs = tvm.ir.make_node("ir.DictAttrs", **{SCHEDULED: True, "tirx.noalias": True})
+        self._scopes[-1][:0] = self._threads.pop().allocations
         return tirx.PrimFunc(self._params, self._close(), attrs=attrs)
 
     def _open(self) -> None:

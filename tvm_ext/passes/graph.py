@@ -85,12 +85,15 @@ class _BlockMutator(relax.PyExprMutator):
         builder = self.builder_
         rewriter = self._start(Graph(block), builder)
         builder._begin_dataflow_block()
-        for binding in block.bindings:
-            value = rewriter(binding.var) if isinstance(binding, relax.VarBinding) else None
-            if value is not None:
-                binding = relax.VarBinding(binding.var, builder.normalize(value))
-            builder.emit_normalized(binding)
-        return builder._end_block()
+        try:
+            for binding in block.bindings:
+                value = rewriter(binding.var) if isinstance(binding, relax.VarBinding) else None
+                if value is not None:
+                    binding = relax.VarBinding(binding.var, builder.normalize(value))
+                builder.emit_normalized(binding)
+        finally:
+            rewritten = builder._end_block()  # TVM prints a warning if one is left open
+        return rewritten
 
 
 def rewrite(

@@ -1,0 +1,169 @@
+"""Seeded random cases of each operator, covering its attributes, types and symbolic sizes."""
+
+import math
+import os
+
+import numpy as np
+import pytest
+from graphs import Graph
+
+FLOATS = ["float32"] * 5 + ["float64", "float16", "bfloat16"]
+
+
+def seeds(count):
+    """TVM_EXT_CASES multiplies the number of cases, and TVM_EXT_FIRST_SEED picks other ones."""
+    first = int(os.environ.get("TVM_EXT_FIRST_SEED", 0))
+    total = math.ceil(count * float(os.environ.get("TVM_EXT_CASES", 1)))
+    return pytest.mark.parametrize("seed", range(first, first + total))
+
+
+class Case(Graph):
+    def __init__(self, seed):
+        super().__init__(seed=seed)
+        self.dtype = self.pick(FLOATS)
+        self.symbolic = self.chance(0.35)
+
+    def pick(self, options):
+        return options[self.random.integers(len(options))]
+
+    def chance(self, probability):
+        return self.random.random() < probability
+
+    def between(self, low, high, count=None):
+        return self.random.integers(low, high + 1, count).tolist()
+
+    def values(self, *shape):
+        if "int" in self.dtype:
+            return np.asarray(self.random.integers(-9, 10, shape)).astype(self.dtype)
+        return self.normal(*shape, dtype=self.dtype)
+
+    def operand(self, *shape):
+        """A constant or an input."""
+        return self.values(*shape) if self.chance(0.7) else self.input(self.values(*shape))
+
+    def declared(self, sizes, names):
+        """`sizes`, with some replaced by their names if the case is symbolic."""
+        return [x if x and self.symbolic and self.chance(0.7) else n for n, x in zip(sizes, names)]
+
+    def trailing_steps(self, result, shape):
+        """Element-wise steps for the kernel to absorb. Half types would round between them."""
+        for _ in range(self.between(0, 3) if self.dtype in ("float32", "float64") else 0):
+            op = self.pick(["Add", "Mul", "Sub", "Relu", "LeakyRelu", "Sigmoid"])
+            operands = [result]
+            if op in ("Add", "Mul", "Sub"):
+                sizes = [n if not self.symbolic and self.chance(0.6) else 1 for n in shape]
+                operands.insert(self.between(0, 1), self.operand(*sizes[self.between(0, 1) :]))
+            result = getattr(self, op)(*operands)
+        return result
+
+
+def convolution(seed, op_type):
+    case = Case(seed)
+    rank = case.pick([1, 2, 2, 3])
+    groups = case.pick([1, 1, 1, 2, 5])
+    inputs, outputs = (case.pick([1, 1, 2, 3, 8, 17, 35][: 7 if groups == 1 else 5]) for _ in "io")
+    kernel = case.between(1, [12, 5, 3][rank - 1], rank)
+    strides = case.between(1, case.pick([2, 3, [20, 5, 3][rank - 1]]), rank)
+    dilations = case.between(1, case.pick([1, 1, 3, 7]), rank)
+    sizes = case.between(1, case.pick([4, [700, 50, 12][rank - 1]]), rank)
+    spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations)]
+    attributes = {"strides": strides, "dilations": dilations, "group": groups}
+    if op_type == "Conv":
+        pads = case.between(0, 3, 2 * rank)
+        sizes = [n + max(0, span - pads[a] - pads[rank + a]) for a, (n, span) in enumerate(zip(sizes, spans))]
+        attributes["pads"] = pads
+        weights = (groups * outputs, inputs, *kernel)
+    else:
+        attributes |= _transposed_borders(case, sizes, spans, strides, dilations)
+        weights = (groups * inputs, outputs, *kernel)
+    shape = [case.pick([1, 1, 2, 5]), groups * inputs, *sizes]
+    x = case.input(case.values(*shape), case.declared(shape, ["n", "", "d", "h", "w"]))
+    if case.dtype == "float32" and case.chance(0.3):
+        x = case.LeakyRelu(case.Add(x, np.float32(0.5)))
+    bias = [case.operand(groups * outputs)] if case.chance(0.5) else []
+    result = getattr(case, op_type)(x, case.operand(*weights), *bias, **attributes)
+    case.trailing_steps(result, [1, groups * outputs, *[1] * rank])
+    return case
+
+
+def _transposed_borders(case, sizes, spans, strides, dilations):
+    extras = [case.between(0, max(pair) - 1) * case.chance(0.5) for pair in zip(strides, dilations)]
+    full = [(n - 1) * s + span + extra for n, s, span, extra in zip(sizes, strides, spans, extras)]
+    attributes = {"output_padding": list(map(int, extras))}
+    form = case.pick(["pads"] * 4 + ["SAME_UPPER", "SAME_LOWER", "VALID", "shape"])
+    if form == "pads":
+        begins = [case.between(-2, min(n - 1, 6)) for n in full]
+        ends = [case.between(-2, min(n - 1 - begin, 6)) for n, begin in zip(full, begins)]
+        return attributes | {"pads": begins + ends}
+    if form == "shape":
+        wanted = [max(1, int(n) + case.between(-4, 2)) for n in full]
+        return attributes | {"output_shape": wanted, "auto_pad": case.pick(["NOTSET", "SAME_UPPER"])}
+    return attributes | {"auto_pad": form}
+
+
+def einsum(seed, operands=(1, 2, 2, 2, 3, 4)):
+    case = Case(seed)
+    case.dtype = case.pick([case.dtype] * 6 + ["int32", "int64", "uint8"])
+    labels = list("aBcdE"[: case.between(1, 5)])
+    sizes = {x: case.pick([1, 2, 3, 5, 8, 17, 33, 70]) for x in labels}
+    while math.prod(sizes.values()) > 400_000:
+        sizes[case.pick(labels)] = 2
+    if case.chance(0.04):
+        sizes[case.pick(labels)] = 0
+    hidden = case.between(1, 3, case.between(1, 2)) if case.chance(0.2) else []
+    names = dict(zip(labels, case.declared(sizes.values(), labels)))
+    terms, arrays = [], []
+    for n in range(case.pick(operands)):
+        term = case.random.choice(labels, case.between(0, len(labels)), case.chance(0.15)).tolist()
+        kept = [term.count(x) > 1 or not case.chance(0.05) for x in term]
+        batch = [case.pick([size, size, 1]) for size in hidden[case.between(0, 1) :]]
+        values = case.values(*batch, *(sizes[x] if keep else 1 for x, keep in zip(term, kept)))
+        declared = [*batch, *(names[x] if keep else 1 for x, keep in zip(term, kept))]
+        arrays.append(values if n and case.chance(0.3) else case.input(values, declared))
+        terms.append("..." * bool(hidden) + "".join(term))
+    equation = ",".join(terms)
+    if case.chance(0.85):
+        used = [x for x in case.random.permutation(labels) if x in equation and case.chance(0.7)]
+        equation += "->" + "..." * (bool(hidden) and case.chance(0.8)) + "".join(used)
+    result = case.Einsum(*arrays, equation=equation or " ")
+    case.trailing_steps(result, np.shape(case.expected()[0]))
+    return case
+
+
+def loss(seed):
+    case = Case(seed)
+    classes = case.pick([1, 2, 3, 8, 21, 67, 1003])
+    batch, *rest = case.between(1, case.pick([3, 40]), case.pick([1, 1, 2, 3]))
+    batch = case.pick([batch, batch, batch * 20 if not rest else 1])
+    while batch * classes * math.prod(rest) > 1_000_000:
+        batch, rest = (batch + 1) // 2, [(n + 1) // 2 for n in rest]
+    ignore_index = case.pick([None, -100, 255, 0, classes - 1])
+    targets = case.random.integers(0, classes, [batch, *rest])
+    if ignore_index is not None:
+        targets[case.random.random(targets.shape) < case.pick([0.1, 0.6])] = ignore_index
+    scores = (case.normal(batch, classes, *rest) * case.pick([0.1, 3, 30])).astype(case.dtype)
+    declared = case.declared(scores.shape, ["n", "c", "h", "w"])
+    inputs = [
+        case.input(scores, declared),
+        case.input(targets.astype(case.pick(["int32", "int64"])), declared[:1] + declared[2:]),
+    ]
+    if case.chance(0.5):
+        weights = case.random.uniform(0.1, 2, classes).astype(case.dtype)
+        inputs.append(case.pick([lambda: weights, lambda: case.input(weights)])())
+    attributes = {"reduction": case.pick(["none", "sum", "mean"]), "ignore_index": ignore_index}
+    if case.chance(0.4):
+        # Log-probabilities are negative, and so their sum does not cancel.
+        case.feeds[inputs[0]] = -np.abs(scores)
+        case.NegativeLogLikelihoodLoss(*inputs, **attributes)
+    else:
+        case.SoftmaxCrossEntropyLoss(*inputs, outputs=case.pick([1, 1, 2]), **attributes)
+    return case
+
+
+def softmax(seed):
+    case = Case(seed)
+    shape = [case.pick([1, 2, 7, 16, 45, 131]) for _ in range(case.between(1, 3))]
+    scores = (case.normal(*shape) * case.pick([1, 10])).astype(case.dtype)
+    x = case.input(scores, case.declared(shape, "abc"))
+    getattr(case, case.pick(["Softmax", "LogSoftmax"]))(x, axis=case.between(-len(shape), len(shape) - 1))
+    return case

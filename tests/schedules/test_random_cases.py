@@ -1,0 +1,81 @@
+"""Every implementation, with any of its parameter choices and on any vector width, is right."""
+
+import dataclasses
+
+import cases
+import numpy as np
+import pytest
+from graphs import RTOL, assert_agrees
+
+import tvm_ext
+from tvm_ext import targets
+from tvm_ext.strategies import table
+
+pytestmark = pytest.mark.filterwarnings("ignore:ConvTranspose with SAME")
+
+# Vector bytes and registers of NEON, AVX2 and AVX-512. LLVM splits or pads them for this host.
+REGISTER_FILES = [(16, 32), (32, 16), (64, 32)]
+
+
+@pytest.fixture
+def verify(monkeypatch, seed):
+    """Compiles for a random machine with a random choice, preferring one implementation."""
+    random = np.random.default_rng([seed, 1])
+    vector_bytes, registers = REGISTER_FILES[random.integers(3)]
+    machine = dataclasses.replace(
+        targets.machine(tvm_ext.target()),
+        vector_bytes=vector_bytes,
+        registers=registers,
+        l2_bytes=int(random.choice([16 << 10, 512 << 10])),
+    )
+    monkeypatch.setattr(targets, "machine", lambda target: machine)
+
+    def shuffled(entry, preferred):
+        def choices(problem, machine):
+            listed = entry.choices(problem, machine)
+            return listed[random.integers(len(listed)) if random.random() < 0.5 else 0 :]
+
+        changes = {"priority": 99, "avoid": lambda *_: None} if entry.name == preferred else {}
+        return dataclasses.replace(entry, choices=choices, **changes)
+
+    def verify(case, preferred=None):
+        tables = {op: [shuffled(x, preferred) for x in known] for op, known in table._TABLES.items()}
+        monkeypatch.setattr(table, "_TABLES", tables)
+        outputs = case.run()
+        try:
+            assert_agrees(outputs, case.expected())
+        except AssertionError:
+            # The terms of a sum of few outputs can cancel, which `check` allows for.
+            assert outputs[0].size < 100 or case.dtype != "float32"
+            report = tvm_ext.check(
+                case.model(), inputs=case.feeds, reference="float64", rtol=RTOL.get(case.dtype, 0)
+            )
+            assert report, report
+
+    return verify
+
+
+@cases.seeds(36)
+def test_conv_transpose(seed, verify):
+    preferred = [*["channel_lanes", "spatial_lanes"] * 4, "naive"][seed % 9]
+    verify(cases.convolution(seed, "ConvTranspose"), preferred)
+
+
+@cases.seeds(14)
+def test_conv(seed, verify):
+    verify(cases.convolution(seed, "Conv"), [*["channel_lanes", "spatial_lanes"] * 3, "naive"][seed % 7])
+
+
+@cases.seeds(56)
+def test_einsum(seed, verify):
+    verify(cases.einsum(seed), [*["gemm", "stream", None] * 2, "naive"][seed % 7])
+
+
+@cases.seeds(24)
+def test_loss(seed, verify):
+    verify(cases.loss(seed))
+
+
+@cases.seeds(10)
+def test_softmax(seed, verify):
+    verify(cases.softmax(seed))
