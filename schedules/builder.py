@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import tvm
-from tvm import tirx
+from tvm import s_tir, tirx
 
 from tvm_ext.machine import item_bytes
 from tvm_ext.problems import Size, TensorSpec, accumulator_dtype
@@ -177,8 +177,17 @@ class Variable:
 class _Thread:
     """The outermost block that one thread runs: the function, or a parallel loop's body."""
 
-    allocations: list[tirx.Stmt] = field(default_factory=list)
+    buffers: list[tirx.Buffer] = field(default_factory=list)
     relays: dict[str, Variable] = field(default_factory=dict)
+
+    def around(self, body: list[tirx.Stmt]) -> list[tirx.Stmt]:
+        """`body` with the buffers in use from its start to its end.
+
+        TVM merges buffers whose uses do not overlap. It does so wrongly for some that one loop
+        reads and writes, and a variable that is merged with an array leaves its register.
+        """
+        uses = [tirx.Evaluate(tirx.BufferLoad(buffer, [0])) for buffer in self.buffers]
+        return [*map(tirx.AllocBuffer, self.buffers), *uses, *body, *uses]
 
 
 class Builder:
@@ -209,16 +218,17 @@ class Builder:
         self.emit(tirx.DeclBuffer(flat, data=param.data))
         return Memory(self, flat, spec.dtype)
 
-    def _allocate(self, count: Index, dtype: str, for_thread: bool) -> tirx.Buffer:
+    def _allocate(self, count: int, dtype: str, for_thread: bool) -> tirx.Buffer:
         buffer = tirx.decl_buffer([as_expr(count)], dtype, "local", layout=None)
-        block = self._threads[-1].allocations if for_thread else self._scopes[-1]
-        block.append(tirx.AllocBuffer(buffer))
+        if for_thread:
+            self._threads[-1].buffers.append(buffer)
+        else:
+            self.emit(tirx.AllocBuffer(buffer))
         return buffer
 
-    def scratch(self, count: Index, dtype: str) -> Memory:
+    def scratch(self, count: int, dtype: str) -> Memory:
         """On the stack if under 1 KiB, else from the thread's pool, which outlives the call."""
-        # Were it shorter-lived, TVM could merge it with a variable, which would leave its register.
-        storage = self._allocate(count, dtype, for_thread=isinstance(count, int))
+        storage = self._allocate(count, dtype, for_thread=True)
         # TVM shrinks an allocation to the region accessed, and takes a loaded index for a constant
         # when it works that out. It leaves alone one that is used through a view.
         view = tirx.decl_buffer([as_expr(count)], dtype, "view", layout=None)
@@ -348,7 +358,7 @@ class Builder:
         for number in self.loop(count, tirx.ForKind.PARALLEL):
             self._threads.append(_Thread())
             yield Worker(number, count)
-            self._scopes[-1][:0] = self._threads.pop().allocations
+            self._scopes[-1] = self._threads.pop().around(self._scopes[-1])
 
     def share(self, worker: Worker, extents: Sequence[Index]) -> Iterator[list[Index]]:
         """The worker's part of a grid: one contiguous range."""
@@ -364,8 +374,10 @@ class Builder:
 
     def finish(self) -> tirx.PrimFunc:
         attrs = tvm.ir.make_node("ir.DictAttrs", **{SCHEDULED: True, "tirx.noalias": True})
-        self._scopes[-1][:0] = self._threads.pop().allocations
-        return tirx.PrimFunc(self._params, self._close(), attrs=attrs)
+        self._scopes[-1] = self._threads.pop().around(self._scopes[-1])
+        # Relax's passes insist on a root block.
+        root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", self._close()))
+        return tirx.PrimFunc(self._params, root, attrs=attrs)
 
     def _open(self) -> None:
         self._scopes.append([])

@@ -28,9 +28,10 @@ class Placeholders:
         ]
 
     def function(self, sums: te.Tensor, dtype: str) -> tirx.PrimFunc:
+        result = sums
         if sums.dtype != dtype:
-            sums = te.compute(sums.shape, lambda *index, wide=sums: wide[index].astype(dtype))
-        return te.create_prim_func([*self.inputs, sums], "int64")
+            result = te.compute(sums.shape, lambda *index: sums[index].astype(dtype))
+        return te.create_prim_func([*self.inputs, result], "int64")
 
 
 def convolution(problem: Convolution) -> tirx.PrimFunc:

@@ -53,7 +53,8 @@ class Case(Graph):
             if op in ("Add", "Mul", "Sub"):
                 sizes = [n if not self.symbolic and self.chance(0.6) else 1 for n in shape]
                 operands.insert(self.between(0, 1), self.operand(*sizes[self.between(0, 1) :]))
-            result = getattr(self, op)(*operands)
+            # The default slope is not exact in the float32 that attributes have.
+            result = getattr(self, op)(*operands, alpha=0.25 if op == "LeakyRelu" else None)
         return result
 
 
@@ -70,7 +71,10 @@ def convolution(seed, op_type):
     attributes = {"strides": strides, "dilations": dilations, "group": groups}
     if op_type == "Conv":
         pads = case.between(0, 3, 2 * rank)
-        sizes = [n + max(0, span - pads[a] - pads[rank + a]) for a, (n, span) in enumerate(zip(sizes, spans))]
+        sizes = [
+            n + max(0, span - pads[a] - pads[rank + a])
+            for a, (n, span) in enumerate(zip(sizes, spans))
+        ]
         attributes["pads"] = pads
         weights = (groups * outputs, inputs, *kernel)
     else:
@@ -97,7 +101,10 @@ def _transposed_borders(case, sizes, spans, strides, dilations):
         return attributes | {"pads": begins + ends}
     if form == "shape":
         wanted = [max(1, int(n) + case.between(-4, 2)) for n in full]
-        return attributes | {"output_shape": wanted, "auto_pad": case.pick(["NOTSET", "SAME_UPPER"])}
+        return attributes | {
+            "output_shape": wanted,
+            "auto_pad": case.pick(["NOTSET", "SAME_UPPER"]),
+        }
     return attributes | {"auto_pad": form}
 
 
@@ -165,5 +172,7 @@ def softmax(seed):
     shape = [case.pick([1, 2, 7, 16, 45, 131]) for _ in range(case.between(1, 3))]
     scores = (case.normal(*shape) * case.pick([1, 10])).astype(case.dtype)
     x = case.input(scores, case.declared(shape, "abc"))
-    getattr(case, case.pick(["Softmax", "LogSoftmax"]))(x, axis=case.between(-len(shape), len(shape) - 1))
+    getattr(case, case.pick(["Softmax", "LogSoftmax"]))(
+        x, axis=case.between(-len(shape), len(shape) - 1)
+    )
     return case

@@ -46,7 +46,12 @@ def constant(value: Any, dtype: str | None = None) -> Expr:
 def reshape(tensor: Expr, dims: Sequence[Dim]) -> Expr:
     """A constant stays one."""
     value = value_of(tensor)
-    return relax.op.reshape(tensor, list(dims)) if value is None else constant(value.reshape(dims))
+    if value is not None:
+        return constant(value.reshape(dims))
+    if any(isinstance(dim, int) and dim == 0 for dim in dims):
+        # To TVM's reshape, a size of 0 means that of the input.
+        return relax.op.zeros(list(dims), dtype_of(tensor))
+    return relax.op.reshape(tensor, list(dims))
 
 
 def along(vector: Expr, axis: int, rank: int) -> Expr:

@@ -76,7 +76,7 @@ class _Stream:
         labels = nest.result + nest.summed
         threaded = not nest.is_static(labels) or nest.nominal(labels) * 4 / width > THREADING_CYCLES
         leading = io.extent(self.summed[0])
-        pieces: Index = 1
+        pieces = 1
         if (
             threaded
             and nest.summed
@@ -86,10 +86,14 @@ class _Stream:
             pieces = _ENOUGH_ITEMS if nest.nominal(nest.summed) >= 16 * _ENOUGH_ITEMS else 1
         # Cutting the loop that the lanes run along keeps whole vectors.
         multiple = width if self.along_sum and len(self.summed) == 1 else 1
-        step = leading if pieces == 1 else k.let(balanced(leading, leading // pieces, multiple))
+        step = (
+            leading
+            if pieces == 1
+            else k.let(balanced(leading, ceil_div(leading, pieces), multiple))
+        )
         count = 1 if pieces == 1 else k.let(ceil_div(maximum(leading, 1), step))
         partial = (
-            None if is_const(count, 1) else k.scratch(count * product(grid) * size, nest.dtype)
+            None if is_const(count, 1) else k.scratch(pieces * product(grid) * size, nest.dtype)
         )
         for piece, item in k.parallel([count, k.let(product(grid))], threaded):
             *place, part = k.unravel(item, grid)

@@ -39,7 +39,9 @@ def verify(monkeypatch, seed):
         return dataclasses.replace(entry, choices=choices, **changes)
 
     def verify(case, preferred=None):
-        tables = {op: [shuffled(x, preferred) for x in known] for op, known in table._TABLES.items()}
+        tables = {
+            op: [shuffled(x, preferred) for x in known] for op, known in table._TABLES.items()
+        }
         monkeypatch.setattr(table, "_TABLES", tables)
         outputs = case.run()
         try:
@@ -63,7 +65,10 @@ def test_conv_transpose(seed, verify):
 
 @cases.seeds(14)
 def test_conv(seed, verify):
-    verify(cases.convolution(seed, "Conv"), [*["channel_lanes", "spatial_lanes"] * 3, "naive"][seed % 7])
+    verify(
+        cases.convolution(seed, "Conv"),
+        [*["channel_lanes", "spatial_lanes"] * 3, "naive"][seed % 7],
+    )
 
 
 @cases.seeds(56)

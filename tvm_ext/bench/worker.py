@@ -1,5 +1,6 @@
 """The process in which one engine is timed. It answers each line of its input with one of JSON."""
 
+import contextlib
 import importlib
 import json
 import os
@@ -28,8 +29,6 @@ class _Session:
 
     def open(self, model: str, inputs: str, outputs: str, threads: int) -> dict[str, Any]:
         """Prepares the model, runs it once and saves its outputs."""
-        hide_other_packages(self._name)
-        importlib.import_module(ENGINES[self._name].module)
         arrays = tensor_files.read(inputs)
         assert isinstance(arrays, dict)
         self._inputs, start = arrays, time.perf_counter()
@@ -75,6 +74,9 @@ def _wait_until_idle() -> None:
 def serve(name: str) -> None:
     session, replies = _Session(name), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # engines print as they like
+    hide_other_packages(name)
+    with contextlib.suppress(ImportError):  # `open` reports it
+        importlib.import_module(ENGINES[name].module)
     for line in sys.stdin:
         command, arguments = json.loads(line)
         try:

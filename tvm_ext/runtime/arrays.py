@@ -1,5 +1,6 @@
 """Passes NumPy arrays to TVM and back without copying them."""
 
+import math
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,6 +18,10 @@ def to_tensor(array: np.ndarray) -> Any:
     flags = array.flags
     if not (flags.c_contiguous and flags.aligned):
         array = array.copy()
+    if not array.size:
+        # NumPy gives an empty array strides of 0, and kernels refuse all but row-major ones.
+        strides = [math.prod(array.shape[n + 1 :]) * array.itemsize for n in range(array.ndim)]
+        array = np.ndarray(array.shape, array.dtype, np.empty(1, np.float64), 0, strides)
     if array.dtype == _BFLOAT16:
         return _reinterpreted(to_tensor(array.view(np.uint16)), "bfloat16")
     if not array.flags.writeable:
