@@ -17,6 +17,7 @@ from tvm_ext.problems import Size, TensorSpec, accumulator_dtype
 from tvm_ext.schedules.index import Expr, Index, as_expr, is_const, minimum, product
 
 SCHEDULED = "tirx.is_scheduled"
+_LINE_BYTES = 64
 
 
 def element_type(value: Expr) -> str:
@@ -53,6 +54,11 @@ def cast(value: Expr, dtype: str) -> Expr:
 def lane_numbers(width: int, dtype: str = "int32") -> Expr:
     zero = tirx.const(0, dtype)
     return zero if width == 1 else tirx.Ramp(zero, tirx.const(1, dtype), width)
+
+
+def shuffle(vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
+    """Lanes picked from the concatenation of `vectors`."""
+    return tirx.Shuffle(list(vectors), [tirx.const(pick, "int32") for pick in picks])
 
 
 @dataclass(frozen=True)
@@ -123,6 +129,13 @@ class Memory:
             for lane in k.loop(lanes.count):
                 self[offset + lane * stride] = spill[lane]
             return
+        if isinstance(lanes.count, int):
+            # Up to Zen 3, a masked store costs as much as a dozen plain ones.
+            value, first = k.let(value), 0
+            for size in (1 << bit for bit in reversed(range(8)) if lanes.count >> bit & 1):
+                self[offset + first] = shuffle([value], range(first, first + size))
+                first += size
+            return
         value = self._narrow(value)
         where = offset if lanes.width == 1 else tirx.Ramp(offset, as_expr(stride), lanes.width)
         if lanes.count is None:
@@ -133,9 +146,13 @@ class Memory:
     def address(self, offset: Index) -> Expr:
         return tirx.address_of(tirx.BufferLoad(self._buffer, [as_expr(offset)]))
 
-    def prefetch(self, offset: Index, write: bool = False) -> None:
+    def prefetch_run(self, offset: Index, length: int) -> None:
+        for at in range(0, length, _LINE_BYTES // item_bytes(self.dtype)):
+            self.prefetch(offset + at)
+
+    def prefetch(self, offset: Index) -> None:
         """Asks for a cache line. It never faults, so `offset` may lie past the end."""
-        flags = [tirx.const(flag, "int32") for flag in (int(write), 3, 1)]
+        flags = [tirx.const(flag, "int32") for flag in (0, 3, 1)]  # to read, into L1, data
         call = tirx.call_llvm_intrin("void", "llvm.prefetch", self.address(offset), *flags)
         self._builder.emit(tirx.Evaluate(call))
 

@@ -73,13 +73,14 @@ def _power_of_two(exponent: Expr) -> Expr:
 
 def _reduced_exp(let: _Bindings, x: Expr) -> tuple[Expr, Expr]:
     """exp(x) as a factor near 1 and a power of two."""
-    # Adding 1.5 * 2**23 rounds to an integer and leaves it in the low bits.
-    magic = 1.5 * 2**23
+    # Adding 1.5 * 2**23 rounds to an integer and leaves it in the low bits. With the exponent's
+    # bias added here, `_power_of_two` reduces to a shift.
+    magic = 1.5 * 2**23 + 127
     shifted = let(x * like(x, 1 / math.log(2)) + like(x, magic))
     whole = let(shifted - like(x, magic))
     rest = let(whole * like(x, -_LN2_LOW) + (whole * like(x, -_LN2_HIGH) + x))
     bits = _to_bits(shifted)
-    return _polynomial(rest, _EXP), let(bits - like(bits, 0x4B400000))
+    return _polynomial(rest, _EXP), let(bits - like(bits, 0x4B400000 + 127))
 
 
 def at_least(x: Expr, bound: Expr) -> Expr:

@@ -4,6 +4,7 @@ from tvm_ext.machine import Machine
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules import naive
 from tvm_ext.schedules.cpu import conv_channels, conv_spatial
+from tvm_ext.schedules.cpu.conv_geometry import Geometry
 from tvm_ext.strategies.table import Implementation, ranked, slower_than
 
 _MAX_PHASES = 16
@@ -14,7 +15,7 @@ def _not_for_lanes(problem: Convolution, machine: Machine) -> str | None:
 
 
 def _not_for_channel_lanes(problem: Convolution, machine: Machine) -> str | None:
-    if problem.transposed and problem.strides[-1] > _MAX_PHASES:
+    if Geometry(problem).phases[-1] > _MAX_PHASES:
         return f"the last stride is over {_MAX_PHASES}"
     return _not_for_lanes(problem, machine)
 

@@ -6,7 +6,7 @@ from tvm_ext.strategies.table import Implementation
 IMPLEMENTATIONS = [
     Implementation(
         "softmax",
-        "online",
+        "blocked",
         softmax.build,
         priority=20,
         choices=lambda problem, machine: [{"positions": count} for count in (512, 128, 2048)],

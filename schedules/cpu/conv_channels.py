@@ -26,6 +26,7 @@ _VECTOR_COST = 2.5
 # Each position holds an address in a general register.
 _MAX_POSITIONS = 8
 _MAX_WINDOW = 512
+_FEW_POSITIONS = 64
 
 
 def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
@@ -61,6 +62,9 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     k, whole = frame.k, Lanes(width)
     *outer_phases, inner_phases = geometry.phases
     line_stride = (round_up(frame.plane_bound * inner_phases, width) // width + 1 | 1) * width
+    # With few positions, the first pass over the weights is too much of the time to wait for them.
+    is_tiny = product(geometry.nominal_outputs()) <= _FEW_POSITIONS * product(geometry.phases)
+    lead = geometry.depth * channels // product(geometry.phases)
     for tile, (channel_tile,) in frame.items([frame.channel_tiles]):
         sums = k.scratch(line_stride * channels, geometry.dtype)  # by output, then channel
         lines = k.scratch(channels * line_stride, geometry.dtype)  # by channel, then output
@@ -69,6 +73,9 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
         dense = [k.let(stride) for stride in row_major_strides(tile.extent)]
         for position in k.grid(tile.extent):
             places[dot(position, dense)] = as_expr(dot(position, frame.window_strides))
+        # Each phase's weights are fetched, at an even pace, while the phase before it runs.
+        ahead = k.variable(frame.weights_start(tile, channel_tile) + lead)
+        pace = k.let(ceil_div(channels, ceil_div(count, choice["positions"])))
         for outer in k.loop(product(outer_phases)):
             for inner in k.loop(inner_phases):
                 for first, rows in k.runs(count, choice["positions"]):
@@ -76,6 +83,9 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
                     registers = RegisterTile(k, rows, vectors, width, geometry.dtype)
                     phase = k.let(outer * inner_phases + inner)
                     for source, weights in frame.reduction(tile, channel_tile, phase):
+                        if is_tiny:
+                            frame.weights.prefetch(ahead.value)
+                            ahead.add(pace)
                         registers.step(
                             [frame.window[source + offset] for offset in offsets],
                             [

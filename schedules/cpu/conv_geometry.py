@@ -55,6 +55,9 @@ class Axis:
 
 def _axis(problem: Convolution, axis: int) -> Axis:
     stride, dilation = problem.strides[axis], problem.dilations[axis]
+    if problem.transposed and problem.in_size[axis] == 1:
+        # With one input any stride gives the same result, and this one multiplies no padding.
+        stride = max(stride, (problem.kernel[axis] - 1) * dilation + 1)
     reaches = [index * dilation - problem.pads[axis] for index in range(problem.kernel[axis])]
     step = 1 if problem.transposed else stride
     # For each phase, the input position that each of its taps reads when q is 0.

@@ -97,6 +97,9 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
                     for run in k.loop(present // choice["phases"]):
                         first = (outer * inner_phases + part * chunk) // choice["phases"] + run
                         for at, vectors in k.runs(count, choice["vectors"]):
+                            if chunk == inner_phases:
+                                place = (channel_tile, plane, phase)
+                                _prefetch(frame, choice, tile, place, at * width, vectors, run)
                             registers = _accumulate(
                                 frame,
                                 choice,
@@ -139,6 +142,24 @@ def _accumulate(
             [frame.window.load(source + start + n * width, Lanes(width)) for n in range(vectors)],
         )
     return registers
+
+
+def _prefetch(
+    frame: Frame,
+    choice: Choice,
+    tile: Tile,
+    place: tuple[Index, Sequence[Index], Sequence[Index]],
+    at: Index,
+    vectors: int,
+    run: Index,
+) -> None:
+    """Each run of phases fetches its share of the outputs of a register tile's positions."""
+    channel_tile, plane, phase = place
+    share = vectors * frame.width * choice["phases"]
+    position = frame.k.unravel(frame.k.let(at), frame.tiling.window[-2:])
+    for _, channel in frame.channels(tile, channel_tile):
+        first = frame.coordinates(tile, channel, [*plane, *position], [*phase, run * share])
+        frame.prefetch(first, share)
 
 
 def _weave(

@@ -13,9 +13,9 @@ import numpy as np
 
 from tvm_ext.machine import Machine, item_bytes
 from tvm_ext.problems import TensorSpec
-from tvm_ext.schedules.builder import Builder, Lanes, Memory, constant
+from tvm_ext.schedules.builder import Builder, Lanes, Memory, constant, shuffle
 from tvm_ext.schedules.cpu.conv_geometry import Geometry, Tiling
-from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, shuffle
+from tvm_ext.schedules.cpu.registers import THREADING_CYCLES
 from tvm_ext.schedules.elementwise import Epilogue, evaluate
 from tvm_ext.schedules.index import (
     Expr,
@@ -112,12 +112,15 @@ class Frame:
                     filled.set(number)
                 yield tile, part
 
+    def weights_start(self, tile: Tile, channel_tile: Index) -> Index:
+        return dot([tile.group, channel_tile], row_major_strides(self._packed_shape))
+
     def reduction(
         self, tile: Tile, channel_tile: Index, phase: Index
     ) -> Iterator[tuple[Index, Index]]:
         """The (window, weights) offsets of each channel and tap of one phase."""
         k, geometry = self.k, self.geometry
-        _, tiles, steps, block, rows = self._packed_shape
+        *_, block, rows = self._packed_shape
         counts = set(np.diff(self._taps.starts).tolist())
         if len(counts) == 1:
             count = counts.pop()
@@ -125,12 +128,15 @@ class Frame:
         else:
             first = k.let(self._starts[phase])
             count = k.let(self._starts[phase + 1] - first)
-        base = k.let((tile.group * tiles + channel_tile) * steps + first * geometry.blocks)
+        # A running offset: LLVM recomputes a sum of loop counters on every step.
+        weights = k.variable(
+            self.weights_start(tile, channel_tile) + first * geometry.blocks * block * rows
+        )
         for outer, tap in k.grid([geometry.blocks, count]):
             source = k.let(outer * block * self.channel_stride + self._tap_offsets[first + tap])
-            weights = k.let((base + outer * count + tap) * (block * rows))
             for inner in k.loop(block):
-                yield source + inner * self.channel_stride, weights + inner * rows
+                yield source + inner * self.channel_stride, k.let(weights.value)
+                weights.add(rows)
 
     def channels(self, tile: Tile, channel_tile: Index) -> Iterator[tuple[Index, Index]]:
         """The output channels of a block that exist, as (row in the block, channel)."""
@@ -179,6 +185,14 @@ class Frame:
             here = [offset + at * step for offset, step in zip(offsets, steps)]
             value = epilogue.apply(line.load(start + at, Lanes(self.width)), lanes, here, steps)
             self._output.store(target + at, value, lanes)
+
+    def prefetch(self, first: Sequence[Index], length: int) -> None:
+        """Fetches what `write` will touch, so that waiting for memory overlaps the arithmetic."""
+        k, epilogue = self.k, self._epilogue
+        strides = row_major_strides(k.sizes(self._problem.output.shape))
+        for memory, steps in zip([self._output, *epilogue.operands], [strides, *epilogue.strides]):
+            if not is_const(steps[-1], 0):
+                memory.prefetch_run(k.let(dot(first, steps)), length)
 
     def finish(self) -> Kernel:
         packing = self.geometry.weight_packing(self._taps, self._channels)

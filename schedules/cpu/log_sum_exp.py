@@ -1,7 +1,8 @@
-"""The normaliser of a softmax in one pass over the scores.
+"""The normaliser of a softmax, reading the scores from memory once.
 
-The state is a running maximum and the sum of exp(score - maximum) with one maximum left out. The
-logarithm is then `log1p` of that sum, which keeps a loss of 1e-8 that adding 1 would round away.
+A block is swept for its maxima, then again from cache for the sum of exp(score - maximum) while
+the next block is fetched. That sum leaves one maximum out. The logarithm is then its `log1p`, which
+keeps a loss of 1e-8 that adding 1 would round away.
 """
 
 import functools
@@ -17,8 +18,10 @@ from tvm_ext.schedules.builder import Builder, Lanes, Memory, constant, like, sp
 from tvm_ext.schedules.cpu.registers import across_lanes
 from tvm_ext.schedules.index import Expr, Index, balanced, ceil_div, is_const, product
 
-# Scores folded in at once. Each fold costs one more `exp` and reads this many streams.
-_GROUP = 8
+# Vectors of scores taken in one step.
+_GROUP = 4
+# Steps in one chain of additions before it joins a running total, which bounds the rounding error.
+_CHAIN = 64
 # Scores in one block of rows.
 _ROW_BLOCK = 8192
 
@@ -45,8 +48,8 @@ class Scores:
         static = isinstance(self.classes, int)
         self.step = self.classes if is_last else 1
         self._outer, self._length = (1, outer) if is_last else (outer, self.stride)
-        # Rows shorter than a vector are quicker gathered, with a position in each lane.
-        self.lanes_are_classes = is_last and not (static and self.classes < width)
+        # Short rows are quicker gathered, with a position in each lane, than reduced across lanes.
+        self.lanes_are_classes = is_last and not (static and self.classes < max(width, 20))
         if self.lanes_are_classes:
             limit = min(limit, ceil_div(_ROW_BLOCK, self.classes) if static else 16)
         self._size = k.let(balanced(self._length, limit, 1 if self.lanes_are_classes else width))
@@ -74,65 +77,85 @@ class Scores:
             for row in k.loop(block.count):
                 maxima[row], rests[row] = self._row(k.let(block.offset + row * self.step), dtype)
         else:
-            for first, count in k.runs(self.classes, _GROUP):
-                for at, lanes in k.vectors(block.count, width):
-                    start = block.offset + at * self.step + first * self.stride
-                    scores = [
-                        lanes.keep(self.memory.load(start + n * self.stride, lanes, self.step), 0)
-                        for n in range(count)
-                    ]
-                    maxima[at], rests[at] = _fold(
-                        k, maxima.load(at, whole), rests.load(at, whole), scores
-                    )
+            self._columns(block, maxima, rests)
         for at in self._whole_vectors(block):
             top = k.let(maxima.load(at, whole))
             finite = tirx.abs(top) < like(top, math.inf)
             rests[at] = tirx.Select(finite, rests.load(at, whole), like(top, math.nan))
         return maxima, rests
 
+    def sweep(self, block: Block, ahead: Index = 0) -> Iterator[tuple[Index, Index, list[Expr]]]:
+        """With positions in the lanes: (position, first class, the scores of a few classes).
+
+        The elements `ahead` of those read are fetched into cache.
+        """
+        k = self._k
+        for first, count in k.runs(self.classes, _GROUP):
+            for at, lanes in k.vectors(block.count, self._width):
+                start = k.let(block.offset + at * self.step + first * self.stride)
+                offsets = [start + n * self.stride for n in range(count)]
+                for offset in [] if is_const(ahead, 0) else offsets:
+                    self.memory.prefetch(offset + ahead)
+                loads = (self.memory.load(offset, lanes, self.step) for offset in offsets)
+                yield at, first, [k.let(lanes.keep(scores, 0)) for scores in loads]
+
     def _whole_vectors(self, block: Block) -> Iterator[Index]:
         for n in self._k.loop(ceil_div(block.count, self._width)):
             yield n * self._width
 
+    def _columns(self, block: Block, maxima: Memory, rests: Memory) -> None:
+        k, whole = self._k, Lanes(self._width)
+        ties = k.scratch(self.capacity, rests.dtype)
+        for at in self._whole_vectors(block):
+            ties[at] = constant(-1, rests.dtype, self._width)
+        for at, _, scores in self.sweep(block):
+            maxima[at] = _largest(k, [maxima.load(at, whole), *scores])
+        for at, _, scores in self.sweep(block, ahead=block.count * self.step):
+            for sums, added in zip((ties, rests), _terms(k, scores, maxima.load(at, whole))):
+                sums[at] = sums.load(at, whole) + added
+        for at in self._whole_vectors(block):
+            rests[at] = rests.load(at, whole) + ties.load(at, whole)
+
     def _row(self, start: Index, dtype: str) -> tuple[Expr, Expr]:
-        """Each lane normalises its own share of the row; then the lanes are merged."""
+        k, width, span = self._k, self._width, _CHAIN * _GROUP * self._width
+        top = k.variable(constant(-math.inf, dtype, width))
+        for _, scores in self._row_steps(start, self.classes):
+            top.set(_largest(k, [top.value, *scores]))
+        maximum, zero = across_lanes(k, top.value, tirx.max), constant(0, dtype, width)
+        ties, total = k.variable(zero), k.variable(zero)
+        for part in k.loop(ceil_div(self.classes, span)):
+            chain, length = k.variable(zero), k.piece(self.classes, span, part * span)
+            for offset, scores in self._row_steps(k.let(start + part * span), length):
+                self.memory.prefetch_run(offset + self.classes, len(scores) * width)
+                for sums, added in zip((ties, chain), _terms(k, scores, splat(maximum, width))):
+                    sums.add(added)
+            total.add(chain.value)
+        others = across_lanes(k, ties.value, operator.add) - like(maximum, 1)
+        return maximum, k.let(across_lanes(k, total.value, operator.add) + others)
+
+    def _row_steps(self, start: Index, length: Index) -> Iterator[tuple[Index, list[Expr]]]:
         k, width = self._k, self._width
-        top, rest = (
-            k.variable(constant(-math.inf, dtype, width)),
-            k.variable(constant(0, dtype, width)),
-        )
-
-        def fold(scores: Sequence[Expr]) -> None:
-            for variable, value in zip((top, rest), _fold(k, top.value, rest.value, scores)):
-                variable.set(value)
-
-        whole = k.let(self.classes // width)
+        whole = k.let(length // width)
         for first, count in k.runs(whole, _GROUP):
-            fold(
-                [self.memory.load(start + (first + n) * width, Lanes(width)) for n in range(count)]
-            )
-        tail = Lanes(width, k.let(self.classes % width))
+            offset = k.let(start + first * width)
+            loads = (self.memory.load(offset + n * width, Lanes(width)) for n in range(count))
+            yield offset, [k.let(scores) for scores in loads]
+        tail, offset = Lanes(width, k.let(length % width)), start + whole * width
         for _ in k.when(tail.count > 0):
-            fold([tail.keep(self.memory.load(start + whole * width, tail), -math.inf)])
-        maximum = across_lanes(k, top.value, tirx.max)
-        tie, decay = _compare(k, top.value, splat(maximum, width))
-        small = across_lanes(k, rest.value * (decay + tie) + decay, operator.add)
-        return maximum, k.let(small + (across_lanes(k, tie, operator.add) - like(small, 1)))
+            yield offset, [k.let(tail.keep(self.memory.load(offset, tail), -math.inf))]
 
 
-def _compare(k: Builder, score: Expr, maximum: Expr) -> tuple[Expr, Expr]:
-    """(1, 0) if `score` is the maximum, else (0, exp(score - maximum))."""
-    is_top, zero = k.let(tirx.EQ(score, maximum)), like(score, 0)
-    decay = tirx.Select(is_top, zero, vector_math.exp_nonpositive(score - maximum))
-    return k.let(tirx.Select(is_top, like(score, 1), zero)), k.let(decay)
+def _largest(k: Builder, values: Sequence[Expr]) -> Expr:
+    """Meaningless if one is NaN, which makes the sum NaN through its `exp` in any case."""
+    return functools.reduce(lambda a, b: k.let(tirx.max(a, b)), reversed(values))
 
 
-def _fold(k: Builder, top: Expr, rest: Expr, scores: Sequence[Expr]) -> tuple[Expr, Expr]:
-    values = [k.let(value) for value in (top, *scores)]
-    # A NaN score is never the maximum here, so it reaches the sum through its `exp`.
-    maximum = values[0]
-    for value in values[1:]:
-        maximum = k.let(vector_math.at_least(maximum, value))
-    ties, decays = zip(*(_compare(k, value, maximum) for value in values))
-    total = functools.reduce(operator.add, decays) + rest * (decays[0] + ties[0])
-    return maximum, k.let(total + (functools.reduce(operator.add, ties) - like(total, 1)))
+def _terms(k: Builder, scores: Sequence[Expr], maximum: Expr) -> tuple[Expr, Expr]:
+    """How many of `scores` are the maximum, and the sum of exp(score - maximum) over the others."""
+    zero, maximum = like(maximum, 0), k.let(maximum)
+    ties, decays = [], []
+    for score in scores:
+        is_top, decay = tirx.EQ(score, maximum), k.let(vector_math.exp_nonpositive(score - maximum))
+        ties.append(k.let(tirx.Select(is_top, like(zero, 1), zero)))
+        decays.append(k.let(tirx.Select(is_top, zero, decay)))
+    return functools.reduce(operator.add, ties), functools.reduce(operator.add, decays)

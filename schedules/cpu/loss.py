@@ -11,17 +11,19 @@ from tvm import tirx
 from tvm_ext.machine import Machine
 from tvm_ext.problems import Loss, accumulator_dtype
 from tvm_ext.schedules import vector_math
-from tvm_ext.schedules.builder import Builder, Lanes, Memory, Variable, cast, constant, like
+from tvm_ext.schedules.builder import Builder, Lanes, Memory, Variable, cast, constant, like, splat
 from tvm_ext.schedules.cpu.log_sum_exp import Block, Scores
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
 from tvm_ext.schedules.failure import fail
-from tvm_ext.schedules.index import Expr, Index, as_expr, minimum, product
+from tvm_ext.schedules.index import Expr, Index, as_expr, is_const, minimum, product
 from tvm_ext.schedules.kernel import Choice, Kernel
 
 # Raising an error returns without freeing scratch, so all scratch outside the threads must fit the
 # stack's 1 KiB: the partial sums, and the blocks of a problem too small for threads.
 _PARTS = 120
 _UNTHREADED_POSITIONS = 96
+# Picking one score from a line that is not in cache costs as much as sweeping past this many.
+_SWEEP_CLASSES = 48
 
 
 def build(problem: Loss, machine: Machine, choice: Choice) -> Kernel:
@@ -42,6 +44,14 @@ class _LossKernel:
         self.threaded = not isinstance(work, int) or work > THREADING_CYCLES
         limit = choice["positions"] if self.threaded else _UNTHREADED_POSITIONS
         self.scores = Scores(k, source, k.sizes(problem.scores.shape), 1, self.width, limit)
+        classes = self.scores.classes
+        # After a log-softmax the scores are in cache, where picking them one by one is quick.
+        self.may_sweep = (
+            not problem.from_logits
+            and is_const(self.scores.step, 1)
+            and isinstance(classes, int)
+            and classes < _SWEEP_CLASSES
+        )
 
     def build(self) -> Kernel:
         k, scores, problem = self.k, self.scores, self.problem
@@ -87,15 +97,39 @@ class _LossKernel:
         k, scores = self.k, self.scores
         picked, kept = (k.scratch(scores.capacity, self.dtype) for _ in range(2))
         weights = k.scratch(scores.capacity, self.dtype) if self.weights else kept
+        classes = k.scratch(scores.capacity, "int32" if self.may_sweep else "int64")
         for n in k.loop(block.count):
             target, counts, is_error = self._target(block.first + n)
-            safe = k.let(tirx.Select(counts, target, like(target, 0)))
-            picked[n] = scores.memory[block.offset + n * scores.step + safe * scores.stride]
+            classes[n] = tirx.Select(counts, target, like(target, 0))
             kept[n] = cast(counts, self.dtype)
             flag.add(cast(is_error, "int64"))
-            if self.weights:
-                weights[n] = self.weights[0][safe]
+        for n in k.loop(block.count if self.weights else 0):
+            weights[n] = self.weights[0][cast(classes[n], "int64")]
+        for scattered in k.branches(self.may_sweep and self._is_scattered(classes, block.count)):
+            if scattered:
+                self._pick_by_sweeping(block, classes, picked)
+                continue
+            for n in k.loop(block.count):
+                offset = n * scores.step + cast(classes[n], "int64") * scores.stride
+                picked[n] = scores.memory[block.offset + offset]
         return picked, kept, weights
+
+    def _is_scattered(self, classes: Memory, count: Index) -> Expr:
+        """Whether neighbours' targets differ so often that most cache lines hold a picked score."""
+        changes = self.k.variable(constant(0, "int32"))
+        for n in self.k.loop(count - 1):
+            changes.add(cast(tirx.NE(classes[n], classes[n + 1]), "int32"))
+        return cast(changes.value, "int64") * _SWEEP_CLASSES > count * self.scores.classes
+
+    def _pick_by_sweeping(self, block: Block, classes: Memory, picked: Memory) -> None:
+        """Reading every score in order is several times quicker than missing the cache on half."""
+        whole = Lanes(self.width)
+        for at, first, scores in self.scores.sweep(block, ahead=block.count):
+            wanted, chosen = self.k.let(classes.load(at, whole)), picked.load(at, whole)
+            for n, score in enumerate(scores):
+                number = splat(cast(as_expr(first + n), "int32"), self.width)
+                chosen = self.k.let(tirx.Select(tirx.EQ(wanted, number), score, chosen))
+            picked[at] = chosen
 
     def _block(self, block: Block, sums: list[Variable], flag: Variable) -> None:
         k, problem, whole = self.k, self.problem, Lanes(self.width)

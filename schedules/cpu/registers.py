@@ -2,10 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from tvm import tirx
-
 from tvm_ext.machine import Machine
-from tvm_ext.schedules.builder import Builder, constant, splat, width_of
+from tvm_ext.schedules.builder import Builder, constant, shuffle, splat, width_of
 from tvm_ext.schedules.index import Expr
 
 # Waking the other threads costs about as much as this many cycles of work.
@@ -70,11 +68,6 @@ def run_cycles(count: int, length: int, cycles: Callable[[int], float], static: 
 def busiest_share(items: int, cores: int) -> float:
     """The fraction of equal work items that the busiest core gets."""
     return -(-items // cores) / items if items else 0.0
-
-
-def shuffle(vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
-    """Lanes picked from the concatenation of `vectors`."""
-    return tirx.Shuffle(list(vectors), [tirx.const(pick, "int32") for pick in picks])
 
 
 def interleave(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:
