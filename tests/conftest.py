@@ -1,5 +1,20 @@
 import os
 
+import hypothesis
+import pytest
+
 # Idle pools would spin on the cores that other test processes need.
 os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture
+def own_tables(monkeypatch):
+    """What the test registers is gone after it."""
+    from tvm_ext.strategies import table
+
+    monkeypatch.setattr(table, "_TABLES", {op: list(x) for op, x in table._TABLES.items()})
+
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")

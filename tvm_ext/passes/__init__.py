@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 import tvm
-from tvm import relax
 
 from tvm_ext import targets
 from tvm_ext.passes.decompose import decompose
 from tvm_ext.passes.defaults import fuse_and_schedule_rest
+from tvm_ext.passes.graph import canonical
 from tvm_ext.passes.lower import lower
 
 
@@ -24,8 +24,7 @@ def pipeline(
     machine = targets.machine(resolved)
 
     def transform(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
-        mod = relax.transform.ConvertToDataflow(min_size=1)(mod)
-        mod = lower(decompose(mod), machine, force or {})
+        mod = lower(decompose(canonical(mod)), machine, force or {})
         with resolved:
             return fuse_and_schedule_rest(mod)
 

@@ -11,7 +11,7 @@ from tvm import relax, tirx
 from tvm.relax import transform
 
 from tvm_ext.passes import notes
-from tvm_ext.passes.graph import Var, node_names
+from tvm_ext.passes.graph import Graph, Rewriter, Var, node_names, rewrite
 from tvm_ext.schedules.builder import SCHEDULED
 from tvm_ext.schedules.cpu import default
 from tvm_ext.tensors import Expr, op_name
@@ -29,7 +29,7 @@ def fuse_and_schedule_rest(mod: tvm.IRModule) -> tvm.IRModule:
         mod = step(mod)
     mod = transform.FuseOps(fuse_opt_level=2)(_replace_kernels(mod, _with_note))
     merged = {name.name_hint: _merged_note(mod, func) for name, func in mod.functions_items()}
-    mod = transform.RewriteDataflowReshape()(transform.FuseTIR()(mod))
+    mod = transform.RewriteDataflowReshape()(rewrite(transform.FuseTIR()(mod), _detach_outputs))
     listed = []
     scheduled: dict[int, tuple[tirx.PrimFunc, tirx.PrimFunc]] = {}
 
@@ -48,6 +48,13 @@ def fuse_and_schedule_rest(mod: tvm.IRModule) -> tvm.IRModule:
     ]
     entries = [dataclasses.asdict(note) | {"function": name} for note, name in zip(listed, names)]
     return mod.with_attr(notes.NOTES, json.dumps(entries))
+
+
+def _detach_outputs(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
+    """TVM turns a reshaping kernel into a view only if its result is not itself an output."""
+    return lambda var: (
+        bb.emit(graph.value(var)) if graph.escapes(var) and graph.op(var) == "call_tir" else None
+    )
 
 
 def _with_note(name: str, func: tirx.PrimFunc, node: str) -> tirx.PrimFunc:

@@ -1,5 +1,6 @@
 """One dataflow block as a graph, and the rewriting of a module block by block."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -34,6 +35,39 @@ def node_names(bindings: Sequence[relax.Binding]) -> dict[Var, str]:
             current = str(binding.var.name)
         names[binding.var] = current or str(binding.var.name)
     return names
+
+
+@relax.expr_functor.mutator
+class _AliasNamer(relax.PyExprMutator):
+    """Gives both sides of `a = b` the name that was not generated."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._names: dict[Var, str] = {}
+
+    def visit_seq_expr_(self, body: relax.SeqExpr) -> Expr:
+        for binding in (binding for block in body.blocks for binding in block.bindings):
+            if isinstance(binding.value, Var):
+                for var, other in itertools.permutations([binding.var, binding.value]):
+                    name = self._names.get(other, str(other.name))
+                    if _GENERATED_NAME.fullmatch(var.name) and not _GENERATED_NAME.fullmatch(name):
+                        self._names.setdefault(var, name)
+        return super().visit_seq_expr_(body)
+
+    def visit_var_def_(self, var: Var) -> Var:
+        return type(var)(self._names[var], var.ty) if var in self._names else var
+
+    def visit_dataflow_var_def_(self, var: Var) -> Var:
+        return self.visit_var_def_(var)
+
+
+def canonical(mod: tvm.IRModule) -> tvm.IRModule:
+    """The module in dataflow blocks and without aliases, its nodes' names kept."""
+    mod = mod.clone()
+    for name, func in mod.functions_items():
+        if isinstance(func, relax.Function):
+            mod[name] = _AliasNamer().visit_expr(func)
+    return relax.transform.ConvertToDataflow(min_size=1)(mod)
 
 
 class Graph:

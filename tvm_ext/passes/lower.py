@@ -37,6 +37,7 @@ def lower(mod: tvm.IRModule, machine: Machine, force: Mapping[str, str]) -> tvm.
 class _Group:
     """A match with its neighbours absorbed and an implementation for each stage."""
 
+    node: str
     match: Match
     selections: list[table.Selection]
     members: list[Var]
@@ -74,7 +75,7 @@ class _Lowering:
             ]
         except Error as error:
             raise Error(f"node {node!r}: {error}") from None
-        group = _Group(found, selections, [*found.absorbed, var], [])
+        group = _Group(node, found, selections, [*found.absorbed, var], [])
         problem, sources = found.stages[-1]
         if not (
             selections[-1].implementation.fuses and isinstance(problem, Convolution | Contraction)
@@ -118,7 +119,7 @@ class _Lowering:
                     for pair in zip(group.operands, problem.epilogue.operands)
                 ]
             note = notes.Note(
-                nodes=list(dict.fromkeys(graph.names[member] for member in group.members)),
+                nodes=list(dict.fromkeys([group.node, *(graph.names[x] for x in group.members)])),
                 operator=problem.operator,
                 implementation=selection.implementation.name,
                 reason=selection.reason,

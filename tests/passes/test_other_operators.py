@@ -1,0 +1,56 @@
+"""The operators around ours, on the default schedule or rewritten, at static and symbolic sizes."""
+
+import numpy as np
+import pytest
+from graphs import Graph, assert_agrees
+
+import tvm_ext
+from tvm_ext.reference.ort import onnx_runtime
+
+i64, f32 = np.int64, np.float32
+
+OPERATORS = {
+    "max pool": lambda g, x: g.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
+    "average pool": lambda g, x: g.AveragePool(x, kernel_shape=[2, 3], pads=[1] * 4),
+    "global pool": lambda g, x: g.GlobalAveragePool(x),
+    "concat": lambda g, x: g.Concat(x, g.Sigmoid(x), axis=1),
+    "pad": lambda g, x: g.Pad(x, i64([0, 0, 1, 2, 0, 0, 3, 0])),
+    "reflect": lambda g, x: g.Pad(x, i64([0, 0, 1, 2, 0, 0, 3, 1]), mode="reflect"),
+    "nearest": lambda g, x: g.Resize(x, "", f32([1, 1, 2, 2])),
+    "bilinear": lambda g, x: g.Resize(x, "", f32([1, 1, 2, 2]), mode="linear"),
+    "slice": lambda g, x: g.Slice(x, i64([1, -5]), i64([-1, 2**62]), i64([2, 3])),
+    "split": lambda g, x: g.Mul(*g.Split(x, axis=1, num_outputs=2, outputs=2)),
+    "transpose": lambda g, x: g.Transpose(x, perm=[0, 2, 3, 1]),
+    "flatten": lambda g, x: g.Flatten(g.Relu(x)),
+    "depth to space": lambda g, x: g.DepthToSpace(x, blocksize=2),
+    "instance norm": lambda g, x: g.InstanceNormalization(x, g.normal(8), g.normal(8)),
+    "group norm": lambda g, x: g.GroupNormalization(x, g.normal(8), g.normal(8), num_groups=2),
+    "layer norm": lambda g, x: g.LayerNormalization(g.Transpose(x, perm=[0, 2, 3, 1]), g.normal(8)),
+    "prelu": lambda g, x: g.PRelu(x, g.normal(8, 1, 1)),
+    "mean": lambda g, x: g.ReduceMean(x, i64([1, 3]), keepdims=0),
+    "max": lambda g, x: g.ReduceMax(x, i64([2])),
+    "argmax": lambda g, x: g.ArgMax(x, axis=1),
+    "top k": lambda g, x: g.TopK(x, i64([3]), axis=1, outputs=2),
+    "where": lambda g, x: g.Where(g.Greater(x, f32(0)), g.Sqrt(g.Abs(x)), g.Exp(x)),
+    "gather": lambda g, x: g.Gather(x, i64([[7, -1], [0, 2]]), axis=1),
+}
+
+
+@pytest.mark.parametrize("symbolic", [False, True], ids=["static", "symbolic"])
+@pytest.mark.parametrize("name", OPERATORS)
+def test_agrees_with_onnx_runtime(name, symbolic):
+    g = Graph()
+    x = g.input(g.normal(2, 8, 37, 30), ["n", 8, "h", "w"] if symbolic else None)
+    OPERATORS[name](g, x)
+    model, reference = tvm_ext.compile(g.model()), onnx_runtime(g.model().SerializeToString(), 1)
+    for feeds in [g.feeds, *[{x: g.normal(1, 8, 4, 4)}] * symbolic]:
+        assert_agrees(model.run(feeds), reference(feeds))
+
+
+@pytest.mark.parametrize("name", ["instance norm", "group norm", "layer norm"])
+def test_normalising_off_centre_values_keeps_its_accuracy(name):
+    g = Graph()
+    x = g.normal(1, 8, 200, 200)
+    OPERATORS[name](g, g.input(x))
+    model = tvm_ext.compile(g.model())
+    np.testing.assert_allclose(model.run({"x0": x + 1000})[0], g.expected()[0], atol=5e-3)

@@ -1,0 +1,26 @@
+"""Runs Python and the command line in processes of their own."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def execute(*command, status=0, **options):
+    options = {"capture_output": True, "text": True, "timeout": 280, **options}
+    done = subprocess.run([str(word) for word in command], **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def python(code, *arguments, **options):
+    """The program's standard output."""
+    return execute(sys.executable, "-c", textwrap.dedent(code), *arguments, **options).stdout
+
+
+def command_line(*arguments, **options):
+    done = execute(sys.executable, "-m", "tvm_ext", *arguments, **options)
+    assert "Traceback" not in done.stderr
+    return done

@@ -1,0 +1,109 @@
+"""Saving and loading `.tvmx` files."""
+
+import json
+import zipfile
+
+import numpy as np
+import pytest
+from graphs import Graph, assert_agrees
+from processes import python
+
+import tvm_ext
+
+
+@pytest.fixture(scope="module")
+def g():
+    g = Graph()
+    x = g.input(g.normal(1, 4, 9), [1, 4, "length"])
+    g.TopK(g.ConvTranspose(x, g.normal(4, 5, 3), strides=[2]), np.int64([2]), axis=1, outputs=2)
+    return g
+
+
+@pytest.fixture(scope="module")
+def saved(g, tmp_path_factory):
+    path = tmp_path_factory.mktemp("artifact") / "m.tvmx"
+    g.verify().save(path)
+    return path
+
+
+def test_round_trip_at_another_size(g, saved, tmp_path):
+    tvm_ext.load(saved).save(tmp_path / "again.tvmx")
+    assert tvm_ext.check(tvm_ext.load(tmp_path / "again.tvmx"), shapes={"x0": (1, 4, 123)})
+
+
+def test_loading_and_running_never_loads_the_compiler(g, saved):
+    code = """
+        import sys, numpy as np, tvm_ext
+        print(tvm_ext.load(sys.argv[1]).run({"x0": np.ones((1, 4, 3), "f")})[0].shape)
+        print({"tvm", "onnx"} & set(sys.modules), "tvm_compiler" in open("/proc/self/maps").read())
+        import tvm
+        print(tvm.runtime.tensor(np.ones(2)).numpy().sum())
+    """
+    assert python(code, saved).splitlines() == ["(1, 2, 7)", "set() False", "2.0"]
+
+
+def test_the_source_can_be_left_out(g, saved, tmp_path):
+    tvm_ext.load(saved).save(tmp_path / "bare.tvmx", source=False)
+    bare = tvm_ext.load(tmp_path / "bare.tvmx")
+    assert_agrees(bare.run(g.feeds), g.expected())
+    with pytest.raises(tvm_ext.Error, match="nothing was checked"):
+        tvm_ext.check(bare)
+
+
+def test_a_failed_save_loses_nothing(g, tmp_path, monkeypatch):
+    path = tmp_path / "m.tvmx"
+    path.write_text("precious")
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(tvm_ext.Error, match=r"C\+\+ compiler"):
+        tvm_ext.compile(g.model()).save(path)
+    assert [x.read_text() for x in tmp_path.iterdir()] == ["precious"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"version": 99}, "format version 99.*upgrade"),
+        ({"format": "other"}, "is not a compiled tvm-ext model"),
+        ({"platform": {"architecture": "riscv64", "features": []}}, "compiled for riscv64"),
+        ({"programs": [{}]}, "is damaged"),
+    ],
+)
+def test_manifest_that_does_not_fit(saved, tmp_path, change, cause):
+    with zipfile.ZipFile(saved) as old, zipfile.ZipFile(tmp_path / "m.tvmx", "w") as new:
+        new.writestr("manifest.json", json.dumps(json.loads(old.read("manifest.json")) | change))
+        new.writestr("program-0.so", old.read("program-0.so"))
+    with pytest.raises(tvm_ext.Error, match=rf"m\.tvmx: .*{cause}"):
+        tvm_ext.load(tmp_path / "m.tvmx")
+
+
+def test_another_cpu(saved, monkeypatch):
+    monkeypatch.setattr("tvm_ext.runtime.host.features", set)
+    if not json.loads(zipfile.ZipFile(saved).read("manifest.json"))["platform"]["features"]:
+        pytest.skip("code for this host needs no optional instruction")
+    with pytest.raises(tvm_ext.Error, match=r"compiled for a CPU with .* which this one lacks"):
+        tvm_ext.load(saved)
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped"])
+def test_damaged_file(saved, tmp_path, damage):
+    data = bytearray(saved.read_bytes())
+    data[len(data) // 2] ^= 1
+    (tmp_path / "m.tvmx").write_bytes(data[:-100] if damage == "cut" else data)
+    with pytest.raises(tvm_ext.Error, match=r"m\.tvmx: .*(cut short|is damaged)"):
+        tvm_ext.load(tmp_path / "m.tvmx")
+
+
+def test_a_model_compiled_for_each_size_says_which_it_holds(tmp_path):
+    g = Graph()
+    x = g.input(g.normal(1, 2, 5), [1, 2, "length"])
+    g.ConvTranspose(x, g.normal(2, 2, 3), strides=[2], output_shape=[12])
+    with pytest.raises(tvm_ext.Error, match="holds none yet"):
+        tvm_ext.compile(g.model()).save(tmp_path / "m.tvmx")
+    model = g.verify()
+    model.run({x: g.normal(1, 2, 6)})
+    with pytest.warns(UserWarning, match=r"holds only .*\[1, 2, 5\].*\[1, 2, 6\]"):
+        model.save(tmp_path / "m.tvmx")
+    loaded = tvm_ext.load(tmp_path / "m.tvmx")
+    assert_agrees(loaded.run(g.feeds), g.expected())
+    with pytest.raises(tvm_ext.Error, match="holds only these input sizes"):
+        loaded.run({x: g.normal(1, 2, 7)})

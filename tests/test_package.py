@@ -1,0 +1,91 @@
+"""The package as a whole: which way imports point, and that each kind of install works."""
+
+import ast
+import os
+import shutil
+import sys
+
+import onnx
+import pytest
+from graphs import Graph
+from processes import ROOT, execute, python
+
+import tvm_ext
+
+# What each part must never import.
+FORBIDDEN = {
+    "schedules": ["onnx", "tvm_ext.strategies", "tvm_ext.frontend", "tvm_ext.passes"],
+    "strategies": ["onnx", "tvm_ext.frontend", "tvm_ext.passes"],
+    "tvm_ext/passes": ["onnx", "tvm_ext.frontend"],
+    "tvm_ext/frontend": [
+        "tvm.target",
+        *(f"tvm_ext.{name}" for name in ("targets", "passes", "strategies", "schedules")),
+    ],
+    "tvm_ext/runtime": ["tvm", "onnx", "tvm_ext.compiler"],
+    "tvm_ext/reference": ["tvm", "tvm_ext.padding", "tvm_ext.equation"],
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (f"{prefix}{alias.name}." for alias in node.names)
+
+
+@pytest.mark.parametrize("part", FORBIDDEN)
+def test_imports_point_one_way(part):
+    found = {name for path in (ROOT / part).rglob("*.py") for name in imports(path)}
+    assert found
+    assert not [name for name in found if name.startswith(tuple(f"{x}." for x in FORBIDDEN[part]))]
+
+
+def test_importing_is_lazy():
+    code = "import sys, tvm_ext; print({'tvm', 'onnx', 'numpy'} & set(sys.modules))"
+    assert python(code) == "set()\n"
+
+
+def test_every_public_name_exists_and_is_documented():
+    manual = (ROOT / "docs/api.md").read_text()
+    for name in tvm_ext.__all__:
+        assert getattr(tvm_ext, name).__doc__
+        assert f"tvm_ext.{name}" in manual
+
+
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    """The working tree's packages, as a repository of their own."""
+    clone = tmp_path_factory.mktemp("clone")
+    listed = execute("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
+    for name in listed.stdout.splitlines():
+        if (ROOT / name).exists():
+            (clone / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, clone / name)
+    author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "Copy"]):
+        execute("git", *command, cwd=clone)
+    return clone
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_install_runs_outside_the_checkout(clone, source, tmp_path):
+    pip, site, requirement = (sys.executable, "-m", "pip"), tmp_path / "site", f"git+file://{clone}"
+    if source == "wheel":
+        execute(*pip, "wheel", "--no-deps", "-w", tmp_path, clone)
+        (requirement,) = tmp_path.glob("*.whl")
+    execute(*pip, "install", "--no-deps", "--target", site, requirement)
+    assert {x.name for x in site.iterdir() if x.suffix != ".dist-info"} == {"bin", "tvm_ext"}
+    sources = {x.name for x in clone.rglob("*") if x.suffix in (".py", ".json")}
+    elsewhere = {x.name for folder in ("tests", "examples") for x in (clone / folder).rglob("*")}
+    assert sources - elsewhere <= {x.name for x in site.rglob("*")}
+    g = Graph()
+    g.Einsum(g.input(g.normal(3, 4)), g.normal(4, 5), equation="ij,jk")
+    onnx.save(g.model(), tmp_path / "m.onnx")
+    code = """
+        import sys, tvm_ext, tvm_ext.schedules.cpu
+        print(bool(tvm_ext.check(sys.argv[1])), tvm_ext.schedules.cpu.__file__)
+    """
+    # Python started in a checkout finds the bare tvm_ext/ folder before the installed one.
+    for folder, home in ((tmp_path, site), (clone, clone)):
+        options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(site)}}
+        assert python(code, tmp_path / "m.onnx", **options).startswith(f"True {home}")
