@@ -1,6 +1,6 @@
 """Adds an implementation from outside the package.
 
-    tvm-ext explain MODEL --plugin examples/own_implementation.py
+tvm-ext explain MODEL --plugin examples/own_implementation.py
 """
 
 from collections.abc import Mapping

@@ -1,6 +1,7 @@
 """Exports three PyTorch models to ONNX and checks each: a DCGAN, a U-Net's loss and attention."""
 
 import argparse
+import itertools
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +17,7 @@ def generator(width: int = 64) -> nn.Module:
     """DCGAN: from 100 numbers to a 64x64 image."""
     layers: list[nn.Module] = []
     channels = [100, 8 * width, 4 * width, 2 * width, width]
-    for n, (inputs, outputs) in enumerate(zip(channels, channels[1:])):
+    for n, (inputs, outputs) in enumerate(itertools.pairwise(channels)):
         stride, padding = (2, 1) if n else (1, 0)
         layers.append(nn.ConvTranspose2d(inputs, outputs, 4, stride, padding, bias=False))
         layers += [nn.BatchNorm2d(outputs), nn.ReLU()]

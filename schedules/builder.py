@@ -97,6 +97,7 @@ class Memory:
         self._builder = builder
         self._buffer = buffer
         self.dtype = dtype
+        self.line = _LINE_BYTES // item_bytes(dtype)  # elements in a cache line
 
     def __getitem__(self, offset: Index) -> Expr:
         return self.load(offset, SCALAR)
@@ -146,13 +147,13 @@ class Memory:
     def address(self, offset: Index) -> Expr:
         return tirx.address_of(tirx.BufferLoad(self._buffer, [as_expr(offset)]))
 
-    def prefetch_run(self, offset: Index, length: int) -> None:
-        for at in range(0, length, _LINE_BYTES // item_bytes(self.dtype)):
-            self.prefetch(offset + at)
+    def prefetch_run(self, offset: Index, length: int, level: int = 1) -> None:
+        for at in range(0, length, self.line):
+            self.prefetch(offset + at, level)
 
-    def prefetch(self, offset: Index) -> None:
+    def prefetch(self, offset: Index, level: int = 1) -> None:
         """Asks for a cache line. It never faults, so `offset` may lie past the end."""
-        flags = [tirx.const(flag, "int32") for flag in (0, 3, 1)]  # to read, into L1, data
+        flags = [tirx.const(flag, "int32") for flag in (0, 4 - level, 1)]  # read, locality, data
         call = tirx.call_llvm_intrin("void", "llvm.prefetch", self.address(offset), *flags)
         self._builder.emit(tirx.Evaluate(call))
 

@@ -3,7 +3,7 @@
 from tvm_ext.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules import naive
-from tvm_ext.schedules.cpu import einsum_gemm, einsum_stream, einsum_transpose
+from tvm_ext.schedules.cpu import einsum_batched, einsum_gemm, einsum_stream, einsum_transpose
 from tvm_ext.schedules.cpu.einsum_nest import Nest
 from tvm_ext.strategies.table import Implementation, ranked, slower_than
 
@@ -12,6 +12,13 @@ def _not_a_product(problem: Contraction, machine: Machine) -> str | None:
     if len(problem.terms) != 2:
         return "there is only one operand"
     return "an axis is empty" if 0 in problem.sizes.values() else None
+
+
+def _not_batch_last(problem: Contraction, machine: Machine) -> str | None:
+    if objection := _not_a_product(problem, machine):
+        return objection
+    applies = einsum_batched.Roles(Nest(problem)).applies
+    return None if applies else "it is not a matrix product with a shared innermost axis"
 
 
 def _not_a_transpose(problem: Contraction, machine: Machine) -> str | None:
@@ -29,6 +36,16 @@ IMPLEMENTATIONS = [
         priority=40,
         condition=_not_a_transpose,
         choices=lambda problem, machine: [{"squares": squares} for squares in (4, 2, 8)],
+        fuses=True,
+    ),
+    Implementation(
+        "einsum",
+        "batch_lanes",
+        einsum_batched.build,
+        priority=35,
+        condition=_not_batch_last,
+        avoid=slower_than(einsum_batched.estimates, einsum_gemm.estimates, "gemm"),
+        choices=ranked(einsum_batched.estimates),
         fuses=True,
     ),
     Implementation(

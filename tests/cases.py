@@ -176,3 +176,17 @@ def softmax(seed):
         x, axis=case.between(-len(shape), len(shape) - 1)
     )
     return case
+
+
+def batch_last_product(seed):
+    case = Case(seed)
+    sizes = {x: case.pick([2, 3, 7, 16, 37][: 5 if x in "ijkc" else 2]) for x in "bhijklc"}
+    equation = case.pick(["ikc,jkc->ijc", "kic,kjc->jic", "bhikc,kjbc->hbijc", "ilkc,kjlc->ijc"])
+    names = dict(zip("bhijc", case.declared([sizes[x] for x in "bhijc"], "bhijc")))
+    operands = [
+        case.input(case.values(*map(sizes.get, term)), [names.get(x, sizes[x]) for x in term])
+        for term in equation.partition("->")[0].split(",")
+    ]
+    result = case.Einsum(*operands, equation=equation)
+    case.trailing_steps(result, [sizes[x] for x in equation.partition("->")[2]])
+    return case

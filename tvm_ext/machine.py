@@ -19,6 +19,7 @@ class Machine:
     registers: int
     l2_bytes: int
     cores: int
+    fast_gather: bool = False  # one instruction keeps a cache miss in flight for each lane
 
     def lanes(self, dtype: str) -> int:
         """Elements in one vector register. Narrow integers use only part of it."""

@@ -56,10 +56,12 @@ def machine(resolved: Target) -> Machine:
             32 if architecture(resolved) == "aarch64" else 16,
             512 << 10,
         )
+    is_amd = str(resolved.attrs.get("mcpu")).startswith("znver")
     if str(resolved) == str(_host_target()):
-        l2_bytes = host.l2_bytes() or l2_bytes
+        l2_bytes, is_amd = host.l2_bytes() or l2_bytes, "AMD" in host.cpu_name()
     cores = int(resolved.attrs.get("num-cores", host.default_threads()))
-    return Machine(resolved.kind.name, vector_bytes, registers, l2_bytes, cores)
+    fast_gather = vector_bytes == 64 and not is_amd
+    return Machine(resolved.kind.name, vector_bytes, registers, l2_bytes, cores, fast_gather)
 
 
 def features(resolved: Target) -> set[str]:

@@ -42,7 +42,8 @@ def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choic
         for rows, vectors in tile_shapes(machine, _MAX_POSITIONS, max_vectors=4):
 
             def run(rows: int, vectors: int = vectors) -> float:
-                steps = geometry.depth * step_cycles(rows, vectors, _VECTOR_COST)
+                spilled = 0.4 * max(0, rows - 6)  # addresses that are loaded again on each step
+                steps = geometry.depth * (step_cycles(rows, vectors, _VECTOR_COST) + spilled)
                 return steps + phases * (20 + 8 * rows * vectors)
 
             items = tiles * ceil_div(problem.group_outputs, vectors * width)
@@ -84,7 +85,7 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
                     phase = k.let(outer * inner_phases + inner)
                     for source, weights in frame.reduction(tile, channel_tile, phase):
                         if is_tiny:
-                            frame.weights.prefetch(ahead.value)
+                            frame.weights.prefetch(ahead.value, level=2)
                             ahead.add(pace)
                         registers.step(
                             [frame.window[source + offset] for offset in offsets],
@@ -108,5 +109,5 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
                 for position in k.grid(extents):
                     start = row * line_stride + dot(position, dense) * inner_phases
                     corner = frame.coordinates(tile, channel, [*position, 0], [*phase, 0])
-                    frame.write(corner, length, lines, start)
+                    frame.write(corner, length, lines, start, fetch=True)
     return frame.finish()

@@ -32,6 +32,9 @@ from tvm_ext.schedules.index import (
 )
 from tvm_ext.schedules.kernel import Kernel
 
+# Rows of a tile are too short for the hardware to prefetch, so we ask for a later channel's.
+_CHANNELS_AHEAD = 4
+
 
 def capacities(geometry: Geometry, machine: Machine) -> list[int]:
     """Plane sizes worth trying: from the one whose window fills half of L2, downwards."""
@@ -174,8 +177,13 @@ class Frame:
         )
         return [batch, channel, *spatial]
 
-    def write(self, first: Sequence[Index], length: Index, line: Memory, start: Index) -> None:
-        """Applies the epilogue to `length` finished sums and stores them along the last axis."""
+    def write(
+        self, first: Sequence[Index], length: Index, line: Memory, start: Index, fetch: bool = False
+    ) -> None:
+        """Applies the epilogue to `length` finished sums and stores them along the last axis.
+
+        `fetch` asks for the same row of a later channel meanwhile.
+        """
         k, epilogue = self.k, self._epilogue
         strides = row_major_strides(k.sizes(self._problem.output.shape))
         target, start = k.let(dot(first, strides)), k.let(start)
@@ -184,6 +192,8 @@ class Frame:
         for at, lanes in k.vectors(length, self.width):
             here = [offset + at * step for offset, step in zip(offsets, steps)]
             value = epilogue.apply(line.load(start + at, Lanes(self.width)), lanes, here, steps)
+            if fetch:
+                self._output.prefetch(target + at + _CHANNELS_AHEAD * strides[1])
             self._output.store(target + at, value, lanes)
 
     def prefetch(self, first: Sequence[Index], length: int) -> None:
@@ -264,7 +274,10 @@ class Frame:
 
     def _copy(self, target: Index, source: Index, count: Index) -> None:
         k, step = self.k, self.geometry.axes[-1].step
+        ahead = k.let(_CHANNELS_AHEAD * product(k.sizes(self._problem.in_size)))
         for at, lanes in k.vectors(count, self.width):
+            if self._problem.group_inputs > _CHANNELS_AHEAD:
+                self._data.prefetch(source + at * step + ahead)
             value = evaluate(k, self._problem.prologue, self._read(source + at * step, lanes, step))
             self.window[target + at] = lanes.keep(value, 0)
 

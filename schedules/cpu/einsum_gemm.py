@@ -13,7 +13,8 @@ from tvm import te, tirx
 from tvm_ext.machine import Machine, item_bytes
 from tvm_ext.problems import Contraction, TensorSpec
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, splat
-from tvm_ext.schedules.cpu.einsum_nest import Nest, Operands
+from tvm_ext.schedules.cpu.einsum_nest import Loop, Nest, Operands
+from tvm_ext.schedules.cpu.lookahead import Lookahead, Region
 from tvm_ext.schedules.cpu.registers import (
     THREADING_CYCLES,
     RegisterTile,
@@ -43,8 +44,13 @@ from tvm_ext.schedules.kernel import Choice, Kernel, Packing
 _VECTOR_COST = 2.5
 # Each row holds an address in a general register.
 _MAX_ROWS = 8
+_FEW_ROWS = 48
 # When the depth takes several blocks, this many register tiles share each packing of a block.
 _TILES_PER_PACKING = 48
+# Steps of the sum between two rounds of prefetches.
+_STRETCH = 32
+
+Span = tuple[Index, Index]  # the first turn of a loop, and how many
 
 
 class Roles:
@@ -92,7 +98,9 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
 
             panel = vectors * width
             budget = machine.l2_bytes // item_bytes(nest.dtype)
-            block_depth = balanced(depth, min(2048, budget // 2 // panel))
+            # A panel that few rows use is read while it is still in L1.
+            deepest = 256 if m <= _FEW_ROWS and not roles.prepacked else 2048
+            block_depth = balanced(depth, min(deepest, budget // 2 // panel))
             count = ceil_div(n, width)
             line = run_cycles(count, vectors, run, nest.is_static(roles.columns))
             tiles = ceil_div(m, rows)
@@ -103,6 +111,8 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
                 blocks = ceil_div(n, panels * panel)
                 grouped = tiles if block_depth == depth else ceil_div(tiles, _TILES_PER_PACKING)
                 share = busiest_share(batch * blocks * grouped, machine.cores)
+                if batch < machine.cores and blocks > 1:
+                    share *= blocks * panels * vectors / count  # the narrow block is on one core
                 # Each block of columns reads the broadcast operand again.
                 rereading = blocks * tiles * (30 + rows * depth * 0.15)
                 crowding = 1.02 if panels * panel * block_depth > budget * 0.45 else 1.0
@@ -140,7 +150,7 @@ class _Block:
 
 class _Product:
     def __init__(self, nest: Nest, machine: Machine, choice: Choice) -> None:
-        self.nest, self.choice = nest, choice
+        self.nest, self.machine, self.choice = nest, machine, choice
         self.roles = roles = Roles(nest, choice["packed"])
         self.k = k = Builder()
         self.width = machine.lanes(nest.dtype)
@@ -178,23 +188,93 @@ class _Product:
             most = min(group, _TILES_PER_PACKING) if isinstance(group, int) else _TILES_PER_PACKING
             partial = None if single else k.scratch(most * rows * self.block_width, self.nest.dtype)
             grid = [k.let(product(batch_extents) * blocks), ceil_div(tiles, group)]
+            self._ahead = self._lookaheads(self.machine)
             for outer, tile_group in k.share(worker, grid):
-                *batch, number = k.unravel(outer, [*batch_extents, blocks])
-                first = k.let(number * self.block_width)
-                count = k.piece(columns, self.block_width, first)
                 for box in k.loop(self.box_count):
-                    start = [k.let(n * b) for n, b in zip(k.unravel(box, self.boxes), self.box)]
-                    extent = [k.piece(*sizes) for sizes in zip(self.depths, self.box, start)]
-                    block = _Block(batch, first, count, start, extent)
-                    key = as_expr(outer * self.box_count + box)
-                    for _ in k.when(not roles.prepacked and held.value != key):
+                    key = k.let(outer * self.box_count + box)
+                    block = self._block(key, blocks)
+                    count = k.piece(tiles, group, tile_group * group)
+                    for _ in k.when(not roles.prepacked and held.value != as_expr(key)):
                         self._pack(block, panels)
                         held.set(key)
-                    for tile in k.loop(k.piece(tiles, group, tile_group * group)):
+                        turns = self._stretches(block) * (tiles if single else count)
+                        self._fetch_block(self._block(key + 1, blocks), turns)
+                    for tile in k.loop(count):
                         row = k.let((tile_group * group + tile) * rows)
                         self._multiply(block, panels, row, partial, tile, box)
         packings = {roles.packed: Packing(self._prepack)} if roles.prepacked else {}
         return Kernel(k.finish(), packings)
+
+    def _block(self, key: Index, blocks: Index) -> _Block:
+        """Blocks are numbered by batch element, then by columns, then by depth."""
+        k, io = self.k, self.io
+        *batch, number, box = k.unravel(
+            key, [*io.extents(self.roles.batch), blocks, self.box_count]
+        )
+        first = k.let(number * self.block_width)
+        start = [k.let(n * b) for n, b in zip(k.unravel(box, self.boxes), self.box)]
+        extent = [k.piece(*sizes) for sizes in zip(self.depths, self.box, start)]
+        count = k.piece(io.extent(self.roles.columns), self.block_width, first)
+        return _Block(batch, first, count, start, extent)
+
+    def _stretches(self, block: _Block) -> Index:
+        """How many stretches one register tile's rows take against the block."""
+        *outer, inner = block.extent
+        return product([ceil_div(block.columns, self.panel), *outer, ceil_div(inner, _STRETCH)])
+
+    def _lookaheads(self, machine: Machine) -> dict[str, Lookahead]:
+        """For each part of an operand that will come from beyond L2, and has room to wait there."""
+        nest, roles = self.nest, self.roles
+        room = machine.l2_bytes // item_bytes(nest.dtype)
+        a, b = roles.broadcast, roles.packed
+        depth = min(self.choice["depth"], nest.nominal(nest.summed))
+        rows, columns = nest.nominal("".join(roles.rows)), nest.nominal(roles.columns)
+        by_block = not roles.prepacked and depth * min(columns, self.block_width) * 5 <= room
+        across = len(roles.rows) == 1 and nest.is_contiguous(a, roles.rows[0])
+        wanted = {
+            "tile": (a, nest.is_contiguous(a, roles.depth[0])),
+            "rows": (a, by_block and across and depth * rows * 5 <= room),
+            "columns": (b, by_block and len(roles.column_loops) == 1),
+        }
+        return {
+            part: Lookahead(self.k, self.io.inputs[tensor])
+            for part, (tensor, pays) in wanted.items()
+            if pays and len(roles.depth) == 1 and nest.nominal(nest.inputs[tensor]) > room
+        }
+
+    def _fetch(
+        self, part: str, block: _Block, loops: Sequence[Loop], span: Span, turns: Index
+    ) -> None:
+        """Aims at an operand's elements over a span of `loops` and the block's depth."""
+        if part not in self._ahead:
+            return
+        io, (first, count), (depth,) = self.io, span, self.roles.depth
+        tensor = self.roles.packed if part == "columns" else self.roles.broadcast
+        place = self.k.unravel(first, io.extents(loops))
+        start = self._corner(tensor, block) + io.offset(tensor, loops, place)
+        if self.nest.is_contiguous(tensor, depth):
+            region = Region(start, count, io.stride(tensor, loops[-1]), block.extent[0])
+        else:
+            runs = block.extent[0] if self.nest.is_contiguous(tensor, loops[-1]) else 0
+            region = Region(start, runs, io.stride(tensor, depth), count)
+        self._ahead[part].aim(region, turns)
+
+    def _fetch_block(self, block: _Block, turns: Index) -> None:
+        roles = self.roles
+        self._fetch("rows", block, roles.rows, (0, self.row_count), turns)
+        self._fetch(
+            "columns", block, roles.column_loops, (block.first_column, block.columns), turns
+        )
+
+    def _steps(self, block: _Block) -> Iterator[list[Index]]:
+        """The positions in the block's depth, with a round of prefetches before each stretch."""
+        k, (*outer, inner) = self.k, block.extent
+        length = _STRETCH if self._ahead else maximum(inner, 1)
+        for *position, stretch in k.grid([*outer, ceil_div(inner, length) if self._ahead else 1]):
+            for lookahead in self._ahead.values():
+                lookahead.advance()
+            for step in k.loop(k.piece(inner, length, stretch * length)):
+                yield [*position, stretch * length + step]
 
     def _multiply(
         self,
@@ -212,10 +292,11 @@ class _Product:
         source, offsets, strides = self._broadcast_rows(block, row, present)
         base, panel_stride, panel_strides = self._locate_panels(block)
         places = [self._place(block, row + minimum(n, present - 1)) for n in range(rows)]
+        self._fetch("tile", block, roles.rows, (k.let(row + rows), rows), self._stretches(block))
         for at, count in k.runs(ceil_div(block.columns, width), vectors):
             start = k.let(base + at // vectors * panel_stride + at % vectors * width)
             registers = RegisterTile(k, rows, count, width, self.nest.dtype)
-            for position in k.grid(block.extent):
+            for position in self._steps(block):
                 a, b = dot(position, strides), start + dot(position, panel_strides) * self.panel
                 registers.step(
                     [source[offset + a] for offset in offsets],
@@ -299,19 +380,19 @@ class _Product:
         strides = [k.let(io.stride(roles.packed, loop)) for loop in roles.depth]
         rows = [stride * self.panel for stride in row_major_strides(self.box)]
 
-        def target(column: Index) -> Index:
-            return column // self.panel * self.panel_stride + column % self.panel
-
         if roles.transposed is None and len(roles.column_loops) == 1:
             step = io.stride(roles.packed, roles.columns)
             for position in k.grid(block.extent):
                 first = k.let(corner + dot(position, strides) + block.first_column * step)
-                for at, lanes in k.vectors(block.columns, width):
-                    value = lanes.keep(source.load(first + at * step, lanes, step), 0)
-                    panels[target(at) + dot(position, rows)] = value
+                for panel in k.loop(ceil_div(block.columns, self.panel)):
+                    start = k.let(panel * self.panel_stride + dot(position, rows))
+                    count = k.piece(block.columns, self.panel, panel * self.panel)
+                    for at, lanes in k.vectors(count, width):
+                        here = first + (panel * self.panel + at) * step
+                        panels[start + at] = lanes.keep(source.load(here, lanes, step), 0)
             return
         for column, offsets in self._column_offsets(block, corner):
-            first = k.let(target(column))
+            first = k.let(column // self.panel * self.panel_stride + column % self.panel)
             if roles.transposed is None:
                 spread = offsets.load(0, Lanes(width))
                 for adjacent in k.branches(self._adjacent(block.first_column + column)):

@@ -32,6 +32,8 @@ _ROWS = 4
 _CHAIN = 256
 # With fewer work items than this, the sum itself is cut into pieces for the threads.
 _ENOUGH_ITEMS = 32
+# Elements of an input that stay in L2 however often they are read.
+_CACHED = 1 << 15
 
 
 def _sum_loops(nest: Nest) -> list[Loop]:
@@ -96,7 +98,7 @@ class _Stream:
             None if is_const(count, 1) else k.scratch(pieces * product(grid) * size, nest.dtype)
         )
         for piece, item in k.parallel([count, k.let(product(grid))], threaded):
-            *place, part = k.unravel(item, grid)
+            *place, part = self._locate(item, grid)
             first = k.let(part * size)
             present = k.piece(length, size, first)
             bases = [
@@ -130,7 +132,7 @@ class _Stream:
                     io.write(target, self.line, first + at, sums.load(at, lanes), lanes)
         if partial:
             for item in k.loop(product(grid)):
-                *place, part = k.unravel(item, grid)
+                *place, part = self._locate(item, grid)
                 for at, lanes in k.vectors(k.piece(length, size, part * size), width):
                     total = self._zero(width)
                     for piece in k.loop(count):
@@ -143,6 +145,14 @@ class _Stream:
                         lanes,
                     )
         return Kernel(k.finish())
+
+    def _locate(self, item: Index, grid: Sequence[Index]) -> list[Index]:
+        """Loops that the largest input lacks turn fastest, so they meet its part in cache."""
+        largest, loops = max(self.nest.inputs, key=self.nest.nominal), [*self.outer, self.line]
+        is_reused = bool(self.nest.summed) and self.nest.nominal(largest) > _CACHED
+        order = sorted(range(len(grid)), key=lambda n: is_reused and loops[n][-1:] not in largest)
+        coordinates = dict(zip(order, self.k.unravel(item, [grid[n] for n in order])))
+        return [coordinates[n] for n in range(len(grid))]
 
     def _zero(self, width: int) -> Variable:
         return self.k.variable(constant(0, self.nest.dtype, width))

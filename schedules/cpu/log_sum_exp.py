@@ -123,10 +123,11 @@ class Scores:
             top.set(_largest(k, [top.value, *scores]))
         maximum, zero = across_lanes(k, top.value, tirx.max), constant(0, dtype, width)
         ties, total = k.variable(zero), k.variable(zero)
+        level = 1 if isinstance(self.classes, int) and self.classes * 2 < _ROW_BLOCK else 2
         for part in k.loop(ceil_div(self.classes, span)):
             chain, length = k.variable(zero), k.piece(self.classes, span, part * span)
             for offset, scores in self._row_steps(k.let(start + part * span), length):
-                self.memory.prefetch_run(offset + self.classes, len(scores) * width)
+                self.memory.prefetch_run(offset + self.classes, len(scores) * width, level)
                 for sums, added in zip((ties, chain), _terms(k, scores, splat(maximum, width))):
                     sums.add(added)
             total.add(chain.value)

@@ -22,8 +22,6 @@ from tvm_ext.schedules.kernel import Choice, Kernel
 # stack's 1 KiB: the partial sums, and the blocks of a problem too small for threads.
 _PARTS = 120
 _UNTHREADED_POSITIONS = 96
-# Picking one score from a line that is not in cache costs as much as sweeping past this many.
-_SWEEP_CLASSES = 48
 
 
 def build(problem: Loss, machine: Machine, choice: Choice) -> Kernel:
@@ -44,13 +42,13 @@ class _LossKernel:
         self.threaded = not isinstance(work, int) or work > THREADING_CYCLES
         limit = choice["positions"] if self.threaded else _UNTHREADED_POSITIONS
         self.scores = Scores(k, source, k.sizes(problem.scores.shape), 1, self.width, limit)
-        classes = self.scores.classes
+        classes, self.sweep_classes = self.scores.classes, choice["sweep"]
         # After a log-softmax the scores are in cache, where picking them one by one is quick.
         self.may_sweep = (
             not problem.from_logits
             and is_const(self.scores.step, 1)
             and isinstance(classes, int)
-            and classes < _SWEEP_CLASSES
+            and classes < self.sweep_classes
         )
 
     def build(self) -> Kernel:
@@ -119,10 +117,10 @@ class _LossKernel:
         changes = self.k.variable(constant(0, "int32"))
         for n in self.k.loop(count - 1):
             changes.add(cast(tirx.NE(classes[n], classes[n + 1]), "int32"))
-        return cast(changes.value, "int64") * _SWEEP_CLASSES > count * self.scores.classes
+        return cast(changes.value, "int64") * self.sweep_classes > count * self.scores.classes
 
     def _pick_by_sweeping(self, block: Block, classes: Memory, picked: Memory) -> None:
-        """Reading every score in order is several times quicker than missing the cache on half."""
+        """Reading every score in order can be several times quicker than missing on half."""
         whole = Lanes(self.width)
         for at, first, scores in self.scores.sweep(block, ahead=block.count):
             wanted, chosen = self.k.let(classes.load(at, whole)), picked.load(at, whole)

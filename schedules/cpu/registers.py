@@ -20,8 +20,11 @@ class RegisterTile:
         self._cells = [[k.variable(zero) for _ in range(vectors)] for _ in range(rows)]
 
     def step(self, scalars: Sequence[Expr], vectors: Sequence[Expr]) -> None:
-        """Adds the outer product. The shorter side is held while the other streams past it."""
-        rows = [splat(scalar, self._width) for scalar in scalars]
+        """Adds the outer product. The shorter side is held while the other streams past it.
+
+        `scalars` may be vectors too, for a separate product in each lane.
+        """
+        rows = [splat(x, self._width) if width_of(x) == 1 else x for x in scalars]
         if len(vectors) <= len(rows):
             held, streamed, lines = list(vectors), rows, self._cells
         else:
@@ -52,10 +55,10 @@ def step_cycles(rows: int, vectors: int, vector_cost: float = 1.0) -> float:
     """One step on a core that issues two loads and two multiply-adds of latency four a cycle.
 
     `vector_cost` is the load slots that a vector takes: more if it straddles cache lines or comes
-    from L2. The small last term favours the tile with the most slack.
+    from L2. The last terms are the loop's own arithmetic, and favour the tile with the most slack.
     """
     loads = (rows + vector_cost * vectors) / 2
-    return max(rows * vectors / 2, loads, 4.0) + 0.1 * loads
+    return max(rows * vectors / 2, loads, 4.0) + 0.75 + 0.1 * loads
 
 
 def run_cycles(count: int, length: int, cycles: Callable[[int], float], static: bool) -> float:

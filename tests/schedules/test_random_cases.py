@@ -26,7 +26,7 @@ def verify(monkeypatch, seed):
         targets.machine(tvm_ext.target()),
         vector_bytes=vector_bytes,
         registers=registers,
-        l2_bytes=int(random.choice([16 << 10, 512 << 10])),
+        l2_bytes=int(random.choice([2 << 10, 16 << 10, 512 << 10])),
     )
     monkeypatch.setattr(targets, "machine", lambda target: machine)
 
@@ -74,6 +74,11 @@ def test_conv(seed, verify):
 @cases.seeds(56)
 def test_einsum(seed, verify):
     verify(cases.einsum(seed), [*["gemm", "stream", None] * 2, "naive"][seed % 7])
+
+
+@cases.seeds(8)
+def test_einsum_with_the_batch_last(seed, verify):
+    verify(cases.batch_last_product(seed), "batch_lanes")
 
 
 @cases.seeds(24)
