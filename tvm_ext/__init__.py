@@ -12,6 +12,7 @@ __all__ = [
     "Error",
     "Implementation",
     "Model",
+    "backend",
     "check",
     "compile",
     "from_onnx",
@@ -22,6 +23,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from tvm_ext import backend
     from tvm_ext.checking import check
     from tvm_ext.compiler import compile
     from tvm_ext.frontend import from_onnx
@@ -49,6 +51,8 @@ if not os.path.isdir(os.path.join(__path__[0], "schedules")):
 
 
 def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return importlib.import_module("tvm_ext.backend")
     if name not in _HOMES:
         raise AttributeError(f"module 'tvm_ext' has no attribute {name!r}")
     return getattr(importlib.import_module(f"tvm_ext.{_HOMES[name]}"), name)

@@ -14,6 +14,7 @@ from tvm_ext import onnx_file, targets
 from tvm_ext.errors import Error, NeedsStaticSizes, cause
 from tvm_ext.frontend.importer import Importer
 from tvm_ext.passes import pipeline, storage
+from tvm_ext.runtime import host
 from tvm_ext.runtime.artifact import Contents
 from tvm_ext.runtime.model import Model
 from tvm_ext.runtime.program import Platform, Program
@@ -42,7 +43,7 @@ def compile(
         threads: How many threads a run uses. The default is one for each physical core.
         memory_limit: Bytes that a run may allocate. The default is the machine's memory.
     """
-    job = Job(model, target, force)
+    job = Job(model, target, force, memory_limit)
     signature = job.signature.pin(shapes or {})
     try:
         programs = [job.build(signature)]
@@ -63,7 +64,9 @@ class Job:
         model: onnx_file.Source | tvm.IRModule,
         target: targets.TargetLike,
         force: Mapping[str, str] | None,
+        memory_limit: int | None = None,
     ) -> None:
+        self._memory_limit = host.memory_limit(memory_limit)
         self.target = targets.target(target)
         features = tuple(sorted(targets.features(self.target)))
         self.platform = Platform(targets.architecture(self.target), features)
@@ -82,7 +85,7 @@ class Job:
             pinned = {port.name: port.shape or () for port in signature.inputs}
             mod = _pin(self._module, self.signature, pinned)
         else:
-            mod = Importer(self.proto, signature).convert()
+            mod = Importer(self.proto, signature, self._memory_limit).convert()
         _log.info("choosing and scheduling kernels")
         with _blaming_tvm():
             return self._pipeline(mod)
@@ -93,7 +96,10 @@ class Job:
         with _blaming_tvm(), self.target:
             final = storage.to_virtual_machine(mod)
             executable = relax.build(final, self.target, relax_pipeline=None)
-        module, binary = (functools.partial(step, executable) for step in (_jit, _link))
+        module, binary = (
+            functools.partial(_jit, executable),
+            functools.partial(_link, final, executable),
+        )
         return Program(signature, storage.shared_outputs(mod["main"]), module, binary)
 
 
@@ -113,8 +119,14 @@ def _jit(executable: relax.VMExecutable) -> tvm.runtime.Module:
     return executable.jit()
 
 
-def _link(executable: relax.VMExecutable) -> bytes:
+def _link(final: tvm.IRModule, built: relax.VMExecutable) -> bytes:
     _log.info("generating machine code and linking")
+    # Bytecode that has run makes TVM print a warning for each constant, on saving and on loading.
+    bytecode = relax.ExecBuilder()
+    relax.vm_build._vmcodegen(bytecode, final)
+    executable = bytecode.get()
+    for kernels in built.mod.imports:
+        executable.mod.import_module(kernels)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "program.so"
         try:

@@ -53,7 +53,7 @@ def explain(
     job.platform.check()
     feeds = generated.generate(signature, model, shapes, inputs, seed)
     arrays, program = signature.arrays(feeds), job.build(signature, lowered)
-    program.admit({name: array.shape for name, array in feeds.items()}, host.memory_bytes())
+    program.admit({name: array.shape for name, array in feeds.items()}, host.memory_limit())
     threads = host.usable_threads(threads)
     _log.info("profiling")
     limits = profiling.Limits(job.target, threads)

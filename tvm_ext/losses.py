@@ -22,8 +22,8 @@ def nll_loss(
         ignore_index = NO_IGNORE_INDEX
     elif not NO_IGNORE_INDEX < ignore_index < 2**31:
         # The attribute cannot hold it, so it swaps places with a value that is no class either.
-        wide, ignore_index = constant(ignore_index, dtype_of(targets)), NO_IGNORE_INDEX + 1
-        narrow = constant(ignore_index, dtype_of(targets))
+        wide, ignore_index = constant(ignore_index, "int64"), NO_IGNORE_INDEX + 1
+        narrow, targets = constant(ignore_index, "int64"), relax.op.astype(targets, "int64")
         swapped = relax.op.where(relax.op.equal(targets, narrow), wide, targets)
         targets = relax.op.where(relax.op.equal(targets, wide), narrow, swapped)
     return relax.op.nn.nll_loss(log_probabilities, targets, weights, reduction, ignore_index)

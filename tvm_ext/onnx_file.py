@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from tvm_ext.errors import Error, cause
 from tvm_ext.files import PathLike, existing_file
-from tvm_ext.runtime.signature import Port, Signature
+from tvm_ext.runtime.signature import DTYPES, Port, Signature
 
 Source = PathLike | onnx.ModelProto
 
@@ -99,10 +99,9 @@ def _port(info: onnx.ValueInfoProto) -> Port:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
     except KeyError:
         raise Error(f"input {info.name!r} is not a tensor of a known type") from None
-    if dtype == "object" or dtype.startswith("complex"):
-        raise Error(
-            f"input {info.name!r} holds strings or complex numbers, which are not supported"
-        )
+    if dtype not in DTYPES:
+        kind = "strings" if dtype == "object" else dtype
+        raise Error(f"input {info.name!r} holds {kind}, which is not supported")
     if not tensor.HasField("shape"):
         return Port(info.name, dtype, None)
     shape = tuple(

@@ -1,5 +1,6 @@
 """Small questions about Relax expressions, shared by the frontend and the passes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +49,9 @@ def reshape(tensor: Expr, dims: Sequence[Dim]) -> Expr:
     value = value_of(tensor)
     if value is not None:
         return constant(value.reshape(dims))
+    same_rank = has_shape(tensor) and tensor.ty.ndim == len(dims)
+    if same_rank and all(map(same_dim, dims_of(tensor), dims)):
+        return tensor
     if any(isinstance(dim, int) and dim == 0 for dim in dims):
         # To TVM's reshape, a size of 0 means that of the input.
         return relax.op.zeros(list(dims), dtype_of(tensor))
@@ -59,6 +63,14 @@ def along(vector: Expr, axis: int, rank: int) -> Expr:
     return reshape(vector, [*dims_of(vector), *[1] * (rank - axis % rank - 1)])
 
 
+def emit_named(builder: relax.BlockBuilder, value: Expr, name: str) -> Expr:
+    """Unlike the builder's own `emit`, keeps a name that is already in use."""
+    value = builder.normalize(value)
+    var = (relax.DataflowVar if builder.current_block_is_dataflow() else relax.Var)(name, value.ty)
+    builder.emit_normalized(relax.VarBinding(var, value))
+    return var
+
+
 def same_dim(a: Dim, b: Dim) -> bool:
     if isinstance(a, int) and isinstance(b, int):
         return a == b
@@ -67,6 +79,11 @@ def same_dim(a: Dim, b: Dim) -> bool:
             *(tirx.const(x, "int64") if isinstance(x, int) else x for x in (a, b))
         )
     )
+
+
+def same_size(a: Expr, b: Expr) -> bool:
+    """Whether two tensors are known to have equally many elements."""
+    return same_dim(*(math.prod(dims_of(tensor)) for tensor in (a, b)))
 
 
 def op_name(expr: Expr) -> str:

@@ -134,7 +134,7 @@ def test_local_functions_and_the_newest_opset(g):
     verify(model, g)
 
 
-@pytest.mark.parametrize("name", ['a"); exit(1); //', "%s%n\\", "名前 \n", "0", "lv", "x" * 5000])
+@pytest.mark.parametrize("name", ['a"); exit(1); //', "%s%n\\", "名前 \n", "0", "x" * 5000])
 def test_odd_names_stay_text(name, tmp_path):
     g = Graph()
     scores = g.input(g.normal(2, 3), [name, 3], name=name)

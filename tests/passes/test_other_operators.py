@@ -6,6 +6,7 @@ from graphs import Graph, assert_agrees
 
 import tvm_ext
 from tvm_ext.reference.ort import onnx_runtime
+from tvm_ext.runtime.model import is_built
 
 i64, f32 = np.int64, np.float32
 
@@ -43,6 +44,7 @@ def test_agrees_with_onnx_runtime(name, symbolic):
     x = g.input(g.normal(2, 8, 37, 30), ["n", 8, "h", "w"] if symbolic else None)
     OPERATORS[name](g, x)
     model, reference = tvm_ext.compile(g.model()), onnx_runtime(g.model().SerializeToString(), 1)
+    assert is_built(model), "the sizes did not stay symbolic"
     for feeds in [g.feeds, *[{x: g.normal(1, 8, 4, 4)}] * symbolic]:
         assert_agrees(model.run(feeds), reference(feeds))
 

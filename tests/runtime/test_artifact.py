@@ -26,8 +26,9 @@ def saved(g, tmp_path_factory):
     return path
 
 
-def test_round_trip_at_another_size(g, saved, tmp_path):
+def test_round_trip_at_another_size(g, saved, tmp_path, capfd):
     tvm_ext.load(saved).save(tmp_path / "again.tvmx")
+    assert not capfd.readouterr().err
     assert tvm_ext.check(tvm_ext.load(tmp_path / "again.tvmx"), shapes={"x0": (1, 4, 123)})
 
 

@@ -4,6 +4,7 @@ import tvm
 
 from tvm_ext import onnx_file
 from tvm_ext.frontend.importer import Importer
+from tvm_ext.runtime import host
 from tvm_ext.runtime.signature import Shapes
 
 
@@ -15,4 +16,5 @@ def from_onnx(model: onnx_file.Source, *, shapes: Shapes | None = None) -> tvm.I
         shapes: Pins the symbolic sizes of inputs, by name.
     """
     proto = onnx_file.read(model)
-    return Importer(proto, onnx_file.signature(proto).pin(shapes or {})).convert()
+    signature = onnx_file.signature(proto).pin(shapes or {})
+    return Importer(proto, signature, host.memory_limit()).convert()

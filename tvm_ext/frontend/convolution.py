@@ -7,7 +7,8 @@ from tvm import relax
 
 from tvm_ext import padding
 from tvm_ext.errors import Error
-from tvm_ext.frontend.node import FLOATS, Node, common_dtype, static
+from tvm_ext.frontend.node import Node, common_dtype, static
+from tvm_ext.runtime.signature import FLOATS
 from tvm_ext.tensors import Dim, Expr, along, describe, dims_of
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
@@ -50,7 +51,7 @@ class _Layer:
 
 def _read(node: Node, transposed: bool) -> _Layer:
     data, weights = node.required(0, "data"), node.required(1, "weights")
-    common_dtype(node.inputs, FLOATS)
+    common_dtype([data, weights, node.optional(2)], FLOATS)
     dims, weight_dims = dims_of(data), static(dims_of(weights), "shape of the weights")
     rank = len(dims) - 2
     if not 1 <= rank <= 3:

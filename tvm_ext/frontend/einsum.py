@@ -4,15 +4,14 @@ from tvm import relax
 
 from tvm_ext import equation
 from tvm_ext.errors import Error
-from tvm_ext.frontend.node import FLOATS, Node, common_dtype
+from tvm_ext.frontend.node import Node, common_dtype
+from tvm_ext.runtime.signature import FLOATS, INTEGERS
 from tvm_ext.tensors import Expr, SizeNames, dims_of, reshape
-
-_INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 
 def einsum(node: Node) -> Expr:
     operands = [node.required(n, "operand") for n in range(max(1, len(node.inputs)))]
-    common_dtype(operands, FLOATS + _INTEGERS)
+    common_dtype(operands, FLOATS + INTEGERS)
     names = SizeNames()
     parsed = equation.parse(
         node.text("equation", None), [names.shape(dims_of(x)) for x in operands]

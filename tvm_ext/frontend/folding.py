@@ -1,53 +1,63 @@
 """Evaluates nodes whose inputs are all known while importing: mostly shape arithmetic."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import onnx
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from tvm_ext.tensors import Expr, constant, dims_of, has_shape, value_of
+from tvm_ext.tensors import Expr, constant, value_of
 
-# These make a large tensor from a few numbers; past the limit they are left to run time.
-_GROWING = {"ConstantOfShape": 0, "Expand": 1, "Tile": 1}
+# A result with this many more elements than its inputs is left to run time.
 _MAX_GROWTH = 1 << 20
+_MAX_SHAPE_ELEMENTS = 64
 
 
 def fold(node: onnx.NodeProto, inputs: Sequence[Expr | None], opset: int) -> list[Expr] | None:
     """The node's outputs as constants, or None if it has to be converted."""
     feeds = {}
     for name, expr in zip(node.input, inputs):
-        if expr is None:
-            continue
-        value = value_of(expr)
-        if value is None and node.op_type in ("Shape", "Size") and has_shape(expr):
-            dims = dims_of(expr)
-            if all(isinstance(dim, int) for dim in dims):
-                value = np.broadcast_to(np.False_, dims)
-        if value is None:
-            return None
-        feeds[name] = value
-    if _grows_too_much(node, [feeds[name] for name in node.input if name]):
+        if expr is not None:
+            if (value := value_of(expr)) is None:
+                return None
+            feeds[name] = value
+    given = sum(value.size for value in feeds.values())
+    if feeds and _result_elements(node, feeds, opset) > given + _MAX_GROWTH:
         return None
-    graph = onnx.helper.make_graph(
+    graph = helper.make_graph(
         [node],
         "fold",
-        [onnx.helper.make_empty_tensor_value_info(name) for name in feeds],
-        [onnx.helper.make_empty_tensor_value_info(name) for name in node.output],
+        [helper.make_empty_tensor_value_info(name) for name in feeds],
+        [helper.make_empty_tensor_value_info(name) for name in node.output],
     )
     try:
         with np.errstate(all="ignore"):
             results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
         return [constant(result) for result in results]
     except Exception:
-        # The evaluator raises anything at all. TVM's converter then has its say.
+        # The evaluator raises anything at all. A converter then has its say.
         return None
 
 
-def _grows_too_much(node: onnx.NodeProto, values: Sequence[np.ndarray]) -> bool:
-    if node.op_type == "Range" and len(values) == 3:
-        start, limit, delta = (float(value.flat[0]) for value in values)
-        return abs(limit - start) > _MAX_GROWTH * abs(delta)
-    position = _GROWING.get(node.op_type, len(values))
-    return position < len(values) and math.prod(values[position].ravel().tolist()) > _MAX_GROWTH
+def _result_elements(node: onnx.NodeProto, feeds: Mapping[str, np.ndarray], opset: int) -> float:
+    """By ONNX's shape inference, without allocating. A node that it refuses is not folded."""
+    types = {
+        name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in feeds.items()
+    }
+    data = {
+        name: onnx.numpy_helper.from_array(x)
+        for name, x in feeds.items()
+        if x.size <= _MAX_SHAPE_ELEMENTS
+    }
+    try:
+        schema = onnx.defs.get_schema(node.op_type, opset)
+        results = onnx.shape_inference.infer_node_outputs(schema, node, types, data)
+    except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError):
+        return math.inf
+    except onnx.checker.ValidationError:
+        return 0  # exporters write types that the schema lacks and that the evaluator takes
+    shapes = (result.tensor_type.shape.dim for result in results.values())
+    return sum(math.prod(dim.dim_value for dim in dims) for dims in shapes)

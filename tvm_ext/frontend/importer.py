@@ -1,8 +1,9 @@
 """TVM's ONNX importer, subclassed: our converters, constant folding, node names, clear errors."""
 
 import contextlib
+import dataclasses
 import io
-from collections import defaultdict
+import math
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -14,64 +15,79 @@ from tvm.relax.frontend.onnx import onnx_frontend
 
 from tvm_ext import onnx_file
 from tvm_ext.errors import Error, NeedsStaticSizes, cause
-from tvm_ext.frontend import activations, convolution, einsum, folding, losses
+from tvm_ext.frontend import (
+    convolution,
+    einsum,
+    elementwise,
+    folding,
+    gathering,
+    losses,
+    resize,
+    shaping,
+    sizes,
+    support,
+)
 from tvm_ext.frontend.node import Node
-from tvm_ext.runtime.signature import Signature
-from tvm_ext.tensors import Expr, constant
+from tvm_ext.frontend.sizes import Sizes
+from tvm_ext.machine import item_bytes
+from tvm_ext.runtime.signature import DTYPES, Signature
+from tvm_ext.tensors import Expr, constant, dims_of, dtype_of, emit_named, has_shape, value_of
 
-CONVERTERS: dict[str, Callable[[Node], Expr]] = {
-    "Clip": activations.clip,
+Converter = Callable[[Node], Expr | None]  # None leaves the node to TVM
+
+# Never folded: ONNX's evaluator does not check these, and gets some of their forms wrong.
+_OWN_OPERATORS: dict[str, Converter] = {
     "Conv": convolution.conv,
     "ConvTranspose": convolution.conv_transpose,
+    "Dropout": elementwise.dropout,
     "Einsum": einsum.einsum,
     "NegativeLogLikelihoodLoss": losses.negative_log_likelihood,
     "SoftmaxCrossEntropyLoss": losses.softmax_cross_entropy,
 }
-# TVM computes these by calling NumPy at run time.
-_PYTHON_BACKED = {"Compress", "NonZero", "Unique"}
-# ONNX Runtime's own operators that TVM converts. Any other name in another domain is unknown.
-_MICROSOFT = {
-    "Attention",
-    "BiasGelu",
-    "EmbedLayerNormalization",
-    "FastGelu",
-    "Gelu",
-    "SkipLayerNormalization",
+_CONVERTERS = _OWN_OPERATORS | {
+    "Clip": elementwise.clip,
+    "Concat": shaping.concat,
+    "ConstantOfShape": shaping.constant_of_shape,
+    "Expand": shaping.expand,
+    "Gather": gathering.gather,
+    "GatherElements": gathering.gather_elements,
+    "Pad": shaping.pad,
+    "Pow": elementwise.power,
+    "Range": shaping.arange,
+    "Reshape": shaping.reshape,
+    "Resize": resize.resize,
+    "Slice": shaping.slice_,
+    "Squeeze": shaping.squeeze,
+    "Upsample": resize.resize,
 }
+_BROADCASTING = {"Add", "Div", "Max", "Mean", "Min", "Mod", "Mul", "Pow", "Sub", "Sum", "Where"}
+_BROADCASTING |= {"And", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Or", "Xor"}
+# From which input on an operator's inputs decide the shape of its result.
+_STEERED = dict.fromkeys(("Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice", "Split"), 1)
+_STEERED |= {"ConstantOfShape": 0, "Range": 0, "Tile": 1, "TopK": 1, "Unsqueeze": 1, "If": 0}
 
 
 class Importer(onnx_frontend.ONNXGraphImporter):
     """Binds each node's result to a variable that has the node's name."""
 
-    def __init__(self, model: onnx.ModelProto, signature: Signature) -> None:
+    def __init__(self, model: onnx.ModelProto, signature: Signature, memory_limit: float) -> None:
         super().__init__({}, {}, sanitize=False)
-        self._model, self._signature = model, signature
+        self._model, self._signature, self._memory_limit = model, signature, memory_limit
+        # Tensors that would be constants if the sizes were pinned.
+        self._from_sizes: set[str] = set()
+        self._node: onnx.NodeProto
 
     def convert(self) -> tvm.IRModule:
-        self._refuse_unsupported()
+        if missing := support.unsupported(self._model.graph):
+            raise Error(f"unsupported operators: {', '.join(missing)}")
         try:
             return self.from_onnx(self._model.graph, onnx_file.opset(self._model))
         except BaseException:
             # A function left open would make the next conversion's builder think itself nested.
             self.bb._func_stack.clear()
+            with contextlib.suppress(Exception):
+                self.bb._end_block()  # or TVM prints a warning
             raise
-
-    def _refuse_unsupported(self) -> None:
-        known = {*onnx_frontend._get_convert_map(), *CONVERTERS, "If"} - _PYTHON_BACKED
-        missing = defaultdict(list)
-        for node in onnx_file.all_nodes(self._model.graph):
-            if onnx_file.is_standard(node.domain):
-                if node.op_type not in known:
-                    missing[node.op_type].append(node)
-            elif node.domain != "com.microsoft" or node.op_type not in _MICROSOFT:
-                missing[f"{node.domain}.{node.op_type}"].append(node)
-        if missing:
-            listed = (
-                f"{op} (node {onnx_file.node_name(nodes[0])!r}"
-                + (f" and {len(nodes) - 1} more)" if nodes[1:] else ")")
-                for op, nodes in sorted(missing.items())
-            )
-            raise Error(f"unsupported operators: {', '.join(listed)}")
 
     def _check_for_unsupported_ops(self, graph: onnx.GraphProto) -> None:
         """`convert` has done so, before any weight was copied."""
@@ -79,8 +95,9 @@ class Importer(onnx_frontend.ONNXGraphImporter):
     def _parse_graph_initializers(self, graph: onnx.GraphProto) -> None:
         for tensor in graph.initializer:
             try:
-                self._nodes[tensor.name] = constant(onnx.numpy_helper.to_array(tensor))
-            except (ValueError, TypeError, KeyError) as error:
+                array = onnx.numpy_helper.to_array(tensor)
+                self._nodes[tensor.name] = constant(array, _supported(array.dtype.name))
+            except (Error, ValueError, TypeError, KeyError) as error:
                 raise Error(f"initializer {tensor.name!r} cannot be read: {cause(error)}") from None
 
     def _parse_graph_input(self, graph: onnx.GraphProto) -> None:
@@ -107,42 +124,103 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         for node in graph.node:
             with _blaming(node):
                 self._construct(node)
-        for output in graph.output:
-            if output.name not in self._nodes:
-                raise Error(f"no node produces the graph's output {output.name!r}")
+        for name in (output.name for output in graph.output):
+            if name not in self._nodes:
+                raise Error(f"no node produces the graph's output {name!r}")
+            if isinstance(self._nodes[name], Sizes):
+                self._nodes[name] = self._nodes[name].tensor(self.bb)
+
+    def _convert_subgraph(self, bb: relax.BlockBuilder, graph: onnx.GraphProto) -> Expr:
+        """A branch of an If, through our converters."""
+        results = self._branch(graph)
+        return results[0] if len(results) == 1 else relax.Tuple(results)
+
+    def _branch(self, graph: onnx.GraphProto) -> list[Expr]:
+        outer = dict(self._nodes)
+        self._parse_graph_initializers(graph)
+        self._construct_nodes(graph)
+        results = [self._nodes[output.name] for output in graph.output]
+        self._nodes = outer
+        return results
 
     def _construct(self, node: onnx.NodeProto) -> None:
         for name in filter(None, node.input):
             if name not in self._nodes:
                 raise Error(f"its input {name!r} is not produced before it")
         inputs = [self._nodes[name] if name else None for name in node.input]
-        foldable = node.op_type not in CONVERTERS and node.op_type != "If"
-        if foldable and (folded := folding.fold(node, inputs, self.opset)):
-            self._nodes.update(zip(node.output, folded))
+        varying = [n for n, x in zip(node.input, inputs) if x is not None and not _is_constant(x)]
+        if varying and (node.op_type in ("Shape", "Size") or self._from_sizes.issuperset(varying)):
+            self._from_sizes.update(node.output)
+        results = sizes.evaluate(node, inputs, self.opset)
+        if node.op_type == "If" and not varying:
+            taken = "then_branch" if value_of(inputs[0]) else "else_branch"
+            results = self._branch(onnx.helper.get_node_attr_value(node, taken))
+        if results is None and not varying and node.op_type not in _OWN_OPERATORS:
+            results = folding.fold(node, inputs, self.opset)
+        if results is not None:
+            self._nodes.update(zip(node.output, results))
             return
+        if node.op_type == "If":
+            self._refuse_symbolic_steering(node)
+        self._node, converted = node, onnx.NodeProto()
+        converted.CopyFrom(node)
+        if node.op_type in support.FIRST_OUTPUT_ONLY:
+            del converted.output[1:]
         # TVM prints a failing node's inputs, weights and all.
         with contextlib.redirect_stdout(io.StringIO()):
-            super()._construct_nodes(SimpleNamespace(node=[node]))
-        for name in filter(None, node.output):
-            self._nodes[name] = self._named(self._nodes[name], onnx_file.node_name(node))
+            super()._construct_nodes(SimpleNamespace(node=[converted]))
+        for name in filter(None, converted.output):
+            value = self._nodes[name]
+            if isinstance(getattr(value, "ty", None), relax.TensorType) and not _is_constant(value):
+                self._admit(value)
+                self._nodes[name] = emit_named(self.bb, value, onnx_file.node_name(node))
 
-    def _named(self, value: Expr, name: str) -> Expr:
-        if not isinstance(getattr(value, "ty", None), relax.TensorType):
-            return value
-        if isinstance(value, tvm.ir.GenericConst):
-            return value
-        kind = relax.DataflowVar if self.bb.current_block_is_dataflow() else relax.Var
-        var = kind(name, value.ty)
-        self.bb.emit_normalized(relax.VarBinding(var, value))
-        return var
+    def _admit(self, tensor: Expr) -> None:
+        """Runs before constant folding could allocate the tensor."""
+        if not has_shape(tensor):
+            if not self._signature.is_static:
+                raise NeedsStaticSizes("TVM cannot tell the shape of its result")
+            return
+        dims = dims_of(tensor)
+        size = math.prod(n for n in dims if isinstance(n, int)) * item_bytes(
+            _supported(dtype_of(tensor))
+        )
+        if size > self._memory_limit:
+            raise Error(
+                f"its result of shape {dims} needs {size / 2**20:,.1f} MiB, over the memory limit "
+                f"of {self._memory_limit / 2**20:,.1f} MiB"
+            )
+
+    def _refuse_symbolic_steering(self, node: onnx.NodeProto) -> None:
+        for name in node.input[_STEERED.get(node.op_type, len(node.input)) :]:
+            if name in self._from_sizes and not _is_constant(self._nodes[name]):
+                raise NeedsStaticSizes(f"its input {name!r} is computed from symbolic sizes")
 
     def _convert_operator(
         self, op_name: str, inputs: list[Expr], attrs: dict[str, Any], opset: int
     ) -> Expr:
-        if op_name not in CONVERTERS:
-            return super()._convert_operator(op_name, inputs, attrs, opset)
         node = Node(self.bb, list(inputs), attrs, attrs["tvm_custom"]["num_outputs"], opset)
-        return self.bb.normalize(CONVERTERS[op_name](node))
+        if op_name in _BROADCASTING:
+            node = dataclasses.replace(node, inputs=shaping.align(node))
+        if op_name in _CONVERTERS and (result := _CONVERTERS[op_name](node)) is not None:
+            return self.bb.normalize(result)
+        self._refuse_symbolic_steering(self._node)
+        support.refuse_miscomputed(op_name, attrs)
+        tensors = onnx_frontend.onnx_input(map(node.optional, range(len(inputs))))
+        watched = support.Attributes(attrs)
+        result = super()._convert_operator(op_name, tensors, watched, opset)
+        support.refuse_ignored(self._node, opset, watched.asked)
+        return result
+
+
+def _is_constant(value: Expr) -> bool:
+    return isinstance(value, tvm.ir.GenericConst)
+
+
+def _supported(dtype: str) -> str:
+    if dtype not in DTYPES:
+        raise Error(f"the type {dtype} is not supported")
+    return dtype
 
 
 @contextlib.contextmanager

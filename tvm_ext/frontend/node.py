@@ -7,21 +7,34 @@ from typing import Any
 from tvm import relax
 
 from tvm_ext.errors import Error, NeedsStaticSizes, choices
+from tvm_ext.frontend.sizes import Sizes, known
 from tvm_ext.tensors import Dim, Expr, describe, dims_of, dtype_of, same_dim
-
-FLOATS = ("float32", "float64", "float16", "bfloat16")
 
 
 @dataclass(frozen=True)
 class Node:
     builder: relax.BlockBuilder
-    inputs: Sequence[Expr | None]
+    inputs: Sequence[Expr | Sizes | None]
     attributes: dict[str, Any]
     output_count: int
     opset: int
 
     def optional(self, position: int) -> Expr | None:
-        return self.inputs[position] if position < len(self.inputs) else None
+        found = self.inputs[position] if position < len(self.inputs) else None
+        return found.tensor(self.builder) if isinstance(found, Sizes) else found
+
+    def sizes(self, position: int, attribute: str = "") -> list[Dim] | None:
+        """An input, or an older opset's attribute, as sizes: none if absent, None if unknown."""
+        if position >= len(self.inputs) or self.inputs[position] is None:
+            return list(self.attributes.get(attribute, []))
+        found = known(self.inputs[position])
+        return None if found is None else list(found.values.flat)
+
+    def axes(self, given: Sequence[Dim], rank: int) -> list[int]:
+        axes = static(given, "axes")
+        if not all(-rank <= axis < rank for axis in axes):
+            raise Error(f"the axes {axes} do not fit a tensor of rank {rank}")
+        return [axis % rank for axis in axes]
 
     def required(self, position: int, role: str) -> Expr:
         found = self.optional(position)

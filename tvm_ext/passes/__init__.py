@@ -5,10 +5,12 @@ from collections.abc import Mapping
 import tvm
 
 from tvm_ext import targets
+from tvm_ext.passes import indices
 from tvm_ext.passes.decompose import decompose
 from tvm_ext.passes.defaults import fuse_and_schedule_rest
 from tvm_ext.passes.graph import canonical
 from tvm_ext.passes.lower import lower
+from tvm_ext.passes.masked_losses import fuse_masked_losses
 
 
 def pipeline(
@@ -24,7 +26,8 @@ def pipeline(
     machine = targets.machine(resolved)
 
     def transform(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
-        mod = lower(decompose(canonical(mod)), machine, force or {})
+        mod = indices.make_safe(fuse_masked_losses(canonical(mod)))
+        mod = lower(decompose(mod), machine, force or {})
         with resolved:
             return fuse_and_schedule_rest(mod)
 

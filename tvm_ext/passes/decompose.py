@@ -30,10 +30,11 @@ def _start(graph: Graph, bb: Builder) -> Rewriter:
         if isinstance(value, relax.TupleGetItem):
             is_result = value.index == 0 and graph.op(value.tuple_value) == "nn.batch_norm"
             return _batch_norm(graph.value(value.tuple_value)) if is_result else None
-        rule = _RULES.get(graph.op(var))
+        name = graph.op(var)
+        rule = _RULES.get(name) or _FLOAT_RULES.get(name)
         if rule is None or not all(map(has_shape, [var, *inputs_of(value)])):
             return None
-        return rule(bb, value) if "float" in dtype_of(var) or rule is slice_if_oversized else None
+        return rule(bb, value) if name in _RULES or "float" in dtype_of(var) else None
 
     return rewriter
 
@@ -164,9 +165,18 @@ def _prelu(bb: Builder, call: Expr) -> Expr:
     return op.add(op.nn.relu(data), op.multiply(op.minimum(data, zero), slope))
 
 
-_RULES: dict[str, Callable[[Builder, Expr], Expr | None]] = {
+def _compare(bb: Builder, call: Expr) -> Expr | None:
+    """TVM's code generator compares booleans as if they were floats, which LLVM refuses."""
+    if dtype_of(call.args[0]) != "bool":
+        return None
+    return type(call)(call.op, [op.astype(arg, "int8") for arg in call.args])
+
+
+Rule = Callable[[Builder, Expr], Expr | None]
+
+_RULES: dict[str, Rule] = {"einsum": slice_if_oversized, "equal": _compare, "not_equal": _compare}
+_FLOAT_RULES: dict[str, Rule] = {
     "clip": _clip,
-    "einsum": slice_if_oversized,
     "mean": _mean,
     "nn.adaptive_avg_pool1d": _global_pool,
     "nn.adaptive_avg_pool2d": _global_pool,

@@ -8,9 +8,12 @@ from collections.abc import Callable, Sequence
 import tvm
 from tvm import relax
 
-from tvm_ext.tensors import Expr, op_name
+from tvm_ext.tensors import Expr, dtype_of, op_name, value_of
 
 Var = relax.Var
+OPAQUE = 8  # TVM's pattern for a function that FuseOps must leave alone
+RESHAPES = ("expand_dims", "flatten", "reshape", "squeeze")
+_NARROW = {"int64": "int32"}
 _GENERATED_NAME = re.compile(r"[lg]v\d*")
 
 
@@ -91,6 +94,32 @@ class Graph:
 
     def op(self, expr: Expr) -> str:
         return op_name(self.value(expr))
+
+    def origin(self, expr: Expr) -> Expr:
+        """The tensor whose elements `expr` holds in the same order, reshaped or widened."""
+        while self.op(expr):
+            source = self.value(expr).args[0] if self.op(expr) in (*RESHAPES, "astype") else None
+            if source is None or dtype_of(source) not in (
+                dtype_of(expr),
+                _NARROW.get(dtype_of(expr)),
+            ):
+                break
+            expr = source
+        return expr
+
+    def unwrapped(self, indices: Expr) -> Expr:
+        """`i`, if `indices` is `where(i < 0, i + size, i)`, as ONNX importers write them."""
+        if self.op(indices) != "where":
+            return indices
+        test, wrapped, plain = self.value(indices).args
+        if (self.op(test), self.op(wrapped)) != ("less", "add"):
+            return indices
+        (left, zero), (shifted, _) = self.value(test).args, self.value(wrapped).args
+        is_zero = (value := value_of(zero)) is not None and not value.any()
+        # If these are nodes of the model's own, what they add need not be the axis's size.
+        nodes = {self.names[var] for var in (test, wrapped, indices, *self.users[indices])}
+        same = left.same_as(plain) and shifted.same_as(plain)
+        return plain if is_zero and same and len(nodes) == 1 else indices
 
     def is_constant(self, expr: Expr) -> bool:
         """Whether constant folding will make a constant of `expr`."""

@@ -11,14 +11,12 @@ from tvm import relax, tirx
 from tvm_ext.errors import Error, choices
 from tvm_ext.machine import Machine
 from tvm_ext.passes import neighbours, notes
-from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
+from tvm_ext.passes.graph import OPAQUE, Graph, Rewriter, Var, rewrite
 from tvm_ext.passes.matching import CONVOLUTIONS, Match, match
 from tvm_ext.problems import Contraction, Convolution, Problem, TensorSpec
 from tvm_ext.schedules.kernel import Choice, Kernel
 from tvm_ext.strategies import table
 from tvm_ext.tensors import Expr, constant, dims_of, reshape, same_dim
-
-_OPAQUE = 8  # TVM's pattern for a function that FuseOps must leave alone
 
 
 def lower(mod: tvm.IRModule, machine: Machine, force: Mapping[str, str]) -> tvm.IRModule:
@@ -128,7 +126,7 @@ class _Lowering:
                 fused=[graph.op(member).removeprefix("nn.") for member in group.members],
                 work=_work(problem),
             )
-            func = kernel.func.without_attr("global_symbol").with_attr("op_pattern", _OPAQUE)
+            func = kernel.func.without_attr("global_symbol").with_attr("op_pattern", OPAQUE)
             name = bb.add_func(notes.attach(func, note), problem.operator)
             ty = relax.TensorType(found.names.dims(problem.output.shape), problem.output.dtype)
             call = relax.call_tir(

@@ -103,5 +103,14 @@ def l2_bytes() -> int | None:
     return min(int(size) << 10, 2 << 20) if size.isdecimal() else None
 
 
-def memory_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def memory_limit(given: int | None = None) -> int:
+    """`given`, else TVM_EXT_MEMORY_LIMIT, else the machine's memory; in bytes."""
+    if given is None and (setting := os.environ.get("TVM_EXT_MEMORY_LIMIT")):
+        if not setting.isdecimal():
+            raise Error(f"TVM_EXT_MEMORY_LIMIT must be a number of bytes, not {setting!r}")
+        given = int(setting)
+    if given is None:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if not isinstance(given, int | float) or not given > 0:
+        raise Error(f"memory_limit must be a positive number of bytes, not {given!r}")
+    return given

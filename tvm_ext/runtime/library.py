@@ -39,6 +39,9 @@ def load() -> None:
     if not found:
         raise Error("TVM's runtime library was not found: install apache-tvm")
     ctypes.CDLL(str(found[0]), mode=ctypes.RTLD_GLOBAL)
+    # Sorting and RPC live here.
+    for extra in found[0].parent.glob("*tvm_runtime_extra.*"):
+        ctypes.CDLL(str(extra))
 
 
 class _ThreadState(threading.local):

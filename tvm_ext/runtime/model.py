@@ -28,9 +28,7 @@ class Model:
     ) -> None:
         """Not public: use `compile` or `load`."""
         self._contents, self._specialise = contents, specialise
-        self._memory_limit = host.memory_bytes() if memory_limit is None else memory_limit
-        if not isinstance(self._memory_limit, int | float) or not self._memory_limit > 0:
-            raise Error(f"memory_limit must be a positive number of bytes, not {memory_limit!r}")
+        self._memory_limit = host.memory_limit(memory_limit)
         self._by_shapes: dict[tuple[tuple[int, ...], ...], Program] = {}
         self._lock = threading.Lock()
         self._threads = host.usable_threads(threads)

@@ -14,6 +14,10 @@ from tvm_ext.errors import Error, cause, choices
 
 Shapes = Mapping[str, Sequence[int]]
 
+FLOATS = ("float32", "float64", "float16", "bfloat16")
+INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+DTYPES = (*FLOATS, *INTEGERS, "bool")
+
 
 def dtype_called(name: str) -> np.dtype:
     return np.dtype(getattr(ml_dtypes, name, name))

@@ -1,0 +1,26 @@
+"""Copies indices, counting negative ones from the end, and raises on one that is out of range."""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from tvm_ext.problems import TensorSpec
+from tvm_ext.schedules.builder import Builder, cast
+from tvm_ext.schedules.failure import fail
+from tvm_ext.schedules.index import as_expr, product
+
+
+def build(indices: TensorSpec, data: TensorSpec, axes: Sequence[int], node: str) -> tirx.PrimFunc:
+    """Successive indices belong to each of the data's `axes` in turn. The data is not read."""
+    k = Builder()
+    source = k.parameter("indices", indices)
+    k.parameter("data", data)
+    output = k.parameter("output", indices)
+    for group in k.loop(product(k.sizes(indices.shape)) // len(axes)):
+        for n, axis in enumerate(axes):
+            at, size = group * len(axes) + n, as_expr(k.size(data.shape[axis]))
+            index = k.let(cast(source[at], "int64"))
+            for _ in k.when((index < -size) | (index >= size)):
+                fail(k, [node, ": index ", index, " is outside an axis of size ", size])
+            output[at] = tirx.Select(index < 0, index + size, index)
+    return k.finish()

@@ -1,0 +1,53 @@
+"""ONNX's own node tests for our four operators, through the `onnx.backend` interface."""
+
+import warnings
+
+import numpy as np
+import onnx
+import pytest
+from graphs import Graph
+from onnx.backend.test.case.node import collect_testcases
+
+import tvm_ext
+from tvm_ext import backend
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    PREFIXES = ("test_convtranspose", "test_nllloss", "test_sce", "test_einsum")
+    CASES = [case for case in collect_testcases(None) if case.name.startswith(PREFIXES)]
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def test_the_cases_were_found():
+    assert len(CASES) >= 100
+
+
+@pytest.mark.filterwarnings("ignore:ConvTranspose with SAME")
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_node(case):
+    prepared = backend.prepare(case.model)
+    for inputs, expected in case.data_sets:
+        outputs = prepared.run([as_array(x) for x in inputs])
+        for got, wanted in zip(outputs, map(as_array, expected), strict=True):
+            assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+            # As ONNX's runner has it: two of bfloat16's last places.
+            rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
+            np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, case.atol)
+
+
+def test_the_rest_of_the_interface():
+    g = Graph()
+    a = g.normal(2, 3)
+    name = g.Einsum(g.input(a), equation="ij->ji")
+    for outputs in (backend.run_model(g.model(), a), backend.run_node(g.nodes[0], [a])):
+        np.testing.assert_array_equal(outputs[name], a.T)
+    assert backend.is_compatible(g.model()) and backend.supports_device("CPU")
+    with pytest.raises(tvm_ext.Error, match="2 inputs were given"):
+        backend.run_model(g.model(), [a, a])
+    with pytest.raises(tvm_ext.Error, match="the device 'TPU' is not supported"):
+        backend.prepare(g.model(), "TPU")
+    g.LSTM(name)
+    assert not backend.is_compatible(g.model())

@@ -1,0 +1,91 @@
+"""tvm-ext as an ONNX backend: the functions of `onnx.backend.base.Backend`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend import base
+
+import tvm_ext
+from tvm_ext.errors import Error, choices
+from tvm_ext.runtime.model import Model
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+# ONNX's name for each kind of device, and its target.
+_TARGETS = {"CPU": "cpu"}
+_OPTIONS = ("target", "shapes", "force", "threads", "memory_limit")
+
+
+class Prepared(base.BackendRep):
+    """A compiled model behind ONNX's interface."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self._outputs = base.namedtupledict("Outputs", model.outputs)
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Takes a dict, a list in graph order or one array. Outputs go by position or by name."""
+        return self._outputs(*self.model.run(_by_name(inputs, [x.name for x in self.model.inputs])))
+
+
+def _by_name(inputs: Any, names: Sequence[str]) -> Mapping[str, Any]:
+    if isinstance(inputs, Mapping):
+        return inputs
+    arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if len(arrays) != len(names):
+        raise Error(f"{len(arrays)} inputs were given for {list(names)}")
+    return dict(zip(names, arrays))
+
+
+def supports_device(device: str) -> bool:
+    """Whether models can run on a device such as "CPU"."""
+    return device.removesuffix(":0") in _TARGETS
+
+
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
+    """Whether the device and every operator of the model are supported."""
+    from tvm_ext.frontend.support import unsupported
+    from tvm_ext.onnx_file import read
+
+    return supports_device(device) and not unsupported(read(model).graph)
+
+
+def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
+    """Compiles a model. Keywords of `tvm_ext.compile` are passed on; ONNX's runner adds others."""
+    if not supports_device(device):
+        raise Error(f"the device {device!r} is not supported: {choices(device, _TARGETS)}")
+    options = {"target": _TARGETS[device.removesuffix(":0")]}
+    options |= {key: kwargs[key] for key in _OPTIONS if key in kwargs}
+    return Prepared(tvm_ext.compile(model, **options))
+
+
+def run_model(
+    model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
+) -> tuple[Any, ...]:
+    """Compiles a model and runs it once."""
+    return prepare(model, device, **kwargs).run(inputs)
+
+
+def run_node(
+    node: onnx.NodeProto,
+    inputs: Any,
+    device: str = "CPU",
+    outputs_info: Any = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
+    """Runs one node, at the newest operator set or at `opset_version`."""
+    given = _by_name(inputs, [name for name in node.input if name])
+    feeds = {name: np.asarray(value) for name, value in given.items()}
+    infos = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in feeds.items()
+    ]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    opset = helper.make_opsetid("", kwargs.get("opset_version", onnx.defs.onnx_opset_version()))
+    model = helper.make_model(
+        helper.make_graph([node], "node", infos, outputs), opset_imports=[opset]
+    )
+    return run_model(model, feeds, device, **kwargs)

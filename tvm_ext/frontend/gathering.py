@@ -1,0 +1,32 @@
+"""Gather and GatherElements. TVM's converters need Python at run time if an axis is symbolic."""
+
+from collections.abc import Callable
+
+from tvm import relax
+
+from tvm_ext.frontend import sizes
+from tvm_ext.frontend.node import Node
+from tvm_ext.tensors import Expr, constant, dims_of, dtype_of, has_shape, value_of
+
+
+def gather(node: Node) -> Expr | None:
+    return _convert(node, relax.op.take)
+
+
+def gather_elements(node: Node) -> Expr | None:
+    return _convert(node, relax.op.gather_elements)
+
+
+def _convert(node: Node, operator: Callable[[Expr, Expr, int], Expr]) -> Expr | None:
+    data, indices = node.required(0, "data"), node.required(1, "indices")
+    if not has_shape(data):
+        return None
+    (axis,) = node.axes([node.integer("axis", 0)], data.ty.ndim)
+    values = value_of(indices)
+    if values is None or (values < 0).any():
+        extent = sizes.of([dims_of(data)[axis]], dtype_of(indices))
+        extent = extent.tensor(node.builder) if isinstance(extent, sizes.Sizes) else extent
+        wrapped = relax.op.add(indices, relax.op.reshape(extent, []))
+        is_negative = relax.op.less(indices, constant(0, dtype_of(indices)))
+        indices = relax.op.where(is_negative, wrapped, indices)
+    return operator(data, indices, axis)

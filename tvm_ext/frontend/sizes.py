@@ -1,0 +1,191 @@
+"""Shape arithmetic on symbolic sizes, done while importing.
+
+TVM's importer handles little of it, and takes two sizes that it cannot compare for unequal.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import tvm
+from tvm import relax, te, tirx
+
+from tvm_ext.errors import Error
+from tvm_ext.frontend import folding
+from tvm_ext.tensors import Dim, Expr, constant, dims_of, has_shape, value_of
+
+_MAX_ELEMENTS = 64
+_MAX_SIZE = 1 << 40
+_DTYPES = ("int64", "int32", "bool")
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A small integer tensor whose elements are expressions. Booleans are 0 or 1."""
+
+    values: np.ndarray
+    dtype: str
+
+    def tensor(self, builder: relax.BlockBuilder) -> Expr:
+        """The values, computed at run time."""
+        shape = self.values.shape
+
+        def compute(values: Sequence[Dim]) -> te.Tensor:
+            def element(*index: Expr) -> Expr:
+                flat = functools.reduce(lambda a, b: a * b[1] + b[0], zip(index, shape), 0)
+                result = as_expr(values[0])
+                for n, value in enumerate(values[1:], 1):
+                    result = tirx.Select(tirx.EQ(flat, as_expr(n)), as_expr(value), result)
+                return result.astype(self.dtype)
+
+            return te.compute(tuple(map(as_expr, shape)), element)
+
+        values = relax.ShapeExpr([as_expr(value) for value in self.values.flat])
+        return builder.emit_te(compute, values, primfunc_name_hint="sizes")
+
+
+def as_expr(value: Dim) -> Expr:
+    return tirx.const(value, "int64") if isinstance(value, int) else value
+
+
+def simplified(value: Dim) -> Dim:
+    """Every variable is the size of an input's axis, and so is not negative."""
+    if not isinstance(value, int):
+        analyzer = tvm.sym.Analyzer()
+        for var in tirx.analysis.undefined_vars(value):
+            analyzer.bind(var, tvm.ir.Range(as_expr(0), as_expr(_MAX_SIZE)))
+        value = analyzer.simplify(value)
+    return int(value) if isinstance(value, tirx.IntImm) else value
+
+
+def of(values: Sequence[Dim] | np.ndarray, dtype: str = "int64") -> Sizes | Expr:
+    """A constant if every value is a number."""
+    array = _mapped(simplified, values if isinstance(values, np.ndarray) else _objects(values))
+    is_static = all(isinstance(value, int) for value in array.flat)
+    return constant(array.astype(dtype)) if is_static else Sizes(array, dtype)
+
+
+def known(value: Sizes | Expr | None) -> Sizes | None:
+    """`value`, if it is a `Sizes` or a small integer constant."""
+    if value is None or isinstance(value, Sizes):
+        return value
+    array = value_of(value)
+    if array is None or array.size > _MAX_ELEMENTS or array.dtype.name not in _DTYPES:
+        return None
+    return Sizes(array.astype(np.int64).astype(object), array.dtype.name)
+
+
+def choose(condition: Expr, a: Dim, b: Dim) -> Dim:
+    return simplified(tirx.Select(condition, as_expr(a), as_expr(b)))
+
+
+def _objects(values: Sequence[Dim]) -> np.ndarray:
+    array = np.empty(len(values), object)
+    for n, value in enumerate(values):
+        array[n] = value
+    return array
+
+
+def _mapped(function: Callable[..., Dim], *arrays: np.ndarray) -> np.ndarray:
+    spread = np.broadcast_arrays(*arrays)
+    results = [function(*elements) for elements in zip(*(array.flat for array in spread))]
+    return _objects(results).reshape(spread[0].shape)
+
+
+def _divisor(value: Expr) -> Expr:
+    """Dividing by zero would end the process."""
+    if isinstance(value, tirx.IntImm) and int(value) == 0:
+        raise Error("it divides a size by zero")
+    return as_expr(choose(tirx.EQ(value, as_expr(0)), 1, value))
+
+
+_ARITHMETIC: dict[str, Callable[..., Dim]] = {
+    "Abs": lambda a: tirx.max(a, -a),
+    "Add": operator.add,
+    "And": tirx.min,
+    "Div": lambda a, b: tirx.truncdiv(a, _divisor(b)),
+    "Max": lambda *values: functools.reduce(tirx.max, values),
+    "Min": lambda *values: functools.reduce(tirx.min, values),
+    "Mod": lambda a, b: tirx.floormod(a, _divisor(b)),
+    "Mul": operator.mul,
+    "Neg": operator.neg,
+    "Not": lambda a: 1 - a,
+    "Or": tirx.max,
+    "Sub": operator.sub,
+    "Where": lambda condition, a, b: choose(tirx.NE(condition, as_expr(0)), a, b),
+}
+_COMPARISONS = {
+    "Equal": tirx.EQ,
+    "Greater": tirx.GT,
+    "GreaterOrEqual": tirx.GE,
+    "Less": tirx.LT,
+    "LessOrEqual": tirx.LE,
+    "Xor": tirx.NE,
+}
+# Each only moves the elements of its first input, or of all for Concat.
+_MOVES = {"Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
+_MOVES |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
+
+
+def evaluate(
+    node: onnx.NodeProto, inputs: Sequence[Sizes | Expr | None], opset: int
+) -> list[Sizes | Expr] | None:
+    """The node's outputs, if it reads a shape or does arithmetic on sizes."""
+    op, attributes = node.op_type, {attribute.name: attribute.i for attribute in node.attribute}
+    if op in ("Shape", "Size"):
+        (data,) = inputs
+        if not isinstance(data, Sizes) and not has_shape(data):
+            return None
+        dims = list(data.values.shape) if isinstance(data, Sizes) else dims_of(data)
+        dims = dims[attributes.get("start") : attributes.get("end")]
+        return [of(dims) if op == "Shape" else _product(_objects(dims), ())]
+    if not any(isinstance(value, Sizes) for value in inputs):
+        return None
+    if op in _MOVES:
+        return _move(node, inputs, opset)
+    operands = [operand for value in inputs if (operand := known(value))]
+    if len(operands) < len(inputs) or attributes.get("fmod"):
+        return None
+    arrays, dtype = [_mapped(as_expr, x.values) for x in operands], operands[-1].dtype
+    if op in _ARITHMETIC:
+        return [of(_mapped(_ARITHMETIC[op], *arrays), dtype)]
+    if op in _COMPARISONS:
+        return [of(_mapped(lambda a, b: choose(_COMPARISONS[op](a, b), 1, 0), *arrays), "bool")]
+    if op == "Cast" and attributes.get("to") in (onnx.TensorProto.INT32, onnx.TensorProto.INT64):
+        return [
+            Sizes(operands[0].values, onnx.helper.tensor_dtype_to_np_dtype(attributes["to"]).name)
+        ]
+    if op == "ReduceProd" and arrays[0].ndim == 1 and not attributes.get("noop_with_empty_axes"):
+        return [_product(arrays[0], (1,) * attributes.get("keepdims", 1), operands[0].dtype)]
+    return None
+
+
+def _product(values: np.ndarray, shape: tuple[int, ...], dtype: str = "int64") -> Sizes | Expr:
+    return of(_objects([functools.reduce(operator.mul, values, 1)]).reshape(shape), dtype)
+
+
+def _move(
+    node: onnx.NodeProto, inputs: Sequence[Sizes | Expr | None], opset: int
+) -> list[Sizes | Expr] | None:
+    """Has ONNX's evaluator move a number for each element."""
+    count = len(inputs) if node.op_type == "Concat" else 1
+    moved = [operand for value in inputs[:count] if (operand := known(value))]
+    if len(moved) < count or any(isinstance(value, Sizes) for value in inputs[count:]):
+        return None
+    elements: list[Dim] = []
+    numbered = []
+    for operand in moved:
+        first, shape = len(elements), operand.values.shape
+        elements += operand.values.flat
+        numbered.append(constant(np.arange(first, len(elements)).reshape(shape)))
+    renamed = onnx.NodeProto()
+    renamed.CopyFrom(node)
+    renamed.input[:] = [name and f"input{n}" for n, name in enumerate(node.input)]
+    results = folding.fold(renamed, [*numbered, *inputs[count:]], opset) or []
+    numbers = [places.values for result in results if (places := known(result))]
+    if len(numbers) < len(node.output):
+        return None
+    return [of(_mapped(elements.__getitem__, places), moved[0].dtype) for places in numbers]

@@ -1,0 +1,159 @@
+"""Makes indexing safe. TVM's gathers and scatters take their indices on trust.
+
+An index that is out of range is an error, unless the graph masks out what it reads.
+"""
+
+from dataclasses import dataclass
+
+import tvm
+from tvm import relax
+
+from tvm_ext import losses
+from tvm_ext.errors import Error
+from tvm_ext.passes import notes
+from tvm_ext.passes.graph import OPAQUE, RESHAPES, Graph, Rewriter, Var, inputs_of, rewrite
+from tvm_ext.schedules.cpu import bounds
+from tvm_ext.tensors import (
+    Expr,
+    SizeNames,
+    constant,
+    dims_of,
+    dtype_of,
+    emit_named,
+    has_shape,
+    op_name,
+    reshape,
+    same_size,
+    value_of,
+)
+
+# Steps through which a value may pass, position for position, on its way to a mask.
+_PASSING = (*RESHAPES, "add", "astype", "divide", "multiply", "negative", "subtract")
+_ALONG_ONE_AXIS = ("gather_elements", "scatter_elements", "take")
+
+
+def make_safe(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(rewrite(mod, _skip_masked), _check_bounds)
+
+
+def _with_argument(call: Expr, old: Expr, new: Expr) -> Expr:
+    return tvm.ir.Call(call.op, [new if x.same_as(old) else x for x in call.args], call.attrs)
+
+
+def _depends_on(graph: Graph, expr: Expr, source: Expr, depth: int = 8) -> bool:
+    leaves = inputs_of(graph.value(expr)) if depth and graph.op(expr) else []
+    return expr.same_as(source) or any(_depends_on(graph, x, source, depth - 1) for x in leaves)
+
+
+def _skip_masked(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
+    def rewriter(var: Var) -> Expr | None:
+        op, call = graph.op(var), graph.value(var)
+        if op not in ("where", "multiply") or not all(map(has_shape, [var, *call.args])):
+            return None
+        for n in (1, 2) if op == "where" else (0, 1):
+            mask, value = call.args[0 if op == "where" else 1 - n], call.args[n]
+            if same_size(mask, var) and sum(x.same_as(value) for x in call.args) == 1:
+                safe = _Mask(graph, bb, mask, n == 2, op == "where").apply(value)
+                if safe is not None:
+                    return _with_argument(call, value, safe)
+        return None
+
+    return rewriter
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Hides the positions where `mask` is zero, or where it is not if `inverted`."""
+
+    graph: Graph
+    bb: relax.BlockBuilder
+    mask: Expr
+    inverted: bool
+    selects: bool  # rather than multiplies
+
+    def apply(self, expr: Expr) -> Expr | None:
+        """`expr` again, with harmless indices at hidden positions. None if it looks nothing up."""
+        graph, call = self.graph, self.graph.value(expr)
+        is_private = graph.op(expr) and graph.has_one_user(expr) and has_shape(expr)
+        if not is_private or not same_size(expr, self.mask):
+            return None
+        if graph.op(expr) in _PASSING:
+            changed = [(x, new) for x in call.args if (new := self.apply(x)) is not None]
+            value = None
+            for old, new in changed:
+                value = call = _with_argument(call, old, new)
+        else:
+            value = self._lookup(graph.op(expr), call)
+        return None if value is None else emit_named(self.bb, value, graph.names[expr])
+
+    def _lookup(self, op: str, call: Expr) -> Expr | None:
+        if op not in ("gather_elements", "nn.nll_loss", "take"):
+            return None
+        graph, (data, given, *weights) = self.graph, call.args
+        if op == "nn.nll_loss":
+            if call.attrs.reduction != "none":
+                return None
+            ignored = max(int(call.attrs.ignore_index), losses.NO_IGNORE_INDEX + 1)
+            safe = self._replaced(given, ignored)
+            return losses.nll_loss(data, safe, next(iter(weights), None), "none", ignored)
+        indices = graph.unwrapped(given)
+        if graph.is_constant(indices) or not has_shape(given) or not same_size(given, self.mask):
+            return None
+        # Zero times an infinity is not zero, so a product counts only if it is plainly a mask.
+        masks_a_table = data.ty.ndim == 1 and _depends_on(graph, self.mask, graph.origin(indices))
+        if not self.selects and not masks_a_table:
+            return None
+        return _with_argument(call, given, self._replaced(indices, 0))
+
+    def _replaced(self, indices: Expr, harmless: int) -> Expr:
+        compare = relax.op.equal if self.inverted else relax.op.not_equal
+        keep = self.bb.emit(compare(self.mask, constant(0, dtype_of(self.mask))))
+        other = constant(harmless, dtype_of(indices))
+        return self.bb.emit(relax.op.where(reshape(keep, dims_of(indices)), indices, other))
+
+
+def _check_bounds(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
+    def rewriter(var: Var) -> Expr | None:
+        op, call = graph.op(var), graph.value(var)
+        if op not in (*_ALONG_ONE_AXIS, "gather_nd", "scatter_nd"):
+            return None
+        data, given, node = *call.args[:2], f"node {graph.names[var]!r}"
+        if (
+            not has_shape(data)
+            or not has_shape(given)
+            or getattr(call.attrs, "mode", "fast") != "fast"
+        ):
+            return None
+        indices, sizes = graph.unwrapped(given), dims_of(data)
+        if op in _ALONG_ONE_AXIS:
+            axes = [int(call.attrs.axis or 0) % len(sizes)]
+        else:
+            first = int(getattr(call.attrs, "batch_dims", 0))
+            axes = list(range(first, first + dims_of(indices)[-1]))
+        if op.endswith("elements"):
+            _refuse_oversized(node, dims_of(indices), sizes, axes[0])
+        values, size = value_of(indices), sizes[axes[0]]
+        if values is not None and len(axes) == 1 and isinstance(size, int):
+            if (outside := values[(values < -size) | (values >= size)]).size:
+                raise Error(f"{node}: index {outside[0]} is outside an axis of size {size}")
+            return _reading(call, constant(values % max(size, 1), dtype_of(given)))
+        names = SizeNames()
+        func = bounds.build(names.spec(indices), names.spec(data), axes, node)
+        note = notes.Note([graph.names[var]], "other", "bounds", "TVM does not check indices")
+        kernel = bb.add_func(notes.attach(func.with_attr("op_pattern", OPAQUE), note), "bounds")
+        return _reading(call, relax.call_tir(kernel, [indices, data], indices.ty))
+
+    return rewriter
+
+
+def _reading(call: Expr, checked: Expr) -> Expr:
+    if op_name(call) == "take":
+        # Its default mode prints a warning that indices are taken on trust.
+        return relax.op.take(call.args[0], checked, call.attrs.axis, "clip")
+    return tvm.ir.Call(call.op, [call.args[0], checked, *call.args[2:]], call.attrs)
+
+
+def _refuse_oversized(node: str, indices: list[Expr], data: list[Expr], axis: int) -> None:
+    for n, (count, size) in enumerate(zip(indices, data)):
+        if n != axis and isinstance(count, int) and isinstance(size, int) and count > size:
+            raise Error(f"{node}: indices of shape {indices} do not fit data of shape {data}")
