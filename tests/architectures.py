@@ -71,13 +71,14 @@ class MaskDecoder(nn.Module):
     def __init__(self):
         super().__init__()
         self.queries = nn.Parameter(torch.randn(1, 5, 16))
-        self.attention = nn.MultiheadAttention(16, 2, batch_first=True)
+        self.attention = nn.Linear(16, 32)
         self.up = nn.ModuleList([nn.ConvTranspose2d(16, 8, 2, 2), nn.ConvTranspose2d(8, 16, 2, 2)])
         self.norm = nn.LayerNorm(16)
 
     def forward(self, x):
         tokens, queries = x.flatten(2).transpose(1, 2), self.queries.expand(x.shape[0], -1, -1)
-        queries = self.norm(queries + self.attention(queries, tokens, tokens)[0])
+        heads = [y[:, None] for y in (queries, *self.attention(tokens).chunk(2, -1))]
+        queries = self.norm(queries + functional.scaled_dot_product_attention(*heads)[:, 0])
         x = self.up[0](x)
         centred = x - x.mean(1, keepdim=True)
         x = functional.gelu(centred / (centred.pow(2).mean(1, keepdim=True) + 1e-6).sqrt())

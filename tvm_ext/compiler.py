@@ -100,7 +100,8 @@ class Job:
             functools.partial(_jit, executable),
             functools.partial(_link, final, executable),
         )
-        return Program(signature, storage.shared_outputs(mod["main"]), module, binary)
+        checked = tuple(str(check.var.name) for check in storage.size_checks(mod["main"]))
+        return Program(signature, storage.shared_outputs(mod["main"]), checked, module, binary)
 
 
 @contextmanager

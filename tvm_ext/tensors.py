@@ -15,6 +15,10 @@ Expr = Any  # a Relax expression
 Dim = Any  # an int or a TIR expression
 
 
+def as_expr(dim: Dim) -> Expr:
+    return tirx.const(dim, "int64") if isinstance(dim, int) else dim
+
+
 def has_shape(tensor: Expr) -> bool:
     return isinstance(tensor.ty, relax.TensorType) and isinstance(tensor.ty.shape, relax.ShapeExpr)
 
@@ -46,12 +50,12 @@ def constant(value: Any, dtype: str | None = None) -> Expr:
 
 def reshape(tensor: Expr, dims: Sequence[Dim]) -> Expr:
     """A constant stays one."""
-    value = value_of(tensor)
-    if value is not None:
-        return constant(value.reshape(dims))
     same_rank = has_shape(tensor) and tensor.ty.ndim == len(dims)
     if same_rank and all(map(same_dim, dims_of(tensor), dims)):
         return tensor
+    value = value_of(tensor)
+    if value is not None and all(isinstance(dim, int) for dim in dims):
+        return constant(value.reshape(dims))
     if any(isinstance(dim, int) and dim == 0 for dim in dims):
         # To TVM's reshape, a size of 0 means that of the input.
         return relax.op.zeros(list(dims), dtype_of(tensor))
@@ -63,10 +67,14 @@ def along(vector: Expr, axis: int, rank: int) -> Expr:
     return reshape(vector, [*dims_of(vector), *[1] * (rank - axis % rank - 1)])
 
 
+def _variable(builder: relax.BlockBuilder, name: str, ty: tvm.ir.Type) -> Expr:
+    return (relax.DataflowVar if builder.current_block_is_dataflow() else relax.Var)(name, ty)
+
+
 def emit_named(builder: relax.BlockBuilder, value: Expr, name: str) -> Expr:
     """Unlike the builder's own `emit`, keeps a name that is already in use."""
     value = builder.normalize(value)
-    var = (relax.DataflowVar if builder.current_block_is_dataflow() else relax.Var)(name, value.ty)
+    var = _variable(builder, name, value.ty)
     builder.emit_normalized(relax.VarBinding(var, value))
     return var
 
@@ -74,11 +82,29 @@ def emit_named(builder: relax.BlockBuilder, value: Expr, name: str) -> Expr:
 def same_dim(a: Dim, b: Dim) -> bool:
     if isinstance(a, int) and isinstance(b, int):
         return a == b
-    return bool(
-        tvm.sym.Analyzer().can_prove_equal(
-            *(tirx.const(x, "int64") if isinstance(x, int) else x for x in (a, b))
-        )
-    )
+    return bool(tvm.sym.Analyzer().can_prove_equal(as_expr(a), as_expr(b)))
+
+
+def require_equal(
+    builder: relax.BlockBuilder, a: Sequence[Dim], b: Sequence[Dim], node: str
+) -> None:
+    """Checks at run time that the sizes are equal, where that cannot be proved.
+
+    A cast from one shape to the other would do, but TVM's CanonicalizeBindings reads it as a
+    definition: it drops the check, or recurses for ever on `n = n // 2 * 2`.
+    """
+    pairs = [[as_expr(x), as_expr(y)] for x, y in zip(a, b) if not same_dim(x, y)]
+    if pairs:
+        gaps = relax.ShapeType([tirx.max(x, y) - tirx.min(x, y) for x, y in pairs])
+        zeros = relax.ShapeExpr([0] * len(pairs))
+        builder.emit_normalized(relax.MatchCast(_variable(builder, node, gaps), zeros, gaps))
+
+
+def conformed(builder: relax.BlockBuilder, tensor: Expr, dims: Sequence[Dim], node: str) -> Expr:
+    """`tensor` with the shape `dims`, which it must turn out to have."""
+    require_equal(builder, dims_of(tensor), dims, node)
+    viewed = reshape(tensor, dims)
+    return viewed if viewed is tensor else builder.emit(viewed)
 
 
 def same_size(a: Expr, b: Expr) -> bool:

@@ -40,6 +40,7 @@ def schedule(func: tirx.PrimFunc) -> tirx.PrimFunc:
                 _order_loops(plan, block)
         func = plan.mod["main"]
     body = tvm_ffi.structural_map(func.body, (tvm.ir.Call, _inline_math))
+    body = tvm_ffi.structural_map(body, (s_tir.SBlockRealize, _hide_divisions))
     return func.with_body(body).with_attr(SCHEDULED, True)
 
 
@@ -66,6 +67,33 @@ def accept_unaligned(func: tirx.PrimFunc) -> tirx.PrimFunc:
 def _inline_math(call: tvm.ir.Call) -> Expr:
     inline = _INLINE_MATH.get(call.op.name) if isinstance(call.op, tvm.ir.Op) else None
     return inline(call.args[0]) if inline and call.ty == "float32" else call
+
+
+def _hide_divisions(block: s_tir.SBlockRealize) -> s_tir.SBlockRealize:
+    """Keeps TVM's simplifier from the coordinates of a fused loop with symbolic extents.
+
+    It would spend minutes on each index that they appear in. LLVM computes them once a row.
+    """
+
+    def hidden(value: Expr) -> Expr:
+        if len(tirx.analysis.undefined_vars(value)) < 2 or not _has_division(value):
+            return value
+        zero = tirx.const(0, "int64")
+        return tirx.call_llvm_pure_intrin("int64", "llvm.smax", _truncating(value), zero)
+
+    values = [hidden(value) if value.ty == "int64" else value for value in block.iter_values]
+    return s_tir.SBlockRealize(values, block.predicate, block.block)
+
+
+def _has_division(value: Expr) -> bool:
+    return isinstance(value, tirx.FloorDiv | tirx.FloorMod)
+
+
+def _truncating(value: Expr) -> Expr:
+    if not _has_division(value):
+        return value
+    divide = tirx.truncdiv if isinstance(value, tirx.FloorDiv) else tirx.truncmod
+    return divide(_truncating(value.a), value.b)
 
 
 def _is_reduction(block: s_tir.SBlock) -> bool:

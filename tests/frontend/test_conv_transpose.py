@@ -111,5 +111,5 @@ def test_an_input_too_short_for_its_pads_is_an_error():
     g = Graph()
     x = g.input(g.normal(1, 2, 9), [1, 2, "length"])
     g.ConvTranspose(x, g.normal(2, 2, 3), pads=[4, 4])
-    with pytest.raises(tvm_ext.Error, match=r"cannot run on x0: float32\[1, 2, 2\].*too small"):
+    with pytest.raises(tvm_ext.Error, match=r"cannot run on x0: float32\[1, 2, 2\].*size \[-4\]"):
         g.verify().run({x: g.normal(1, 2, 2)})

@@ -199,7 +199,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):
     def _convert_operator(
         self, op_name: str, inputs: list[Expr], attrs: dict[str, Any], opset: int
     ) -> Expr:
-        node = Node(self.bb, list(inputs), attrs, attrs["tvm_custom"]["num_outputs"], opset)
+        name, outputs = onnx_file.node_name(self._node), attrs["tvm_custom"]["num_outputs"]
+        node = Node(name, self.bb, list(inputs), attrs, outputs, opset)
         if op_name in _BROADCASTING:
             node = dataclasses.replace(node, inputs=shaping.align(node))
         if op_name in _CONVERTERS and (result := _CONVERTERS[op_name](node)) is not None:

@@ -8,11 +8,12 @@ from tvm import relax
 
 from tvm_ext.errors import Error, NeedsStaticSizes, choices
 from tvm_ext.frontend.sizes import Sizes, known
-from tvm_ext.tensors import Dim, Expr, describe, dims_of, dtype_of, same_dim
+from tvm_ext.tensors import Dim, Expr, conformed, describe, dims_of, dtype_of
 
 
 @dataclass(frozen=True)
 class Node:
+    name: str
     builder: relax.BlockBuilder
     inputs: Sequence[Expr | Sizes | None]
     attributes: dict[str, Any]
@@ -75,9 +76,7 @@ class Node:
         static = [(a, b) for a, b in zip(actual, dims) if isinstance(a, int) and isinstance(b, int)]
         if len(actual) != len(dims) or any(a != b for a, b in static):
             raise Error(f"the shape of the {role} is {describe(actual)}, not {describe(dims)}")
-        if all(same_dim(a, b) for a, b in zip(actual, dims)):
-            return tensor
-        return self.builder.match_cast(tensor, relax.TensorType(list(dims), dtype_of(tensor)))
+        return conformed(self.builder, tensor, dims, self.name)
 
 
 def common_dtype(tensors: Sequence[Expr | None], allowed: Sequence[str]) -> str:

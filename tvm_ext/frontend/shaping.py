@@ -12,8 +12,19 @@ from tvm import relax, te, tirx
 
 from tvm_ext.errors import Error, NeedsStaticSizes
 from tvm_ext.frontend.node import Node
-from tvm_ext.frontend.sizes import as_expr, choose, simplified
-from tvm_ext.tensors import Dim, Expr, constant, describe, dims_of, dtype_of, has_shape, same_dim
+from tvm_ext.frontend.sizes import choose, simplified
+from tvm_ext.tensors import (
+    Dim,
+    Expr,
+    as_expr,
+    constant,
+    describe,
+    dims_of,
+    dtype_of,
+    has_shape,
+    require_equal,
+    same_dim,
+)
 
 # Exporters write the largest int32 or int64 for "to the end".
 _ENDLESS = 2**31 - 1
@@ -61,8 +72,7 @@ def reshape(node: Node) -> Expr | None:
         raise Error(f"data of shape {describe(old)} cannot take the shape {describe(dims)}")
     if _is(after, 0):
         return relax.op.zeros(dims, dtype_of(data))
-    if not same_dim(before, after):
-        data = node.conform(node.builder.emit(relax.op.reshape(data, [before])), [after], "data")
+    require_equal(node.builder, [before], [after], node.name)
     return relax.op.reshape(data, dims)
 
 
@@ -171,7 +181,7 @@ def slice_(node: Node) -> Expr | None:
         return None
     dims, steps = dims_of(data), steps or [1] * len(starts)
     axes = node.axes(axes or range(len(starts)), len(dims))
-    if not _all_static(*steps) or _all_static(*starts, *ends, *(dims[n] for n in axes)):
+    if not _all_static(*steps):
         return None
     if 0 in steps or not len(starts) == len(ends) == len(axes) == len(steps):
         raise Error("starts, ends, axes and steps must have one length, and no step may be 0")
@@ -182,6 +192,11 @@ def slice_(node: Node) -> Expr | None:
         dims[axis] = _count(
             firsts[axis], _slice_bound(end, size, -backwards, size - backwards), step
         )
+
+    if any(_is(dim, 0) for dim in dims):
+        return relax.op.zeros(dims, dtype_of(data))
+    if min(steps, default=1) > 0 and all(map(same_dim, dims, dims_of(data))):
+        return data
 
     def compute(x: te.Tensor, shape: Sequence[Expr], origin: Sequence[Expr]) -> te.Tensor:
         return te.compute(

@@ -15,7 +15,7 @@ from tvm import relax, te, tirx
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend import folding
-from tvm_ext.tensors import Dim, Expr, constant, dims_of, has_shape, value_of
+from tvm_ext.tensors import Dim, Expr, as_expr, constant, dims_of, has_shape, value_of
 
 _MAX_ELEMENTS = 64
 _MAX_SIZE = 1 << 40
@@ -45,10 +45,6 @@ class Sizes:
 
         values = relax.ShapeExpr([as_expr(value) for value in self.values.flat])
         return builder.emit_te(compute, values, primfunc_name_hint="sizes")
-
-
-def as_expr(value: Dim) -> Expr:
-    return tirx.const(value, "int64") if isinstance(value, int) else value
 
 
 def simplified(value: Dim) -> Dim:
@@ -102,11 +98,19 @@ def _divisor(value: Expr) -> Expr:
     return as_expr(choose(tirx.EQ(value, as_expr(0)), 1, value))
 
 
+def _divide(a: Expr, b: Expr) -> Dim:
+    """Rounds towards zero, written with the floor division that TVM can reason about."""
+    b = _divisor(b)
+    size = as_expr(choose(b < 0, -b, b))
+    quotient = as_expr(choose(a < 0, -(-a // size), a // size))
+    return choose(b < 0, -quotient, quotient)
+
+
 _ARITHMETIC: dict[str, Callable[..., Dim]] = {
     "Abs": lambda a: tirx.max(a, -a),
     "Add": operator.add,
     "And": tirx.min,
-    "Div": lambda a, b: tirx.truncdiv(a, _divisor(b)),
+    "Div": _divide,
     "Max": lambda *values: functools.reduce(tirx.max, values),
     "Min": lambda *values: functools.reduce(tirx.min, values),
     "Mod": lambda a, b: tirx.floormod(a, _divisor(b)),

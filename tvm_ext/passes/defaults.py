@@ -11,17 +11,18 @@ from tvm import relax, tirx
 from tvm.relax import transform
 
 from tvm_ext.passes import notes
-from tvm_ext.passes.graph import Graph, Rewriter, Var, node_names, rewrite
+from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, node_names, rewrite
 from tvm_ext.schedules.builder import SCHEDULED
 from tvm_ext.schedules.cpu import default
-from tvm_ext.tensors import Expr, op_name
+from tvm_ext.tensors import Expr, dims_of, has_shape, op_name, reshape
 
 
 def fuse_and_schedule_rest(mod: tvm.IRModule) -> tvm.IRModule:
+    mod = rewrite(mod, _as_views)
     for step in (
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
-        transform.LegalizeOps(enable_warning=False),
+        transform.LegalizeOps(skip_ops=["relax.reshape"], enable_warning=False),
         transform.AnnotateTIROpPattern(),
         transform.FoldConstant(),
         transform.DeadCodeElimination(),
@@ -29,7 +30,7 @@ def fuse_and_schedule_rest(mod: tvm.IRModule) -> tvm.IRModule:
         mod = step(mod)
     mod = transform.FuseOps(fuse_opt_level=2)(_replace_kernels(mod, _with_note))
     merged = {name.name_hint: _merged_note(mod, func) for name, func in mod.functions_items()}
-    mod = transform.RewriteDataflowReshape()(rewrite(transform.FuseTIR()(mod), _detach_outputs))
+    mod = transform.FuseTIR()(mod)
     listed = []
     scheduled: dict[int, tuple[tirx.PrimFunc, tirx.PrimFunc]] = {}
 
@@ -50,11 +51,15 @@ def fuse_and_schedule_rest(mod: tvm.IRModule) -> tvm.IRModule:
     return mod.with_attr(notes.NOTES, json.dumps(entries))
 
 
-def _detach_outputs(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
-    """TVM turns a reshaping kernel into a view only if its result is not itself an output."""
-    return lambda var: (
-        bb.emit(graph.value(var)) if graph.escapes(var) and graph.op(var) == "call_tir" else None
-    )
+def _as_views(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
+    """Makes a `reshape`, which copies nothing, of each operator that only changes the shape."""
+
+    def rewriter(var: Var) -> Expr | None:
+        if graph.op(var) not in RESHAPES or not has_shape(var):
+            return None
+        return reshape(graph.value(var).args[0], dims_of(var))
+
+    return rewriter
 
 
 def _with_note(name: str, func: tirx.PrimFunc, node: str) -> tirx.PrimFunc:

@@ -16,7 +16,7 @@ from tvm_ext.passes.matching import CONVOLUTIONS, Match, match
 from tvm_ext.problems import Contraction, Convolution, Problem, TensorSpec
 from tvm_ext.schedules.kernel import Choice, Kernel
 from tvm_ext.strategies import table
-from tvm_ext.tensors import Expr, constant, dims_of, reshape, same_dim
+from tvm_ext.tensors import Expr, conformed, constant, reshape
 
 
 def lower(mod: tvm.IRModule, machine: Machine, force: Mapping[str, str]) -> tvm.IRModule:
@@ -107,13 +107,13 @@ class _Lowering:
         for (problem, sources), selection in zip(found.stages, group.selections):
             is_last = len(values) - len(found.inputs) == len(found.stages) - 1
             kernel, choice = self._build(selection.implementation, problem)
-            args = [_viewed(bb, values[n], spec, found) for n, spec in zip(sources, problem.inputs)]
+            args = [_viewed(bb, values[n], spec, group) for n, spec in zip(sources, problem.inputs)]
             for n, packing in kernel.packings.items():
                 tables = map(constant, packing.tables)
                 args[n] = bb.emit_te(packing.compute, args[n], *tables, primfunc_name_hint="pack")
             if is_last and isinstance(problem, Convolution | Contraction):
                 args += [
-                    _viewed(bb, *pair, found)
+                    _viewed(bb, *pair, group)
                     for pair in zip(group.operands, problem.epilogue.operands)
                 ]
             note = notes.Note(
@@ -136,14 +136,12 @@ class _Lowering:
         return values[-1]
 
 
-def _viewed(bb: relax.BlockBuilder, tensor: Expr, spec: TensorSpec, found: Match) -> Expr:
+def _viewed(bb: relax.BlockBuilder, tensor: Expr, spec: TensorSpec, group: _Group) -> Expr:
     """`tensor` with the rank that the kernel declares, and with its sizes checked at run time."""
-    dims = found.names.dims(spec.shape)
+    dims = group.match.names.dims(spec.shape)
     if tensor.ty.ndim != len(dims):
         return bb.normalize(reshape(tensor, dims))
-    if all(map(same_dim, dims, dims_of(tensor))):
-        return tensor
-    return bb.match_cast(tensor, relax.TensorType(dims, spec.dtype))
+    return conformed(bb, tensor, dims, group.node)
 
 
 def _work(problem: Problem) -> list[int | list[int]]:

@@ -40,6 +40,17 @@ def to_virtual_machine(mod: tvm.IRModule) -> tvm.IRModule:
     return mod
 
 
+def size_checks(main: relax.Function) -> list[relax.MatchCast]:
+    """What `tensors.require_equal` emitted."""
+    return [
+        binding
+        for block in main.body.blocks
+        for binding in block.bindings
+        if isinstance(binding, relax.MatchCast) and isinstance(binding.value, relax.ShapeExpr)
+        if all(isinstance(size, tirx.IntImm) and int(size) == 0 for size in binding.value.values)
+    ]
+
+
 def shared_outputs(main: relax.Function) -> tuple[int, ...]:
     """Outputs that may be a view of an input, of a constant or of an earlier output."""
     values = relax.analysis.get_var2val(main)
@@ -86,25 +97,28 @@ class _SizeClasses(relax.PyExprMutator):
 
 
 def _footprint(main: relax.Function) -> tirx.PrimFunc:
-    """Evaluates, for given input sizes, the least extent and the peak of live tensors' bytes."""
+    """The function that `runtime.program.FOOTPRINT` describes."""
     dims = (dim for param in main.params for dim in dims_of(param))
     symbols = list(dict.fromkeys(dim for dim in dims if isinstance(dim, tirx.Var)))
     k = Builder()
     sizes = k.parameter("sizes", TensorSpec((len(symbols) + 1,), "int64"))
-    result = k.parameter("result", TensorSpec((2,), "float64"))
+    result = k.parameter("result", TensorSpec((3,), "float64"))
     values = {symbol: k.let(sizes[n]) for n, symbol in enumerate(symbols)}
     least, live, peak = (k.variable(constant(0, "float64")) for _ in range(3))
 
+    def is_known(size: Expr) -> bool:
+        """A size that depends on the data is not."""
+        return all(var in values for var in tirx.analysis.undefined_vars(size))
+
+    def substituted(size: Expr) -> Expr:
+        return tvm_ffi.structural_map(size, (tirx.Var, values.get))
+
     def evaluated(extents: Sequence[Dim], dtype: str) -> Expr:
         total = constant(item_bytes(dtype), "float64")
-        for extent in map(as_expr, extents):
-            # A size that depends on the data is unknown here.
-            if all(var in values for var in tirx.analysis.undefined_vars(extent)):
-                known = k.let(
-                    cast(tvm_ffi.structural_map(extent, (tirx.Var, values.get)), "float64")
-                )
-                least.set(tirx.min(least.value, known))
-                total = total * known
+        for extent in filter(is_known, map(as_expr, extents)):
+            known = k.let(cast(substituted(extent), "float64"))
+            least.set(tirx.min(least.value, known))
+            total = total * known
         return k.let(total)
 
     bindings = [binding for block in main.body.blocks for binding in block.bindings]
@@ -125,7 +139,11 @@ def _footprint(main: relax.Function) -> tirx.PrimFunc:
             peak.set(tirx.max(peak.value, live.value))
         for var in [var for var in held if last_use[var] == n]:
             live.set(live.value - held.pop(var))
-    result[0], result[1] = least.value, peak.value
+    result[0], result[1], result[2] = least.value, peak.value, constant(-1, "float64")
+    for n, check in reversed(list(enumerate(size_checks(main)))):
+        for gap in check.ty.values:
+            for _ in k.when(is_known(gap) and substituted(gap) > 0):
+                result[2] = constant(n, "float64")
     return k.finish()
 
 

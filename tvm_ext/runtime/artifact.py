@@ -67,6 +67,7 @@ def write(contents: Contents, path: PathLike, with_source: bool) -> None:
                 "library": f"program-{n}.so",
                 "signature": dataclasses.asdict(program.signature),
                 "copied_outputs": program.copied,
+                "checked_nodes": program.checked,
             }
             for n, program in enumerate(contents.programs)
         ],
@@ -118,6 +119,7 @@ def _contents(archive: zipfile.ZipFile) -> Contents:
         Program(
             _signature(entry["signature"]),
             tuple(entry["copied_outputs"]),
+            tuple(entry["checked_nodes"]),
             functools.partial(_load_library, archive, entry["library"]),
             functools.partial(archive.read, entry["library"]),
         )

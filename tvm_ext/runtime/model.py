@@ -56,11 +56,10 @@ class Model:
         """The outputs in graph order. They stay valid after later runs; inputs are not changed."""
         arrays = self._contents.signature.arrays(inputs)
         try:
-            program = self._program(arrays)
             try:
-                return program.run(arrays, self._threads)
+                return self._program(arrays).run(arrays, self._threads)
             except SizeError:
-                if self._specialise is None or program.signature.is_static:
+                if self._specialise is None:
                     raise
             # Sizes that were assumed equal differ, as when one of them is 1 and broadcasts.
             return self._program(arrays, exact=True).run(arrays, self._threads)
@@ -109,7 +108,10 @@ class Model:
         if program is None:
             if self._specialise is None:
                 raise SizeError(f"the model holds only these input sizes: {self._held()}")
-            program = self._specialise(pinned)
+            try:
+                program = self._specialise(pinned)
+            except Error as error:
+                raise Error(f"cannot run on {pinned.describe()}: {error}") from None
             programs.append(program)
         self._contents.platform.check()
         program.admit(shapes, self._memory_limit)

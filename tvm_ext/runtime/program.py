@@ -13,7 +13,8 @@ from tvm_ext.errors import Error, cause
 from tvm_ext.runtime import arrays, host, library
 from tvm_ext.runtime.signature import Shapes, Signature
 
-# Takes the symbolic sizes; gives the smallest extent of any tensor, and the bytes that a run needs.
+# Takes the symbolic sizes. Gives the smallest extent of any tensor, the bytes that a run needs, and
+# the number of the first check of sizes that fails, or -1.
 FOOTPRINT = "tvm_ext_footprint"
 
 _CPU, _POOLED = 1, 2  # DLPack's device type, and TVM's allocator type
@@ -44,10 +45,14 @@ class Platform:
 
 @dataclass
 class Program:
-    """`copied` lists the outputs that share memory with an input, a constant or another output."""
+    """`copied` lists the outputs that share memory with an input, a constant or another output.
+
+    `checked` has the node that each check of sizes belongs to.
+    """
 
     signature: Signature
     copied: tuple[int, ...]
+    checked: tuple[str, ...]
     module: Callable[[], tvm_ffi.Module]
     binary: Callable[[], bytes]
 
@@ -64,12 +69,15 @@ class Program:
     def admit(self, shapes: Shapes, memory_limit: float) -> None:
         """Refuses inputs of these shapes, before anything is allocated, if they cannot run."""
         sizes = np.array([*self.signature.bind(shapes).values(), 0], np.int64)
-        result = np.zeros(2)
+        result = np.zeros(3)
         self.module().get_function(FOOTPRINT, query_imports=True)(sizes, result)
         if result[0] < 0:
             raise SizeError(
                 "the inputs are too small: a tensor in the model would have a negative size"
             )
+        if result[2] >= 0:
+            node = self.checked[int(result[2])]
+            raise SizeError(f"node {node!r} would be given tensors whose sizes do not fit together")
         if result[1] > memory_limit:
             raise Error(
                 f"a run on {self.signature.pin(shapes).describe()} needs "
