@@ -36,6 +36,8 @@ def test_scratch_is_under_twice_the_operands_plus_the_result(workload):
     results = sorted(map(size, calls))
     # The slices of an oversized einsum reuse one intermediate.
     between = sum(set(results)) + results[0] * len(results) - size(main.body.body)
-    scratch = THREADS * max(allocated(mod[call.args[0]]) for call in calls) + between * (len(calls) > 1)
+    scratch = THREADS * max(allocated(mod[call.args[0]]) for call in calls) + between * (
+        len(calls) > 1
+    )
     operands = sum(map(size, main.params)) + sum(len(x.raw_data) for x in model.graph.initializer)
     assert 0 < scratch < 2 * operands + size(main.body.body)
