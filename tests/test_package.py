@@ -75,9 +75,9 @@ def test_install_runs_outside_the_checkout(clone, source, tmp_path):
         (requirement,) = tmp_path.glob("*.whl")
     execute(*pip, "install", "--no-deps", "--target", site, requirement)
     assert {x.name for x in site.iterdir() if x.suffix != ".dist-info"} == {"bin", "tvm_ext"}
-    sources = {x.name for x in clone.rglob("*") if x.suffix in (".py", ".json")}
+    sources = {x.name for x in clone.rglob("*") if x.suffix in (".py", ".json", ".toml")}
     elsewhere = {x.name for folder in ("tests", "examples") for x in (clone / folder).rglob("*")}
-    assert sources - elsewhere <= {x.name for x in site.rglob("*")}
+    assert sources - elsewhere - {"pyproject.toml"} <= {x.name for x in site.rglob("*")}
     g = Graph()
     g.Einsum(g.input(g.normal(3, 4)), g.normal(4, 5), equation="ij,jk")
     onnx.save(g.model(), tmp_path / "m.onnx")

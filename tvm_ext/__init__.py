@@ -12,9 +12,12 @@ __all__ = [
     "Error",
     "Implementation",
     "Model",
+    "Remote",
     "backend",
     "check",
     "compile",
+    "connect",
+    "device",
     "from_onnx",
     "load",
     "pipeline",
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
     from tvm_ext.compiler import compile
     from tvm_ext.frontend import from_onnx
     from tvm_ext.passes import pipeline
+    from tvm_ext.rpc.config import device
+    from tvm_ext.rpc.remote import Remote, connect
     from tvm_ext.runtime.model import Model, load
     from tvm_ext.strategies import Implementation, register
     from tvm_ext.targets import target
@@ -36,8 +41,11 @@ if TYPE_CHECKING:
 _HOMES = {
     "Implementation": "strategies",
     "Model": "runtime.model",
+    "Remote": "rpc.remote",
     "check": "checking",
     "compile": "compiler",
+    "connect": "rpc.remote",
+    "device": "rpc.config",
     "from_onnx": "frontend",
     "load": "runtime.model",
     "pipeline": "passes",
@@ -45,7 +53,7 @@ _HOMES = {
     "target": "targets",
 }
 
-# In a checkout, `strategies/` and `schedules/` sit beside this folder instead of inside it.
+# In a checkout, `strategies/`, `schedules/` and `rpc_configs/` sit beside this folder.
 if not os.path.isdir(os.path.join(__path__[0], "schedules")):
     __path__.append(os.path.dirname(__path__[0]))
 

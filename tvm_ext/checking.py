@@ -1,25 +1,32 @@
 """Runs a model and compares its outputs with a reference."""
 
+import contextlib
+import dataclasses
+import functools
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
 
 import tvm_ext
-from tvm_ext import onnx_file
+from tvm_ext import files, locating, onnx_file, tensor_files
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.reference import Inputs, Runner
 from tvm_ext.reference import inputs as generated
-from tvm_ext.reference.compare import Comparison, compare, default_rtol, is_float, typical_magnitude
+from tvm_ext.reference.compare import Comparison, default_rtol
 from tvm_ext.reference.evaluator import evaluator
+from tvm_ext.reference.judging import Tolerance, model_rtol
 from tvm_ext.reference.ort import onnx_runtime
-from tvm_ext.runtime.model import Model, source_of
+from tvm_ext.rpc.config import Device, DeviceLike
+from tvm_ext.runtime.model import Model, source_of, target_of
 from tvm_ext.runtime.signature import Shapes, Signature
 
 if TYPE_CHECKING:
+    from tvm_ext.rpc.remote import Remote
     from tvm_ext.targets import TargetLike
 
 _log = logging.getLogger(__name__)
@@ -29,6 +36,9 @@ REFERENCES: dict[str, Callable[[onnx.ModelProto], Runner]] = {
     "onnxruntime": lambda model: onnx_runtime(model.SerializeToString()),
     "float64": evaluator,
 }
+_SAVED = "saved"
+
+Arrays = Mapping[str, np.ndarray] | Sequence[np.ndarray] | files.PathLike
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,8 @@ class Report:
 
     reference: str
     outputs: tuple[Comparison, ...]
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
+    culprit: locating.Culprit | None = None
 
     @property
     def passed(self) -> bool:
@@ -48,14 +59,19 @@ class Report:
 
     def __str__(self) -> str:
         verdict = f"{'PASSED' if self.passed else 'FAILED'} against the {self.reference} reference"
-        return "\n".join([*map(str, self.outputs), *self.notes, verdict])
+        culprit = [str(self.culprit)] if self.culprit else []
+        return "\n".join([*map(str, self.outputs), *self.notes, *culprit, verdict])
+
+    __repr__ = __str__
 
 
 def check(
     model: onnx_file.Source | Model,
-    target: "TargetLike" = "cpu",
+    target: "TargetLike | None" = None,
     *,
-    inputs: Inputs | None = None,
+    device: "DeviceLike | Remote | None" = None,
+    inputs: Arrays | None = None,
+    expected: Arrays | None = None,
     shapes: Shapes | None = None,
     force: Mapping[str, str] | None = None,
     threads: int | None = None,
@@ -63,97 +79,164 @@ def check(
     rtol: float | None = None,
     atol: float | None = None,
     seed: int = 0,
+    locate: bool = True,
+    failure_folder: files.PathLike | None = None,
 ) -> Report:
     """Compiles and runs a model, and compares. Raises `Error` if no reference can run it.
 
     Args:
-        model: A path to an ONNX file, an `onnx.ModelProto`, or a `Model` that has its source.
+        model: A path to an ONNX file, an `onnx.ModelProto`, or a `Model`.
         target, force, threads: As for `compile`; unused if `model` is compiled already.
-        inputs: Arrays by name. Those left out are generated from `seed`.
+        device: A device file's name or path, or a `Remote`, to compile for and run on.
+        inputs: Arrays by name or in order, a `.npz` file or an ONNX `test_data_set` folder.
+            Those left out are generated from `seed`.
+        expected: Outputs to compare with in place of a reference, in the same forms.
         shapes: The shapes of generated inputs. The compiled model's sizes stay symbolic.
         reference: "onnxruntime" or "float64". By default ONNX Runtime is asked first, and the
             float64 reference decides if it refuses the model or disagrees.
         rtol, atol: An element may be off by `rtol * |expected| + atol`. See docs/checking.md.
+        locate: Whether to look for the first wrong node after a mismatch.
+        failure_folder: Where that node is saved, in a new folder. By default a temporary one.
     """
     if reference is not None and reference not in REFERENCES:
         raise Error(f"no reference is called {reference!r}: {choices(reference, REFERENCES)}")
     if not all(bound is None or 0 <= bound < np.inf for bound in (rtol, atol)):
         raise Error("rtol and atol must be finite and not negative")
-    proto = _source(model) if isinstance(model, Model) else onnx_file.read(model)
-    signature = onnx_file.signature(proto)
+    if device is not None and target is not None:
+        raise Error("a device has its own target: give one or the other")
     if isinstance(model, Model):
-        signature = Signature(model.inputs, model.outputs)
-    feeds = generated.generate(signature, proto, shapes or {}, inputs, seed)
-    signature.arrays(feeds)
-    if not isinstance(model, Model):
-        model = tvm_ext.compile(proto, target, force=force, threads=threads)
-    actual = model.run(feeds)
-    rtol = default_rtol(onnx_file.element_types(proto)) if rtol is None else rtol
-    decided: Report | None = None
-    notes: list[str] = []
-    for name in [reference] if reference else REFERENCES:
-        _log.info("running the %s reference", name)
+        source, signature = source_of(model), Signature(model.inputs, model.outputs)
+        proto = None if source is None else onnx.load_from_string(source)
+        if proto is None and expected is None:
+            raise Error("nothing was checked: the compiled model does not hold its ONNX source")
+    else:
+        proto = onnx_file.read(model)
+        signature = onnx_file.signature(proto)
+    if inputs is None and isinstance(expected, str | os.PathLike) and os.path.isdir(expected):
+        inputs = expected
+    given = _named(
+        {} if inputs is None else inputs, [port.name for port in signature.inputs], "input"
+    )
+    feeds = generated.generate(signature, proto, shapes or {}, given, seed)
+    feeds = dict(zip((port.name for port in signature.inputs), signature.arrays(feeds)))
+    wanted = None if expected is None else _outputs(expected, signature.outputs)
+    with contextlib.ExitStack() as stack:
+        remote: Any = device
+        if isinstance(device, str | os.PathLike | Device):
+            remote = stack.enter_context(tvm_ext.connect(device))
+        usual = target_of(model) if isinstance(model, Model) else "cpu"
+        build = (
+            remote.compile if remote else functools.partial(tvm_ext.compile, target=target or usual)
+        )
+        build = functools.partial(build, force=force, threads=threads)
+        tolerances = remote.device.tolerances if remote else {}
+        if rtol is None:
+            dtypes = (array.dtype.name for array in [*feeds.values(), *(wanted or [])])
+            rtol = (
+                model_rtol(proto, feeds, tolerances) if proto else default_rtol(dtypes, tolerances)
+            )
+        judge = _Judge(
+            Tolerance(rtol, tolerances.get("absolute") if atol is None else atol), reference
+        )
+        actual = (model if isinstance(model, Model) else build(proto)).run(feeds)
+        if remote:
+            remote.release()
+        report = judge.report(proto, signature.outputs, feeds, actual, wanted)
+        if report or not locate or proto is None:
+            return report
+        return judge.with_culprit(report, proto, feeds, build, failure_folder)
+
+
+def _named(arrays: Arrays, names: Sequence[str], role: str) -> dict[str, np.ndarray]:
+    found: Any = arrays
+    if isinstance(arrays, str | os.PathLike):
+        found = tensor_files.read_any(arrays, names, role)
+    if isinstance(found, Mapping):
+        return dict(found)
+    listed = [found] if isinstance(found, np.ndarray) else list(found)
+    if len(listed) != len(names):
+        raise Error(f"{len(listed)} arrays were given for the {role}s {list(names)}")
+    return dict(zip(names, listed))
+
+
+def _outputs(expected: Arrays, names: Sequence[str]) -> list[np.ndarray]:
+    arrays = _named(expected, names, "output")
+    for name in names:
+        if name not in arrays:
+            raise Error(f"the expected outputs lack {name!r}: they hold {list(arrays)}")
+    return [np.asarray(arrays[name]) for name in names]
+
+
+@dataclass(frozen=True)
+class _Judge:
+    tolerance: Tolerance
+    only: str | None
+
+    def report(
+        self,
+        model: onnx.ModelProto | None,
+        names: Sequence[str],
+        feeds: Inputs,
+        actual: Sequence[np.ndarray],
+        expected: Sequence[np.ndarray] | None = None,
+    ) -> Report:
+        if expected is not None:
+
+            def run(inputs: Inputs) -> list[np.ndarray]:
+                assert model, "without the source there is no noise to measure"
+                return self._runner(model)(inputs)
+
+            outputs = self.tolerance.judge(names, actual, expected, run, feeds)
+            return Report(_SAVED, outputs)
+        assert model
+        decided: Report | None = None
+        notes: list[str] = []
+        for name in [self.only] if self.only else REFERENCES:
+            _log.info("running the %s reference", name)
+            try:
+                runner = REFERENCES[name](model)
+                outputs = self.tolerance.judge(names, actual, runner(feeds), runner, feeds)
+            except Exception as error:
+                # Both libraries raise anything at all.
+                notes.append(f"the {name} reference cannot run the model: {cause(error)}")
+                continue
+            earlier, decided = decided, Report(name, outputs)
+            if decided.passed and earlier is not None:
+                disputed = next(output for output in earlier.outputs if output.fault)
+                notes.append(f"against the {earlier.reference} reference, {disputed}")
+            if decided.passed:
+                break
+        if decided is None:
+            raise Error(f"nothing was checked: {'; '.join(notes)}")
+        return dataclasses.replace(decided, notes=tuple(notes))
+
+    def with_culprit(
+        self,
+        report: Report,
+        model: onnx.ModelProto,
+        feeds: Inputs,
+        build: Callable[[onnx.ModelProto], Model],
+        folder: files.PathLike | None,
+    ) -> Report:
+        def differs(part: onnx.ModelProto, inputs: Inputs) -> bool:
+            compiled = build(part)
+            return not self.report(part, compiled.outputs, inputs, compiled.run(inputs))
+
         try:
-            outputs = _judge(REFERENCES[name](proto), feeds, model.outputs, actual, rtol, atol)
-        except Exception as error:
-            # Both libraries raise anything at all.
-            notes.append(f"the {name} reference cannot run the model: {cause(error)}")
-            continue
-        if decided is not None:
-            disputed = next(output for output in decided.outputs if output.fault)
-            notes.append(f"against the {decided.reference} reference, {disputed}")
-        if decided := Report(name, outputs, ()):
-            break
-    if decided is None:
-        raise Error(f"nothing was checked: {'; '.join(notes)}")
-    return Report(decided.reference, decided.outputs, tuple(notes))
+            culprit = locating.locate(model, feeds, differs, self._runner, folder)
+            note = "compiled afresh, the model agrees with a reference run, so no node is to blame"
+        except Error as error:
+            culprit, note = None, f"the first wrong node was not found: {error}"
+        notes = report.notes if culprit else (*report.notes, note)
+        return dataclasses.replace(report, notes=notes, culprit=culprit)
 
+    def _runner(self, model: onnx.ModelProto) -> Runner:
+        """The most exact reference that can run the model."""
 
-def _source(model: Model) -> onnx.ModelProto:
-    source = source_of(model)
-    if source is None:
-        raise Error("nothing was checked: the compiled model does not hold its ONNX source")
-    return onnx.load_from_string(source)
+        def run(inputs: Inputs) -> list[np.ndarray]:
+            for name in [self.only] if self.only else reversed(REFERENCES):
+                with contextlib.suppress(Exception):
+                    return REFERENCES[name](model)(inputs)
+            raise Error("no reference can run a part of the model")
 
-
-def _judge(
-    run: Runner,
-    feeds: Inputs,
-    names: Sequence[str],
-    actual: Sequence[np.ndarray],
-    rtol: float,
-    atol: float | None,
-) -> tuple[Comparison, ...]:
-    expected = run(feeds)
-    outputs = tuple(
-        compare(*output, rtol, atol) for output in zip(names, actual, expected, strict=True)
-    )
-    if atol is not None or not any(output.fault for output in outputs):
-        return outputs
-    floors = (
-        rtol * typical_magnitude(wanted) + noise
-        for wanted, noise in zip(expected, _rounding_noise(run, feeds, expected, rtol / 16))
-    )
-    return tuple(compare(n, a, e, rtol, f) for n, a, e, f in zip(names, actual, expected, floors))
-
-
-def _rounding_noise(
-    run: Runner, feeds: Inputs, expected: Sequence[np.ndarray], step: float
-) -> list[float]:
-    """How far each output typically moves when the inputs are off by a rounding-sized `step`.
-
-    A long sum that cancels to almost nothing has an error that its own size does not show.
-    """
-    random, noise = np.random.default_rng(0), [0.0] * len(expected)
-    for _ in range(2):
-        nudged = {
-            name: np.asarray(x * random.uniform(1 - step, 1 + step, x.shape)).astype(x.dtype)
-            for name, x in feeds.items()
-            if is_float(x.dtype)
-        }
-        for n, (moved, wanted) in enumerate(zip(run({**feeds, **nudged}), expected)):
-            if moved.shape == wanted.shape and moved.size:
-                with np.errstate(all="ignore"):
-                    change = np.abs(moved.astype(np.float64) - wanted.astype(np.float64))
-                noise[n] = max(noise[n], float(np.median(np.nan_to_num(change, posinf=0))))
-    return noise
+        return run

@@ -2,20 +2,24 @@
 
 import functools
 import logging
+import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import tvm
 from tvm import relax
+from tvm.target import Target
 
 from tvm_ext import onnx_file, targets
 from tvm_ext.errors import Error, NeedsStaticSizes, cause
 from tvm_ext.frontend.importer import Importer
 from tvm_ext.passes import pipeline, storage
+from tvm_ext.rpc.config import Device
 from tvm_ext.runtime import host
 from tvm_ext.runtime.artifact import Contents
+from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.model import Model
 from tvm_ext.runtime.program import Platform, Program
 from tvm_ext.runtime.signature import Port, Shapes, Signature
@@ -43,17 +47,18 @@ def compile(
         threads: How many threads a run uses. The default is one for each physical core.
         memory_limit: Bytes that a run may allocate. The default is the machine's memory.
     """
-    job = Job(model, target, force, memory_limit)
-    signature = job.signature.pin(shapes or {})
+    return Job(model, target, force, memory_limit).model(shapes, threads, InProcess())
+
+
+def device_target(device: Device) -> Target:
     try:
-        programs = [job.build(signature)]
-    except NeedsStaticSizes:
-        if signature.is_static:
-            raise
-        programs = []
-    source = None if job.proto is None else job.proto.SerializeToString
-    contents = Contents(signature, job.platform, str(job.target), programs, source)
-    return Model(contents, threads, memory_limit, None if signature.is_static else job.build)
+        return targets.target(device.target, device.host)
+    except Error as error:
+        raise Error(f"{device.name}: {error}") from None
+
+
+def platform_of(target: Target) -> Platform:
+    return Platform(targets.architecture(target), tuple(sorted(targets.features(target))))
 
 
 class Job:
@@ -65,11 +70,16 @@ class Job:
         target: targets.TargetLike,
         force: Mapping[str, str] | None,
         memory_limit: int | None = None,
+        linker: Sequence[str] = (),
     ) -> None:
+        if linker and not shutil.which(linker[0]):
+            raise Error(
+                f"the cross compiler {linker[0]!r} was not found: install it, or set its path"
+            )
+        self._linker = linker
         self._memory_limit = host.memory_limit(memory_limit)
         self.target = targets.target(target)
-        features = tuple(sorted(targets.features(self.target)))
-        self.platform = Platform(targets.architecture(self.target), features)
+        self.platform = platform_of(self.target)
         self._pipeline = pipeline(self.target, force=force)
         if isinstance(model, tvm.IRModule):
             self.proto, self._module = None, model
@@ -77,6 +87,19 @@ class Job:
         else:
             self.proto = onnx_file.read(model)
             self.signature = onnx_file.signature(self.proto)
+
+    def model(self, shapes: Shapes | None, threads: int | None, executor: Executor) -> Model:
+        signature = self.signature.pin(shapes or {})
+        try:
+            programs = [self.build(signature)]
+        except NeedsStaticSizes:
+            if signature.is_static:
+                raise
+            programs = []
+        source = None if self.proto is None else self.proto.SerializeToString
+        contents = Contents(signature, self.platform, str(self.target), programs, source)
+        specialise = None if signature.is_static else self.build
+        return Model(contents, executor, threads, self._memory_limit, specialise)
 
     def lower(self, signature: Signature) -> tvm.IRModule:
         """The module after our pipeline."""
@@ -98,7 +121,7 @@ class Job:
             executable = relax.build(final, self.target, relax_pipeline=None)
         module, binary = (
             functools.partial(_jit, executable),
-            functools.partial(_link, final, executable),
+            functools.partial(_link, final, executable, self._linker),
         )
         checked = tuple(str(check.var.name) for check in storage.size_checks(mod["main"]))
         return Program(signature, storage.shared_outputs(mod["main"]), checked, module, binary)
@@ -120,7 +143,7 @@ def _jit(executable: relax.VMExecutable) -> tvm.runtime.Module:
     return executable.jit()
 
 
-def _link(final: tvm.IRModule, built: relax.VMExecutable) -> bytes:
+def _link(final: tvm.IRModule, built: relax.VMExecutable, linker: Sequence[str]) -> bytes:
     _log.info("generating machine code and linking")
     # Bytecode that has run makes TVM print a warning for each constant, on saving and on loading.
     bytecode = relax.ExecBuilder()
@@ -131,10 +154,12 @@ def _link(final: tvm.IRModule, built: relax.VMExecutable) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "program.so"
         try:
-            executable.export_library(str(path), workspace_dir=folder)
+            options = {"cc": linker[0], "options": list(linker[1:])} if linker else {}
+            executable.export_library(str(path), workspace_dir=folder, **options)
         except (RuntimeError, ValueError, TypeError, OSError) as error:
             raise Error(
-                f"saving needs the target's C++ compiler as a linker (set CXX): {cause(error)}"
+                "linking failed; it needs the target's C++ compiler, from CXX or a device's "
+                f"cross_compiler: {cause(error)}"
             ) from None
         return path.read_bytes()
 

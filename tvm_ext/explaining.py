@@ -14,6 +14,7 @@ from tvm_ext.errors import NeedsStaticSizes
 from tvm_ext.passes import notes
 from tvm_ext.reference import inputs as generated
 from tvm_ext.runtime import host
+from tvm_ext.runtime.executor import InProcess
 from tvm_ext.runtime.signature import Shapes
 
 _log = logging.getLogger(__name__)
@@ -53,7 +54,9 @@ def explain(
     job.platform.check()
     feeds = generated.generate(signature, model, shapes, inputs, seed)
     arrays, program = signature.arrays(feeds), job.build(signature, lowered)
-    program.admit({name: array.shape for name, array in feeds.items()}, host.memory_limit())
+    program.admit(
+        {name: array.shape for name, array in feeds.items()}, host.memory_limit(), InProcess()
+    )
     threads = host.usable_threads(threads)
     _log.info("profiling")
     limits = profiling.Limits(job.target, threads)

@@ -23,15 +23,21 @@ def existing_file(path: PathLike) -> Path:
 
 
 @contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"{path}: cannot be written: {error.strerror or error}") from None
+
+
+@contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     """A temporary path that replaces `path` only if the block finishes."""
-    final = Path(path)
-    temporary = final.parent / f".{uuid.uuid4().hex}.partial"
+    temporary = Path(path).parent / f".{uuid.uuid4().hex}.partial"
     try:
-        yield temporary
-        os.replace(temporary, final)
-    except OSError as error:
-        raise Error(f"{final}: cannot be written: {error.strerror or error}") from None
+        with writing(path):
+            yield temporary
+            os.replace(temporary, path)
     finally:
         if temporary.exists():
             temporary.unlink()

@@ -21,8 +21,18 @@ _X86_LEVELS = {
 }
 
 
-def target(name: TargetLike = "cpu") -> Target:
-    """The TVM target that `name` stands for: "cpu" is this host, with its features detected."""
+def target(name: TargetLike = "cpu", host: TargetLike | None = None) -> Target:
+    """The TVM target that `name` stands for: "cpu" is this host, with its features detected.
+
+    `host` is the CPU that drives a GPU.
+    """
+    resolved = _resolve(name)
+    if host is not None:
+        raise Error("only a GPU has a host: describe a CPU in the target itself")
+    return resolved
+
+
+def _resolve(name: TargetLike) -> Target:
     if isinstance(name, str) and name == "cpu":
         return _host_target()
     if (

@@ -81,7 +81,7 @@ def test_another_cpu(saved, monkeypatch):
     monkeypatch.setattr("tvm_ext.runtime.host.features", set)
     if not json.loads(zipfile.ZipFile(saved).read("manifest.json"))["platform"]["features"]:
         pytest.skip("code for this host needs no optional instruction")
-    with pytest.raises(tvm_ext.Error, match=r"compiled for a CPU with .* which this one lacks"):
+    with pytest.raises(tvm_ext.Error, match=r"compiled for a CPU with .* which this machine lacks"):
         tvm_ext.load(saved)
 
 

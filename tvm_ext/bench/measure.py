@@ -34,7 +34,7 @@ _PEER_SLACK = 30
 @dataclass(frozen=True)
 class Settings:
     peers: Sequence[str]
-    threads: int
+    threads: int | None
     rounds: int
     target: str = "cpu"
     force: Mapping[str, str] = field(default_factory=dict)
@@ -93,7 +93,7 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
         tensor_files.write(paths["in.npz"], inputs)
         figures[OURS].compile_seconds = _compile(model, inputs, settings, Path(paths["m.tvmx"]))
         compiled = tvm_ext.load(paths["m.tvmx"], threads=1)
-        if not (report := tvm_ext.check(compiled, inputs=inputs)):
+        if not (report := tvm_ext.check(compiled, inputs=inputs, locate=False)):
             figures[OURS].fault = "; ".join(str(report).splitlines())
             return figures
         checked, rtol = compiled.run(inputs), default_rtol(onnx_file.element_types(model))
@@ -118,6 +118,21 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
     for result in figures.values():
         result.ms = None if result.fault else statistics.median(result.rounds_ms)
     return figures
+
+
+def on_device(
+    model: onnx.ModelProto, inputs: Inputs, settings: Settings, remote: "tvm_ext.Remote"
+) -> dict[str, Figures]:
+    """Our own figures, from the device's clock."""
+    figures, start = Figures(), time.perf_counter()
+    compiled = remote.compile(model, force=settings.force, threads=settings.threads)
+    figures.compile_seconds = time.perf_counter() - start
+    if report := remote.check(compiled, inputs=inputs, locate=False):
+        figures.rounds_ms = [compiled.time(inputs, _ROUND_SECONDS) for _ in range(settings.rounds)]
+        figures.ms = statistics.median(figures.rounds_ms)
+    else:
+        figures.fault = "; ".join(str(report).splitlines())
+    return {OURS: figures}
 
 
 def _compile(model: onnx.ModelProto, inputs: Inputs, settings: Settings, path: Path) -> float:

@@ -48,8 +48,14 @@ def execute(args: argparse.Namespace) -> Outcome:
     from tvm_ext.reference import inputs as generated
     from tvm_ext.runtime import host
 
-    versions, threads = _peer_versions(args), host.usable_threads(args.threads)
-    settings = measure.Settings(list(versions), threads, args.rounds, args.target, dict(args.force))
+    remote = options.remote(args)
+    if remote and args.peers:
+        raise Error("peers run only on this machine, so --peers cannot go with --device")
+    versions = {} if remote else _peer_versions(args)
+    threads = args.threads if remote else host.usable_threads(args.threads)
+    settings = measure.Settings(
+        list(versions), threads, args.rounds, args.target or "cpu", dict(args.force)
+    )
     options.load_plugins(args)
     results: list[Result] = []
     for name, family, model in _models(args):
@@ -57,7 +63,10 @@ def execute(args: argparse.Namespace) -> Outcome:
         given = options.given_inputs(args, [port.name for port in signature.inputs])
         inputs = generated.generate(signature, model, dict(args.shape), given, args.seed)
         signature.arrays(inputs)
-        figures = measure.measure(model, inputs, settings)
+        if remote:
+            figures = measure.on_device(model, inputs, settings, remote)
+        else:
+            figures = measure.measure(model, inputs, settings)
         results.append(
             {
                 "name": name,
@@ -68,7 +77,7 @@ def execute(args: argparse.Namespace) -> Outcome:
             }
         )
     data = {
-        "cpu": host.cpu_name(),
+        "machine": args.device or host.cpu_name(),
         "threads": threads,
         "rounds": args.rounds,
         "peers": versions,
@@ -136,7 +145,7 @@ def _report(data: dict[str, Any]) -> str:
                 *(milliseconds(x["ms"]) if x["ms"] else "-" for x in engines.values()),
                 f"{result['speedup']:.2f}x" if result["speedup"] else "-",
                 f"{ours['compile_seconds']:.1f}",
-                peak if ours["ms"] else "-",
+                peak if ours["peak_bytes"] else "-",
             ]
         )
         faults += [f"{result['name']}: {k}: {x['fault']}" for k, x in engines.items() if x["fault"]]
@@ -144,12 +153,13 @@ def _report(data: dict[str, Any]) -> str:
             faults.append(f"inputs: {result['shapes']}")
     means = ", ".join(f"{family} {mean:.2f}x" for family, mean in data["geometric_means"].items())
     peers = "".join(f"; {name} {version}" for name, version in data["peers"].items())
+    threads = f", {data['threads']} threads" if data["threads"] else ""
     return "\n".join(
         [
             table(rows),
             "",
             *faults,
             *([f"geometric mean against the best peer: {means}"] if means else []),
-            f"{data['cpu']}, {data['threads']} threads, median of {data['rounds']} rounds{peers}",
+            f"{data['machine']}{threads}, median of {data['rounds']} rounds{peers}",
         ]
     )

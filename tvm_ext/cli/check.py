@@ -12,13 +12,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="an ONNX file, or a .tvmx file that holds its source")
     options.add_running(parser)
     options.add_compiling(parser)
-    parser.add_argument(
+    against = parser.add_mutually_exclusive_group()
+    against.add_argument(
+        "--expected", metavar="PATH", help="saved outputs: a .npz file or a test_data_set folder"
+    )
+    against.add_argument(
         "--reference",
         choices=["onnxruntime", "float64"],
         help="default: ONNX Runtime, and float64 if that refuses the model or disagrees",
     )
     parser.add_argument("--rtol", type=float, help="relative tolerance (default: by dtype)")
     parser.add_argument("--atol", type=float, help="absolute tolerance (default: by magnitude)")
+    parser.add_argument(
+        "--no-locate", action="store_true", help="do not look for the first wrong node"
+    )
+    parser.add_argument(
+        "--failure-folder", metavar="FOLDER", help="where that node is saved (default: temporary)"
+    )
 
 
 def execute(args: argparse.Namespace) -> Outcome:
@@ -31,7 +41,9 @@ def execute(args: argparse.Namespace) -> Outcome:
     report = tvm_ext.check(
         model,
         args.target,
-        inputs=inputs,
+        device=options.remote(args),
+        inputs=inputs or None,
+        expected=args.expected,
         shapes=dict(args.shape),
         force=dict(args.force),
         threads=args.threads,
@@ -39,6 +51,8 @@ def execute(args: argparse.Namespace) -> Outcome:
         rtol=args.rtol,
         atol=args.atol,
         seed=args.seed,
+        locate=not args.no_locate,
+        failure_folder=args.failure_folder,
     )
     data = {"passed": report.passed, **dataclasses.asdict(report)}
     return Outcome(data, str(report), report.passed)

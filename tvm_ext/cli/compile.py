@@ -4,7 +4,6 @@ import argparse
 import time
 from pathlib import Path
 
-import tvm_ext
 from tvm_ext import files
 from tvm_ext.cli import options
 from tvm_ext.cli.output import Outcome
@@ -24,8 +23,7 @@ def execute(args: argparse.Namespace) -> Outcome:
     start, source = time.perf_counter(), files.existing_file(args.model)
     path = Path(args.output or source.with_suffix(".tvmx"))
     files.check_destination(path, [source])
-    options.load_plugins(args)
-    model = tvm_ext.compile(source, args.target, shapes=dict(args.shape), force=dict(args.force))
+    model = options.build(args, source, shapes=dict(args.shape))
     model.save(path, source=not args.no_source)
     seconds, size = time.perf_counter() - start, path.stat().st_size
     data = {

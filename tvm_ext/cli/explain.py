@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--profile", action="store_true", help="time each kernel against the machine's limit"
     )
     options.add_running(parser)
-    options.add_compiling(parser)
+    options.add_compiling(parser, remote=False)
 
 
 def execute(args: argparse.Namespace) -> Outcome:
@@ -26,7 +26,7 @@ def execute(args: argparse.Namespace) -> Outcome:
 
     data = explain(
         proto,
-        args.target,
+        args.target or "cpu",
         force=dict(args.force),
         inputs=inputs,
         shapes=dict(args.shape),

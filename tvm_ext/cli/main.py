@@ -1,6 +1,7 @@
 """Parses the command line, prints the outcome and maps errors to exit codes."""
 
 import argparse
+import contextlib
 import json
 import logging
 import math
@@ -12,12 +13,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import tvm_ext
-from tvm_ext.cli import bench, check, compile, explain, run
+from tvm_ext.cli import bench, check, compile, explain, run, serve
 from tvm_ext.errors import Error, cause
 
 MISMATCH, BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 1, 2, 3, 130
 
-_COMMANDS = {"compile": compile, "run": run, "check": check, "explain": explain, "bench": bench}
+_COMMANDS = {
+    "compile": compile,
+    "run": run,
+    "check": check,
+    "explain": explain,
+    "bench": bench,
+    "serve": serve,
+}
 _log = logging.getLogger("tvm_ext")
 
 
@@ -28,7 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     _show_progress(logging.WARNING if args.quiet else logging.INFO)
     try:
-        outcome = _COMMANDS[args.command].execute(args)
+        with contextlib.ExitStack() as args.resources:
+            outcome = _COMMANDS[args.command].execute(args)
         print(
             json.dumps(_finite(outcome.data), indent=1) if args.json else outcome.text, flush=True
         )

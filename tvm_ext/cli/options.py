@@ -7,6 +7,7 @@ import runpy
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +17,13 @@ from tvm_ext.errors import Error, cause
 from tvm_ext.files import existing_file
 
 
-def add_compiling(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--target", default="cpu", help="'cpu' for this host (the default), or a TVM target in JSON"
+def add_compiling(parser: argparse.ArgumentParser, remote: bool = True) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--target", help="'cpu' for this host (the default), or a TVM target in JSON"
     )
+    if remote:
+        where.add_argument("--device", metavar="CONFIG", help="a device file's name or path")
     parser.add_argument(
         "--force",
         type=_forced,
@@ -50,7 +54,7 @@ def add_running(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="[NAME=]FILE",
-        help="a .npy file for the input NAME, or a .npz file of inputs by name",
+        help="a .npy file for the input NAME, or a .npz file or test_data_set folder of inputs",
     )
     add_shapes(parser, "the shape of a generated input")
     parser.add_argument("--seed", type=int, default=0, help="of generated inputs (default 0)")
@@ -76,14 +80,32 @@ def load_plugins(args: argparse.Namespace) -> None:
             ) from None
 
 
+def remote(args: argparse.Namespace) -> "tvm_ext.Remote | None":
+    """The device, which is closed when the command ends."""
+    if args.device and "remote" not in args:
+        device = tvm_ext.device(args.device)
+        args.remote = args.resources.enter_context(tvm_ext.connect(device))
+    return getattr(args, "remote", None)
+
+
+def build(args: argparse.Namespace, source: Any, **options: Any) -> "tvm_ext.Model":
+    """Compiles for the target or the device."""
+    device = remote(args)
+    load_plugins(args)
+    if device:
+        return device.compile(source, force=dict(args.force), **options)
+    return tvm_ext.compile(source, args.target or "cpu", force=dict(args.force), **options)
+
+
 def compiled_model(args: argparse.Namespace) -> "tvm_ext.Model | None":
     """The model loaded, if the file is a compiled one."""
     path = existing_file(args.model)
     if path.suffix != ".tvmx" and not zipfile.is_zipfile(path):
         return None
-    if args.force or args.plugin or args.target != "cpu":
+    if args.force or args.plugin or args.target:
         raise Error(f"{path}: is compiled already, so --target, --force and --plugin do not apply")
-    return tvm_ext.load(path, threads=args.threads)
+    device = remote(args)
+    return (device.load if device else tvm_ext.load)(path, threads=args.threads)
 
 
 def given_inputs(args: argparse.Namespace, names: Sequence[str]) -> dict[str, np.ndarray]:
@@ -95,10 +117,10 @@ def given_inputs(args: argparse.Namespace, names: Sequence[str]) -> dict[str, np
         if known is None and "=" in entry and not Path(entry).exists():
             known = entry.partition("=")[0]
         path = entry if known is None else entry[len(known) + 1 :]
-        loaded = tensor_files.read(Path(path).expanduser())
+        loaded = tensor_files.read_any(Path(path).expanduser(), names, "input")
         if isinstance(loaded, dict):
             if known is not None:
-                raise Error(f"{path}: a .npz file names its own arrays: leave out '{known}='")
+                raise Error(f"{path}: names its own arrays: leave out '{known}='")
         elif known is None and len(names) != 1:
             raise Error(
                 f"{path}: say which input it is, as NAME={path}; the model has {list(names)}"

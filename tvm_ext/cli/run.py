@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import time
 
 import numpy as np
 
@@ -33,16 +32,13 @@ def execute(args: argparse.Namespace) -> Outcome:
         inputs = options.given_inputs(args, [port.name for port in signature.inputs])
         if args.input:
             signature.arrays(inputs)
-        options.load_plugins(args)
-        model = tvm_ext.compile(proto, args.target, force=dict(args.force), threads=args.threads)
+        model = options.build(args, proto, threads=args.threads)
     else:
         inputs = options.given_inputs(args, [port.name for port in model.inputs])
     if not args.input:
         inputs = _generated(model, args)
-    model.run(inputs)
-    start = time.perf_counter()
     outputs = dict(zip(model.outputs, model.run(inputs)))
-    ms = (time.perf_counter() - start) * 1e3
+    ms = model.time(inputs, seconds=0)
     if args.output:
         tensor_files.write(args.output, outputs)
     summaries = [_summary(name, array) for name, array in outputs.items()]
@@ -50,7 +46,9 @@ def execute(args: argparse.Namespace) -> Outcome:
         "{name}: {dtype}{shape}, min {min:.6g}, mean {mean:.6g}, max {max:.6g}".format(**summary)
         for summary in summaries
     ]
-    lines.append(f"a second run took {milliseconds(ms)} ms on {model.threads} threads")
+    lines.append(
+        f"a run takes {milliseconds(ms)} ms on {args.device or f'{model.threads} threads'}"
+    )
     lines += [f"wrote {args.output}"] if args.output else []
     data = {"outputs": summaries, "ms": ms, "threads": model.threads, "output": args.output}
     return Outcome(data, "\n".join(lines))

@@ -10,7 +10,7 @@ from tvm.relax import transform
 from tvm_ext.errors import NeedsStaticSizes
 from tvm_ext.machine import item_bytes
 from tvm_ext.problems import TensorSpec
-from tvm_ext.runtime.program import FOOTPRINT
+from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES
 from tvm_ext.schedules.builder import Builder, cast, constant
 from tvm_ext.schedules.index import as_expr
 from tvm_ext.tensors import Dim, Expr, dims_of, dtype_of, has_shape, op_name
@@ -102,7 +102,7 @@ def _footprint(main: relax.Function) -> tirx.PrimFunc:
     symbols = list(dict.fromkeys(dim for dim in dims if isinstance(dim, tirx.Var)))
     k = Builder()
     sizes = k.parameter("sizes", TensorSpec((len(symbols) + 1,), "int64"))
-    result = k.parameter("result", TensorSpec((3,), "float64"))
+    result = k.parameter("result", TensorSpec((FOOTPRINT_VALUES,), "float64"))
     values = {symbol: k.let(sizes[n]) for n, symbol in enumerate(symbols)}
     least, live, peak = (k.variable(constant(0, "float64")) for _ in range(3))
 

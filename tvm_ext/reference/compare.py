@@ -1,36 +1,41 @@
 """Compares one output with its reference."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 # Room for rounding in a deep model, and far less than a wrong or missing term would cause.
 _RTOL = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+_QUANTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "largest": 1}
 
 
 def is_float(dtype: np.dtype) -> bool:
     return "float" in dtype.name
 
 
-def default_rtol(dtypes: Iterable[str]) -> float:
+def default_rtol(dtypes: Iterable[str], overrides: Mapping[str, float] | None = None) -> float:
     """That of the least precise type."""
-    return max(_RTOL.get(dtype, 0.0) for dtype in ("float64", *dtypes))
+    bounds = _RTOL | dict(overrides or {})
+    return max((bounds[dtype] for dtype in dtypes if dtype in _RTOL), default=bounds["float64"])
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`fault` says what is wrong, and is empty if nothing is."""
+    """`fault` says what is wrong, and is empty if nothing is. `spread` has quantiles of error."""
 
     name: str
     dtype: str
     shape: tuple[int, ...]
     max_error: float
     fault: str = ""
+    spread: dict[str, float] = field(default_factory=dict)
 
     def __str__(self) -> str:
         verdict = self.fault or f"agrees, largest error {self.max_error:.2g}"
-        return f"{self.name}: {self.dtype}{list(self.shape)}: {verdict}"
+        spread = ", ".join(f"{name} {error:.2g}" for name, error in self.spread.items())
+        summary = f"{self.name}: {self.dtype}{list(self.shape)}: {verdict}"
+        return f"{summary}\n  absolute error: {spread}" if spread else summary
 
 
 def compare(
@@ -59,11 +64,13 @@ def compare(
     if not wrong.any():
         return verdict(float(errors.max(initial=0)))
     worst = np.unravel_index(np.where(wrong, errors, -1).argmax(), actual.shape)
-    return verdict(
+    quantiles = np.quantile(errors, list(_QUANTILES.values()), method="lower")
+    result = verdict(
         float(errors.max()),
         f"{wrong.sum():,} of {wrong.size:,} elements differ; the worst, at "
         f"{list(map(int, worst))}, is {actual[worst]} and should be {expected[worst]}",
     )
+    return replace(result, spread=dict(zip(_QUANTILES, quantiles.tolist())))
 
 
 def typical_magnitude(array: np.ndarray) -> float:

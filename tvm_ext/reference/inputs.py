@@ -64,7 +64,7 @@ def generate(
 
 def _index_range(model: onnx.ModelProto, name: str, shapes: Shapes) -> tuple[int, int | None]:
     """How many values an integer input may take, and one more that every use of it ignores."""
-    known, counts, ignored = _tensor_shapes(model, shapes), [], set()
+    known, counts, ignored = tensor_shapes(model, shapes), [], set()
     for node in _index_users(model.graph, name):
         attributes = {attribute.name: attribute.i for attribute in node.attribute}
         axis = 1 if node.op_type in _LOSSES else attributes.get("axis", 0)
@@ -83,7 +83,7 @@ def _index_users(graph: onnx.GraphProto, name: str) -> Iterator[onnx.NodeProto]:
             yield node
 
 
-def _tensor_shapes(model: onnx.ModelProto, shapes: Shapes) -> dict[str, list[int]]:
+def tensor_shapes(model: onnx.ModelProto, shapes: Shapes) -> dict[str, list[int]]:
     """What ONNX's shape inference finds; 0 stands for an unknown size."""
     pinned = onnx.ModelProto()
     pinned.CopyFrom(model)

@@ -80,21 +80,22 @@ def write(contents: Contents, path: PathLike, with_source: bool) -> None:
             archive.writestr(_SOURCE, contents.source())
 
 
-def read(source: PathLike) -> Contents:
+def read(source: PathLike, accept: Callable[[Platform], None] | None = None) -> Contents:
+    """With `accept`, which judges its platform, the code is for a device and is not loaded."""
     path = existing_file(source)
     if not zipfile.is_zipfile(path):
         hint = ": compile it first" if path.suffix == ".onnx" else ", or is cut short"
         raise Error(f"{path}: is not a compiled tvm-ext model{hint}")
     try:
         # Left open, so that saving again works even after the file is replaced.
-        return _contents(zipfile.ZipFile(path))
+        return _contents(zipfile.ZipFile(path), accept)
     except Error as error:
         raise Error(f"{path}: {error}") from None
     except _DAMAGE as error:
         raise Error(f"{path}: is damaged: {cause(error)}") from None
 
 
-def _contents(archive: zipfile.ZipFile) -> Contents:
+def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | None) -> Contents:
     names = archive.namelist()
     if _MANIFEST not in names or archive.getinfo(_MANIFEST).file_size > _MAX_MANIFEST_BYTES:
         raise Error("is not a compiled tvm-ext model")
@@ -114,7 +115,7 @@ def _contents(archive: zipfile.ZipFile) -> Contents:
     platform = Platform(
         manifest["platform"]["architecture"], tuple(manifest["platform"]["features"])
     )
-    platform.check()
+    (accept or Platform.check)(platform)
     programs = [
         Program(
             _signature(entry["signature"]),
@@ -126,7 +127,7 @@ def _contents(archive: zipfile.ZipFile) -> Contents:
         for entry in manifest["programs"]
     ]
     for program in programs:
-        program.module()
+        (program.binary if accept else program.module)()
     source = functools.partial(archive.read, _SOURCE) if _SOURCE in names else None
     return Contents(
         _signature(manifest["signature"]), platform, manifest["target"], programs, source

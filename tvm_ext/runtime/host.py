@@ -90,11 +90,15 @@ def default_threads() -> int:
     return core_count()
 
 
-def usable_threads(count: int | None) -> int:
-    """`count` or the default, but no more than the CPUs that the process may use."""
+def checked_threads(count: int | None) -> int | None:
     if count is not None and (not isinstance(count, int) or count < 1):
         raise Error(f"threads must be a positive integer, not {count!r}")
-    return min(count or default_threads(), len(cpus()))
+    return count
+
+
+def usable_threads(count: int | None) -> int:
+    """`count` or the default, but no more than the CPUs that the process may use."""
+    return min(checked_threads(count) or default_threads(), len(cpus()))
 
 
 def l2_bytes() -> int | None:

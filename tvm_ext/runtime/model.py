@@ -1,17 +1,21 @@
 """A compiled model."""
 
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tvm_ext.errors import Error
 from tvm_ext.files import PathLike
 from tvm_ext.runtime import artifact, host
+from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.program import Program, SizeError
 from tvm_ext.runtime.signature import Port, Signature
+
+Result = TypeVar("Result")
 
 _MAX_REMEMBERED_SIZES = 256
 
@@ -22,16 +26,17 @@ class Model:
     def __init__(
         self,
         contents: artifact.Contents,
+        executor: Executor,
         threads: int | None = None,
         memory_limit: int | None = None,
         specialise: Callable[[Signature], Program] | None = None,
     ) -> None:
         """Not public: use `compile` or `load`."""
-        self._contents, self._specialise = contents, specialise
+        self._contents, self._executor, self._specialise = contents, executor, specialise
         self._memory_limit = host.memory_limit(memory_limit)
         self._by_shapes: dict[tuple[tuple[int, ...], ...], Program] = {}
         self._lock = threading.Lock()
-        self._threads = host.usable_threads(threads)
+        self._threads = executor.threads(threads)
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -45,24 +50,31 @@ class Model:
 
     @property
     def threads(self) -> int:
-        """How many threads a run uses: at most one for each CPU that the process may use."""
+        """How many threads a run uses. On a remote device, 0 is its server's default."""
         return self._threads
 
     @threads.setter
     def threads(self, count: int) -> None:
-        self._threads = host.usable_threads(count)
+        self._threads = self._executor.threads(count)
 
     def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
         """The outputs in graph order. They stay valid after later runs; inputs are not changed."""
+        return self._execute(inputs, self._executor.run)
+
+    def time(self, inputs: Mapping[str, Any], seconds: float = 0.3) -> float:
+        """The median milliseconds of a run, over about `seconds`. Transfers do not count."""
+        return self._execute(inputs, functools.partial(self._executor.time, seconds=seconds))
+
+    def _execute(self, inputs: Mapping[str, Any], action: Callable[..., Result]) -> Result:
         arrays = self._contents.signature.arrays(inputs)
         try:
             try:
-                return self._program(arrays).run(arrays, self._threads)
+                return action(self._program(arrays), arrays, self._threads)
             except SizeError:
                 if self._specialise is None:
                     raise
             # Sizes that were assumed equal differ, as when one of them is 1 and broadcasts.
-            return self._program(arrays, exact=True).run(arrays, self._threads)
+            return action(self._program(arrays, exact=True), arrays, self._threads)
         except SizeError as error:
             pinned = self._contents.signature.pin(self._shapes(arrays))
             raise Error(f"cannot run on {pinned.describe()}: {error}") from None
@@ -113,8 +125,8 @@ class Model:
             except Error as error:
                 raise Error(f"cannot run on {pinned.describe()}: {error}") from None
             programs.append(program)
-        self._contents.platform.check()
-        program.admit(shapes, self._memory_limit)
+        self._executor.accept(self._contents.platform)
+        program.admit(shapes, self._memory_limit, self._executor)
         return program
 
     def _held(self) -> str:
@@ -124,6 +136,10 @@ class Model:
 def is_built(model: Model) -> bool:
     """False while a model that is compiled for each input size has not run."""
     return bool(model._contents.programs)
+
+
+def target_of(model: Model) -> str:
+    return model._contents.target
 
 
 def source_of(model: Model) -> bytes | None:
@@ -137,4 +153,4 @@ def load(path: PathLike, *, threads: int | None = None, memory_limit: int | None
 
     The file holds native code: load only what you trust. The options are those of `compile`.
     """
-    return Model(artifact.read(path), threads, memory_limit)
+    return Model(artifact.read(path), InProcess(), threads, memory_limit)

@@ -4,7 +4,7 @@ import functools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tvm_ffi
@@ -13,9 +13,12 @@ from tvm_ext.errors import Error, cause
 from tvm_ext.runtime import arrays, host, library
 from tvm_ext.runtime.signature import Shapes, Signature
 
+if TYPE_CHECKING:
+    from tvm_ext.runtime.executor import Executor
+
 # Takes the symbolic sizes. Gives the smallest extent of any tensor, the bytes that a run needs, and
 # the number of the first check of sizes that fails, or -1.
-FOOTPRINT = "tvm_ext_footprint"
+FOOTPRINT, FOOTPRINT_VALUES = "tvm_ext_footprint", 3
 
 _CPU, _POOLED = 1, 2  # DLPack's device type, and TVM's allocator type
 
@@ -32,14 +35,19 @@ class Platform:
     features: tuple[str, ...]
 
     def check(self) -> None:
-        if self.architecture != host.architecture():
+        """Raises `Error` unless this machine can run such a library."""
+        Platform(host.architecture(), tuple(host.features())).covers(self, "this machine")
+
+    def covers(self, needed: "Platform", name: str = "the device") -> None:
+        """Raises `Error` unless a machine of this platform can run a library for `needed`."""
+        if needed.architecture != self.architecture:
             raise Error(
-                f"the model was compiled for {self.architecture}, "
-                f"and this machine is {host.architecture()}"
+                f"the model was compiled for {needed.architecture}, "
+                f"and {name} is {self.architecture}"
             )
-        if missing := sorted(set(self.features) - host.features()):
+        if missing := sorted(set(needed.features) - set(self.features)):
             raise Error(
-                f"the model was compiled for a CPU with {', '.join(missing)}, which this one lacks"
+                f"the model was compiled for a CPU with {', '.join(missing)}, which {name} lacks"
             )
 
 
@@ -58,7 +66,7 @@ class Program:
 
     def __post_init__(self) -> None:
         self._local = threading.local()
-        self.module = functools.cache(self.module)
+        self.module, self.binary = functools.cache(self.module), functools.cache(self.binary)
 
     def machine(self) -> tvm_ffi.Module:
         """A new virtual machine. One must not be called from two threads."""
@@ -66,11 +74,10 @@ class Program:
         machine["vm_initialization"](_CPU, 0, _POOLED)
         return machine
 
-    def admit(self, shapes: Shapes, memory_limit: float) -> None:
+    def admit(self, shapes: Shapes, memory_limit: float, executor: "Executor") -> None:
         """Refuses inputs of these shapes, before anything is allocated, if they cannot run."""
         sizes = np.array([*self.signature.bind(shapes).values(), 0], np.int64)
-        result = np.zeros(3)
-        self.module().get_function(FOOTPRINT, query_imports=True)(sizes, result)
+        result = executor.footprint(self, sizes)
         if result[0] < 0:
             raise SizeError(
                 "the inputs are too small: a tensor in the model would have a negative size"

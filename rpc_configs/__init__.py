@@ -1,0 +1,1 @@
+"""The device files that can be used by name."""

@@ -1,0 +1,1 @@
+"""Remote devices, over the server and tracker that TVM provides. docs/devices.md describes them."""

@@ -1,0 +1,112 @@
+"""Runs programs on a device over RPC."""
+
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm.runtime.vm import VirtualMachine
+
+from tvm_ext.rpc.config import Connection, Device
+from tvm_ext.rpc.session import DeviceError, Session
+from tvm_ext.runtime import host
+from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES, Platform, Program
+
+_BIG_CORES = 1  # TVM's default affinity mode
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    program: Program
+    module: Any
+    machine: VirtualMachine
+    device: Any
+
+
+class RemoteExecutor:
+    """Takes a session when it needs one, and keeps the last program loaded in it."""
+
+    def __init__(self, device: Device, connection: Callable[[], Connection]) -> None:
+        self._device, self._connection = device, connection
+        self._session: Session | None = None
+        self._loaded: _Loaded | None = None
+        self._threads = 0
+        self._lock = threading.RLock()
+
+    def accept(self, platform: Platform) -> None:
+        """TVM's server cannot say what its CPU is."""
+
+    def threads(self, count: int | None) -> int:
+        """0 leaves the number to the server."""
+        return host.checked_threads(count) or self._device.threads or 0
+
+    def release(self) -> None:
+        """Lets another client have the device."""
+        with self._lock:
+            if self._session:
+                self._session.close()
+            self._session, self._loaded, self._threads = None, None, 0
+
+    def footprint(self, program: Program, sizes: np.ndarray) -> np.ndarray:
+        with self._using(program, "checking the sizes") as (remote, loaded):
+            result = tvm.runtime.tensor(np.zeros(FOOTPRINT_VALUES), remote.cpu())
+            evaluate = loaded.module.get_function(FOOTPRINT, query_imports=True)
+            evaluate(tvm.runtime.tensor(sizes, remote.cpu()), result)
+            return np.asarray(result.numpy())
+
+    def run(self, program: Program, inputs: Sequence[np.ndarray], threads: int) -> list[np.ndarray]:
+        with self._using(program, "running the model") as (remote, loaded):
+            self._start(remote, loaded, inputs, threads)
+            results = loaded.machine.get_outputs("main")
+            return [x.numpy() for x in (results if isinstance(results, tuple) else [results])]
+
+    def time(
+        self, program: Program, inputs: Sequence[np.ndarray], threads: int, seconds: float
+    ) -> float:
+        with self._using(program, "timing the model") as (remote, loaded):
+            self._start(remote, loaded, inputs, threads)
+            timer = loaded.machine.time_evaluator(
+                "invoke_stateful", loaded.device, 1, 3, min_repeat_ms=int(seconds * 1e3 / 3)
+            )
+            return float(timer("main").median * 1e3)
+
+    def _start(
+        self, remote: Any, loaded: _Loaded, inputs: Sequence[np.ndarray], threads: int
+    ) -> None:
+        if threads != self._threads:
+            remote.get_function("runtime.config_threadpool")(_BIG_CORES, threads)
+            self._threads = threads
+        # Calling `main` itself fails remotely when it returns a tuple.
+        tensors = [tvm.runtime.tensor(array, loaded.device) for array in inputs]
+        loaded.machine.set_input("main", *tensors)
+        loaded.machine.invoke_stateful("main")
+
+    @contextmanager
+    def _using(self, program: Program, doing: str) -> Iterator[tuple[Any, _Loaded]]:
+        binary = program.binary()  # linking takes a while, so it comes before the queue
+        with self._lock:
+            try:
+                if self._session is None or not self._session.has_time:
+                    self.release()
+                    self._session = Session(self._connection(), self._device.timeouts)
+                if self._loaded is None or self._loaded.program is not program:
+                    with self._session.call("loading the model"):
+                        self._loaded = _load(self._session.tvm, program, binary)
+                with self._session.call(doing):
+                    yield self._session.tvm, self._loaded
+            except DeviceError as error:
+                self.release()
+                raise DeviceError(f"{self._device.name}: {error}") from None
+
+
+def _load(remote: Any, program: Program, binary: bytes) -> _Loaded:
+    # The server's loader would hand back an earlier library of the same name.
+    name, device = f"{uuid.uuid4().hex}.so", remote.cpu()
+    remote.upload(bytearray(binary), name)
+    module = remote.load_module(name)
+    remote.remove(name)
+    return _Loaded(program, module, VirtualMachine(module, device), device)

@@ -1,0 +1,85 @@
+"""A device to compile for, run on and check on."""
+
+import threading
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from tvm_ext import compiler
+from tvm_ext.files import PathLike
+from tvm_ext.rpc import config
+from tvm_ext.rpc.executor import RemoteExecutor
+from tvm_ext.rpc.local import LocalServer
+from tvm_ext.runtime import artifact
+from tvm_ext.runtime.model import Model
+from tvm_ext.runtime.signature import Shapes
+
+if TYPE_CHECKING:
+    from tvm_ext.checking import Report
+
+
+class Remote:
+    """What `connect` returns. It holds the device only from a run until `release` or a compile."""
+
+    def __init__(self, device: config.Device) -> None:
+        """Not public: use `connect`."""
+        self.device = device
+        self.target = compiler.device_target(device)
+        self._server: LocalServer | None = None
+        self._starting = threading.Lock()
+        self._executor = RemoteExecutor(device, self._connection)
+
+    def compile(
+        self,
+        model: Any,
+        *,
+        shapes: Shapes | None = None,
+        force: Mapping[str, str] | None = None,
+        threads: int | None = None,
+        memory_limit: int | None = None,
+    ) -> Model:
+        """Cross-compiles as `tvm_ext.compile` would. The model runs on the device."""
+        self.release()
+        job = compiler.Job(model, self.target, force, memory_limit, self.device.cross_compiler)
+        return job.model(shapes, threads, self._executor)
+
+    def load(
+        self, path: PathLike, *, threads: int | None = None, memory_limit: int | None = None
+    ) -> Model:
+        """Opens a model that was compiled for the device, to run there."""
+        contents = artifact.read(path, compiler.platform_of(self.target).covers)
+        return Model(contents, self._executor, threads, memory_limit)
+
+    def check(self, model: Any, **options: Any) -> "Report":
+        """`tvm_ext.check` on the device."""
+        from tvm_ext.checking import check
+
+        return check(model, device=self, **options)
+
+    def release(self) -> None:
+        """Lets other clients have the device. The next run waits for it again."""
+        self._executor.release()
+
+    def close(self) -> None:
+        """Releases the device, and stops its server if that is a local one."""
+        self.release()
+        if self._server:
+            self._server.close()
+            self._server = None
+
+    def __enter__(self) -> "Remote":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _connection(self) -> config.Connection:
+        if self.device.connection.kind != "local":
+            return self.device.connection
+        with self._starting:
+            self._server = self._server or LocalServer()
+            return self._server.connection
+
+
+def connect(device: config.DeviceLike) -> Remote:
+    """A remote device, from a device file's path or name. Use it in a `with` block."""
+    return Remote(config.device(device))

@@ -1,0 +1,103 @@
+"""TVM's RPC server and tracker, in this process, with sessions that cannot take the server down."""
+
+import contextlib
+import logging
+import multiprocessing
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from tvm_ext.errors import Error, cause
+from tvm_ext.runtime import host
+
+_log = logging.getLogger(__name__)
+
+_HANDSHAKE_SECONDS = 5
+_WATCH_SECONDS = 0.02
+_BACKLOG = 128
+
+
+def listen(address: str, port: int) -> socket.socket:
+    try:
+        family = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0][0]
+        return socket.create_server((address, port), family=family, backlog=_BACKLOG)
+    except (OSError, OverflowError, ValueError) as error:
+        raise Error(f"cannot listen on {address}:{port}: {cause(error)}") from None
+
+
+def prepare() -> None:
+    """Call it before TVM is imported: a server needs no compiler, and should use every core."""
+    os.environ.setdefault("TVM_USE_RUNTIME_LIB", "1")
+    os.environ.setdefault("TVM_NUM_THREADS", str(host.default_threads()))
+    import tvm.rpc.server
+
+    tvm.rpc.server.logger.setLevel(logging.ERROR)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+
+
+def track(listener: socket.socket) -> None:
+    from tvm.rpc import base, tracker
+
+    tracker._tracker_server(listener, base.random_key("tracker"))
+
+
+def serve(listener: socket.socket, key: str, tracker: tuple[str, int] | None) -> None:
+    from tvm.rpc import server
+
+    # TVM's own ends the server when a session crashes, and outlives a client whose kernel hangs.
+    server._serving = _supervise
+    # A client that connects and says nothing would block all others.
+    socket.setdefaulttimeout(_HANDSHAKE_SECONDS)
+    while True:
+        try:
+            server._listen_loop(listener, listener.getsockname()[1], key, tracker, None, None)
+        except Exception as error:
+            # A malformed greeting, or a tracker that stays away.
+            _log.warning("%s; still serving", cause(error))
+            time.sleep(0.1)
+
+
+def exit_when(wait: Callable[[], object], leave: Callable[[], object]) -> None:
+    threading.Thread(target=lambda: (wait(), leave()), daemon=True).start()
+
+
+def _session(client: socket.socket, folder: Any) -> None:
+    from tvm.rpc import server
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if parent := multiprocessing.parent_process():
+        exit_when(parent.join, lambda: (folder.remove(), os._exit(1)))
+    os.chdir(folder.path)
+    # A client that leaves without a goodbye makes TVM raise.
+    with contextlib.suppress(Exception):
+        server._serve_loop(client, None, folder)
+
+
+def _supervise(client: socket.socket, peer: Any, options: dict[str, float], libraries: Any) -> None:
+    """Runs one session in a child, until it ends, its client leaves or its time is up."""
+    from tvm.support import utils
+
+    _log.info("serving %s:%d", *peer[:2])
+    client.settimeout(None)
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    deadline, folder = time.monotonic() + options.get("timeout", float("inf")), utils.tempdir()
+    hangup = select.poll()
+    hangup.register(client, getattr(select, "POLLRDHUP", select.POLLHUP))
+    child = multiprocessing.get_context("fork").Process(target=_session, args=(client, folder))
+    child.start()
+    try:
+        while child.is_alive() and not hangup.poll(0) and time.monotonic() < deadline:
+            child.join(_WATCH_SECONDS)
+        if child.exitcode:
+            _log.warning("a session crashed with status %d; still serving", child.exitcode)
+    finally:
+        child.kill()
+        child.join()
+        client.close()
+        folder.remove()

@@ -1,0 +1,152 @@
+"""One session with a server, found directly or through a tracker. Every wait has a deadline."""
+
+import contextlib
+import re
+import socket
+import struct
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from tvm import rpc
+from tvm.rpc import base
+
+from tvm_ext.errors import Error, cause, choices
+from tvm_ext.rpc import relay
+from tvm_ext.rpc.config import LOOPBACK, Connection, Timeouts
+
+# A server that has just started, or has just dropped a client, needs a moment to join its tracker.
+_JOINING_SECONDS = 2.0
+_EXIT_SECONDS = 1.0
+
+
+class DeviceError(Error):
+    """The device or the connection failed, whatever the model."""
+
+
+class Session:
+    """`tvm` is TVM's own session. Use it only within `call`."""
+
+    def __init__(self, connection: Connection, timeouts: Timeouts) -> None:
+        self._timeouts, deadline = timeouts, time.monotonic() + timeouts.connect
+        if connection.kind == "tracker":
+            connection = _request(connection, timeouts.connect)
+        self._server, left = connection, max(1.0, deadline - time.monotonic())
+        with _open(connection, left) as link, socket.create_server((LOOPBACK, 0)) as listener:
+            port, files = listener.getsockname()[1], [listener.fileno(), link.fileno()]
+            command = [sys.executable, "-I", "-S", relay.__file__, *files, left, timeouts.run]
+            self._relay = subprocess.Popen(
+                list(map(str, command)), pass_fds=files, stderr=subprocess.DEVNULL
+            )
+        self.close = weakref.finalize(self, _stop, self._relay)
+        # A stock server stops a kernel that hangs only when the whole session expires.
+        lifetime = 2 * timeouts.run + 1
+        silence = f"did not answer in {timeouts.connect:g} s: it is busy with another client"
+        with self._guarded(silence, "closed the connection: it may not be an RPC server"):
+            self.tvm = rpc.connect(LOOPBACK, port, connection.key, lifetime)
+        self._expiry = time.monotonic() + lifetime
+
+    @property
+    def has_time(self) -> bool:
+        """Whether a call could take its whole timeout before the server ends the session."""
+        return self._relay.poll() is None and time.monotonic() + self._timeouts.run < self._expiry
+
+    def call(self, doing: str) -> contextlib.AbstractContextManager[None]:
+        return self._guarded(
+            f"did not finish {doing} in {self._timeouts.run:g} s: a kernel hangs, or "
+            "timeouts.run is too short",
+            f"closed the connection while {doing}: it was stopped, or the code crashed, as code "
+            "for another CPU would",
+        )
+
+    @contextlib.contextmanager
+    def _guarded(self, silence: str, loss: str) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            # TVM raises whichever kind of exception the server names.
+            if kernel := re.search(r"\bnode ['\"].*", str(error)):
+                raise Error(kernel[0]) from None
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._relay.wait(_EXIT_SECONDS)
+            ends = {relay.SERVER_SILENT: silence, relay.SERVER_LEFT: loss}
+            texts = {
+                "cannot find server that matches key": f"does not have the key {self._server.key!r}",
+                "is not TVM RPC server": "is not an RPC server of TVM's",
+                "session has expired": silence,
+            }
+            usual = ends.get(self._relay.returncode, f"failed: {_last_line(error)}")
+            reason = next((reason for text, reason in texts.items() if text in str(error)), usual)
+            self.close()
+            raise DeviceError(f"{self._server} {reason}") from None
+        except BaseException:
+            self.close()
+            raise
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    process.wait()
+
+
+def _last_line(error: Exception) -> str:
+    """The server's message, without its traceback."""
+    return cause(Exception(next(filter(str.strip, reversed(str(error).splitlines())), "")))
+
+
+def _open(connection: Connection, seconds: float) -> socket.socket:
+    try:
+        return socket.create_connection((connection.host, connection.port), seconds)
+    except ConnectionRefusedError:
+        reason = "refused the connection: is `tvm-ext serve` running, and the tunnel open?"
+    except TimeoutError:
+        reason = f"did not accept a connection in {seconds:.3g} s: it is busy or out of reach"
+    except (OSError, ValueError) as error:
+        reason = f"cannot be reached: {cause(error)}"
+    raise DeviceError(f"{connection} {reason}")
+
+
+class _Tracker:
+    """TVM's own client retries for a minute and then waits for ever, so its messages are used."""
+
+    def __init__(self, link: socket.socket) -> None:
+        self._link = link
+        greeting = struct.pack("<i", base.RPC_TRACKER_MAGIC)
+        link.sendall(greeting)
+        if base.recvall(link, len(greeting)) != greeting:
+            raise ValueError("it is not a tracker")
+
+    def ask(self, *message: Any) -> Any:
+        base.sendjson(self._link, list(message))
+        return base.recvjson(self._link)[1]
+
+    def keys(self) -> list[str]:
+        servers = self.ask(base.TrackerCode.SUMMARY)["server_info"]
+        return [server["key"].removeprefix("server:") for server in servers]
+
+
+def _request(connection: Connection, seconds: float) -> Connection:
+    """Waits in the tracker's queue for a free server."""
+    start, key, count = time.monotonic(), connection.key, 0
+    with _open(connection, seconds) as link:
+        try:
+            tracker = _Tracker(link)
+            while not (count := (keys := tracker.keys()).count(key)):
+                if time.monotonic() - start > min(seconds, _JOINING_SECONDS):
+                    known = choices(key, sorted(set(keys)))
+                    raise DeviceError(f"{connection} has no server with the key {key!r}: {known}")
+                time.sleep(0.1)
+            link.settimeout(max(0.1, start + seconds - time.monotonic()))
+            host, port, match = tracker.ask(base.TrackerCode.REQUEST, key, "", 1)
+            return Connection("server", host, port, match)
+        except TimeoutError:
+            reason = f"all {count} with the key {key!r} are busy" if count else "it does not answer"
+            raise DeviceError(f"{connection} gave no server in {seconds:g} s: {reason}") from None
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            reason = f"it stopped, or is not a tracker: {cause(error)}"
+            raise DeviceError(f"{connection} closed the connection: {reason}") from None

@@ -1,0 +1,58 @@
+"""Where a program runs: the interface, and this process."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from tvm_ext.runtime import host
+from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES, Platform, Program
+
+_MIN_RUNS = 3
+
+
+class Executor(Protocol):
+    def accept(self, platform: Platform) -> None:
+        """Raises `Error` if code for `platform` is known not to run here."""
+
+    def threads(self, count: int | None) -> int:
+        """How many threads a run gets when `count` are asked for."""
+
+    def footprint(self, program: Program, sizes: np.ndarray) -> np.ndarray:
+        """The result of the program's `FOOTPRINT`."""
+
+    def run(self, program: Program, inputs: Sequence[np.ndarray], threads: int) -> list[np.ndarray]:
+        """The program's outputs."""
+
+    def time(
+        self, program: Program, inputs: Sequence[np.ndarray], threads: int, seconds: float
+    ) -> float:
+        """The median milliseconds of a run, over about `seconds`."""
+
+
+class InProcess:
+    def accept(self, platform: Platform) -> None:
+        platform.check()
+
+    def threads(self, count: int | None) -> int:
+        return host.usable_threads(count)
+
+    def footprint(self, program: Program, sizes: np.ndarray) -> np.ndarray:
+        result = np.zeros(FOOTPRINT_VALUES)
+        program.module().get_function(FOOTPRINT, query_imports=True)(sizes, result)
+        return result
+
+    def run(self, program: Program, inputs: Sequence[np.ndarray], threads: int) -> list[np.ndarray]:
+        return program.run(inputs, threads)
+
+    def time(
+        self, program: Program, inputs: Sequence[np.ndarray], threads: int, seconds: float
+    ) -> float:
+        times: list[float] = []
+        while len(times) < _MIN_RUNS or sum(times) < seconds:
+            start = time.perf_counter()
+            program.run(inputs, threads)
+            times.append(time.perf_counter() - start)
+        return statistics.median(times) * 1e3
