@@ -236,8 +236,8 @@ class Builder:
         self.emit(tirx.DeclBuffer(flat, data=param.data))
         return Memory(self, flat, spec.dtype)
 
-    def _allocate(self, count: int, dtype: str, for_thread: bool) -> tirx.Buffer:
-        buffer = tirx.decl_buffer([as_expr(count)], dtype, "local", layout=None)
+    def _allocate(self, count: int, dtype: str, for_thread: bool, **options: int) -> tirx.Buffer:
+        buffer = tirx.decl_buffer([as_expr(count)], dtype, "local", layout=None, **options)
         if for_thread:
             self._threads[-1].buffers.append(buffer)
         else:
@@ -246,7 +246,9 @@ class Builder:
 
     def scratch(self, count: int, dtype: str) -> Memory:
         """On the stack if under 1 KiB, else from the thread's pool, which outlives the call."""
-        storage = self._allocate(count, dtype, for_thread=True)
+        # Only elements are declared aligned. TVM's code generator takes any two values from `let`
+        # for equal, so their sum for even, and would use an aligned load that faults.
+        storage = self._allocate(count, dtype, for_thread=True, data_alignment=item_bytes(dtype))
         # TVM shrinks an allocation to the region accessed, and takes a loaded index for a constant
         # when it works that out. It leaves alone one that is used through a view.
         view = tirx.decl_buffer([as_expr(count)], dtype, "view", layout=None)

@@ -57,7 +57,7 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepa
     """Compiles a model. Keywords of `tvm_ext.compile` are passed on; ONNX's runner adds others."""
     if not supports_device(device):
         raise Error(f"the device {device!r} is not supported: {choices(device, _TARGETS)}")
-    options = {"target": _TARGETS[device.removesuffix(":0")]}
+    options: dict[str, Any] = {"target": _TARGETS[device.removesuffix(":0")]}
     options |= {key: kwargs[key] for key in _OPTIONS if key in kwargs}
     return Prepared(tvm_ext.compile(model, **options))
 

@@ -1,7 +1,7 @@
 """From what a user calls a target to TVM's description of it and to ours."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import tvm
 from tvm.target import Target, codegen
@@ -10,7 +10,7 @@ from tvm_ext.errors import Error, cause, choices
 from tvm_ext.machine import Machine
 from tvm_ext.runtime import host
 
-TargetLike = str | Mapping[str, Any] | Target
+TargetLike: TypeAlias = str | Mapping[str, Any] | Target
 
 # The x86-64 levels, best first. Unlike a CPU's own name, a level runs on Intel and AMD alike.
 _X86_LEVELS = {

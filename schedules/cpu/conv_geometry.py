@@ -31,9 +31,9 @@ from tvm_ext.schedules.kernel import Packing
 
 
 class Tap(NamedTuple):
-    """Kernel element `index` meets element `q + shift` of `plane`."""
+    """Kernel element `number` meets element `q + shift` of `plane`."""
 
-    index: int
+    number: int
     plane: int
     shift: int
 
@@ -184,12 +184,13 @@ class Geometry:
         starts, places, elements = [0], [], []
         for outer in itertools.product(*(axis.phases for axis in self.axes[:-1])):
             for phase in range(0, len(inner), merged):
-                for *taps, last in itertools.product(*outer, zip(*inner[phase : phase + merged])):
+                lasts = list(zip(*inner[phase : phase + merged]))
+                for taps, last in itertools.product(itertools.product(*outer), lasts):
                     every = [*taps, last[0]]
                     plane = sum(tap.plane * stride for tap, stride in zip(every, plane_strides))
                     places.append([plane, *(tap.shift for tap in every)])
-                    base = sum(tap.index * stride for tap, stride in zip(taps, kernel_strides))
-                    elements.append([base + tap.index for tap in last])
+                    base = sum(tap.number * stride for tap, stride in zip(taps, kernel_strides))
+                    elements.append([base + tap.number for tap in last])
                 starts.append(len(places))
         return TapTable(*(np.array(table, np.int64) for table in (starts, places, elements)))
 

@@ -47,14 +47,14 @@ class Scores:
         is_last = is_const(self.stride, 1)
         static = isinstance(self.classes, int)
         self.step = self.classes if is_last else 1
-        self._outer, self._length = (1, outer) if is_last else (outer, self.stride)
+        self._length = outer if is_last else self.stride
         # Short rows are quicker gathered, with a position in each lane, than reduced across lanes.
         self.lanes_are_classes = is_last and not (static and self.classes < max(width, 20))
         if self.lanes_are_classes:
             limit = min(limit, ceil_div(_ROW_BLOCK, self.classes) if static else 16)
         self._size = k.let(balanced(self._length, limit, 1 if self.lanes_are_classes else width))
         self.capacity = limit + width
-        self._grid = [self._outer, k.let(ceil_div(self._length, self._size))]
+        self._grid = [1 if is_last else outer, k.let(ceil_div(self._length, self._size))]
         self.blocks = k.let(product(self._grid))
 
     def block(self, number: Index) -> Block:
@@ -141,8 +141,9 @@ class Scores:
             offset = k.let(start + first * width)
             loads = (self.memory.load(offset + n * width, Lanes(width)) for n in range(count))
             yield offset, [k.let(scores) for scores in loads]
-        tail, offset = Lanes(width, k.let(length % width)), start + whole * width
-        for _ in k.when(tail.count > 0):
+        rest, offset = k.let(length % width), start + whole * width
+        tail = Lanes(width, rest)
+        for _ in k.when(rest > 0):
             yield offset, [k.let(tail.keep(self.memory.load(offset, tail), -math.inf))]
 
 

@@ -63,6 +63,11 @@ def test_conv_transpose(seed, verify):
     verify(cases.convolution(seed, "ConvTranspose"), preferred)
 
 
+@pytest.mark.parametrize("seed", [1009])
+def test_narrow_vectors_at_odd_offsets_of_a_window_on_the_stack(seed, verify):
+    verify(cases.convolution(seed, "ConvTranspose"), "spatial_lanes")
+
+
 @cases.seeds(14)
 def test_conv(seed, verify):
     verify(

@@ -34,7 +34,9 @@ def runner(path: Path, threads: int) -> Runner:
 
 def _call(node: onnx.NodeProto) -> Call:
     values = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-    attributes = {k: v.decode() if isinstance(v, bytes) else v for k, v in values.items()}
+    attributes: dict[str, Any] = {
+        k: v.decode() if isinstance(v, bytes) else v for k, v in values.items()
+    }
     match node.op_type:
         case "ConvTranspose":
             return _conv_transpose(attributes)

@@ -66,7 +66,7 @@ def _conv_transpose(entry: Entry) -> onnx.ModelProto:
     weights = random.standard_normal((channels, entry["out_channels"] // groups, *kernel))
     constants = {"w": weights / math.sqrt(channels // groups)}
     if entry.get("bias"):
-        constants["b"] = random.standard_normal(entry["out_channels"])
+        constants["b"] = random.standard_normal([entry["out_channels"]])
     layer = helper.make_node(
         "ConvTranspose",
         ["x", *constants],

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+from typing import Any
 
 import numpy as np
 
@@ -68,7 +69,7 @@ def _generated(model: "tvm_ext.Model", args: argparse.Namespace) -> dict[str, np
     return inputs.generate(signature, proto, dict(args.shape), seed=args.seed)
 
 
-def _summary(name: str, array: np.ndarray) -> dict[str, object]:
+def _summary(name: str, array: np.ndarray) -> dict[str, Any]:
     values = array.astype(np.float64) if array.size else np.array(np.nan)
     with np.errstate(all="ignore"):
         figures = {key: float(getattr(values, key)()) for key in ("min", "mean", "max")}

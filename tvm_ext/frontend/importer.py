@@ -70,6 +70,8 @@ _STEERED |= {"ConstantOfShape": 0, "Range": 0, "Tile": 1, "TopK": 1, "Unsqueeze"
 class Importer(onnx_frontend.ONNXGraphImporter):
     """Binds each node's result to a variable that has the node's name."""
 
+    _nodes: dict[str, Any]
+
     def __init__(self, model: onnx.ModelProto, signature: Signature, memory_limit: float) -> None:
         super().__init__({}, {}, sanitize=False)
         self._model, self._signature, self._memory_limit = model, signature, memory_limit

@@ -6,6 +6,7 @@ loses all accuracy on large or off-centre inputs.
 
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import tvm
@@ -15,9 +16,10 @@ from tvm.relax import op
 from tvm_ext.passes.einsum_plan import slice_if_oversized
 from tvm_ext.passes.graph import Graph, Rewriter, Var, inputs_of, rewrite
 from tvm_ext.problems import accumulator_dtype
+from tvm_ext.schedules.index import product
 from tvm_ext.tensors import Expr, along, constant, dims_of, dtype_of, has_shape, reshape, value_of
 
-Builder = relax.BlockBuilder
+Builder: TypeAlias = relax.BlockBuilder
 
 
 def decompose(mod: tvm.IRModule) -> tvm.IRModule:
@@ -75,7 +77,7 @@ def _average(bb: Builder, data: Expr, axes: Sequence[int], keepdims: bool = True
         count = constant(math.prod(dims[axis] for axis in axes), dtype)
     else:
         count = bb.emit_te(
-            lambda x: te.compute((), lambda: math.prod(x.shape[n] for n in axes).astype(dtype)),
+            lambda x: te.compute((), lambda: product(x.shape[n] for n in axes).astype(dtype)),
             data,
             primfunc_name_hint="count",
         )

@@ -31,11 +31,13 @@ def fuse_and_schedule_rest(mod: tvm.IRModule) -> tvm.IRModule:
     mod = transform.FuseOps(fuse_opt_level=2)(_replace_kernels(mod, _with_note))
     merged = {name.name_hint: _merged_note(mod, func) for name, func in mod.functions_items()}
     mod = transform.FuseTIR()(mod)
-    listed = []
+    listed: list[notes.Note] = []
     scheduled: dict[int, tuple[tirx.PrimFunc, tirx.PrimFunc]] = {}
 
     def finish(name: str, func: tirx.PrimFunc, node: str) -> tirx.PrimFunc:
-        listed.append(notes.attached(func) or merged[name])
+        note = notes.attached(func) or merged[name]
+        assert note, f"{name} has lost its note"
+        listed.append(note)
         func = func.without_attr(notes.NOTE)
         key = tvm_ffi.structural_hash(func)
         if key not in scheduled or not tvm_ffi.structural_equal(scheduled[key][0], func):
@@ -88,11 +90,9 @@ def _relax_functions(mod: tvm.IRModule) -> Iterator[relax.Function]:
 
 
 def _kernel_calls(func: relax.Function) -> list[Expr]:
-    calls: list[Expr] = []
-    relax.analysis.post_order_visit(
-        func, lambda expr: op_name(expr) == "call_tir" and calls.append(expr)
-    )
-    return calls
+    parts: list[Expr] = []
+    relax.analysis.post_order_visit(func, parts.append)
+    return [part for part in parts if op_name(part) == "call_tir"]
 
 
 @relax.expr_functor.mutator

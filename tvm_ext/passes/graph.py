@@ -4,13 +4,14 @@ import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import tvm
 from tvm import relax
 
 from tvm_ext.tensors import Expr, dtype_of, op_name, value_of
 
-Var = relax.Var
+Var: TypeAlias = relax.Var
 OPAQUE = 8  # TVM's pattern for a function that FuseOps must leave alone
 RESHAPES = ("expand_dims", "flatten", "reshape", "squeeze")
 _NARROW = {"int64": "int32"}
@@ -27,7 +28,7 @@ def inputs_of(value: Expr) -> list[Expr]:
         return inputs_of(value.tuple_value)
     if isinstance(value, tvm.ir.GenericConst):
         return [value]
-    return [value] if isinstance(value, Var) else list(relax.analysis.free_vars(value))
+    return [value] if isinstance(value, relax.Var) else list(relax.analysis.free_vars(value))
 
 
 def node_names(bindings: Sequence[relax.Binding]) -> dict[Var, str]:
@@ -50,7 +51,7 @@ class _AliasNamer(relax.PyExprMutator):
 
     def visit_seq_expr_(self, body: relax.SeqExpr) -> Expr:
         for binding in (binding for block in body.blocks for binding in block.bindings):
-            if isinstance(binding.value, Var):
+            if isinstance(binding.value, relax.Var):
                 for var, other in itertools.permutations([binding.var, binding.value]):
                     name = self._names.get(other, str(other.name))
                     if _GENERATED_NAME.fullmatch(var.name) and not _GENERATED_NAME.fullmatch(name):
@@ -88,8 +89,8 @@ class Graph:
             if leaves and all(map(self.is_constant, leaves)):
                 self._constants.add(binding.var)
 
-    def value(self, expr: Expr) -> Expr | None:
-        """What `expr` is bound to in this block."""
+    def value(self, expr: Expr) -> Expr:
+        """What `expr` is bound to in this block, or None."""
         return self._values.get(expr)
 
     def op(self, expr: Expr) -> str:

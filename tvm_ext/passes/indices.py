@@ -117,7 +117,7 @@ def _check_bounds(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
         op, call = graph.op(var), graph.value(var)
         if op not in (*_ALONG_ONE_AXIS, "gather_nd", "scatter_nd"):
             return None
-        data, given, node = *call.args[:2], f"node {graph.names[var]!r}"
+        (data, given), node = call.args[:2], f"node {graph.names[var]!r}"
         if (
             not has_shape(data)
             or not has_shape(given)

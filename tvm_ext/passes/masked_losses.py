@@ -191,7 +191,7 @@ class _Evaluation:
             batch, _, *rest = dims = dims_of(data)
             if all(map(same_dim, dims_of(indices), [batch, 1, *rest])):
                 term = self._along_classes(data, dims, var)
-        return term and (None, term)
+        return (None, term) if term else None
 
     def _along_classes(self, expr: Expr, dims: list[Expr], reader: Var) -> _Term | None:
         """`expr`, which broadcasts to the scores' `dims`, as a product of scores and weights."""

@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from tvm import relax
+
 from tvm_ext.equation import Equation, parse, spare_labels
 from tvm_ext.errors import Error
 from tvm_ext.losses import NO_IGNORE_INDEX
@@ -81,7 +83,7 @@ def _loss(graph: Graph, var: Var, call: Expr) -> Match | None:
         return None
     names, absorbed = SizeNames(), []
     source = scores
-    while isinstance(graph.value(source), Var) and graph.has_one_user(source):
+    while isinstance(graph.value(source), relax.Var) and graph.has_one_user(source):
         source = graph.value(source)
     if graph.op(source) == "nn.log_softmax" and graph.has_one_user(source):
         softmax = graph.value(source)

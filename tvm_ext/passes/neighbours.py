@@ -92,10 +92,9 @@ def program(graph: Graph, region: Region, names: SizeNames) -> tuple[Elementwise
     operands: list[Expr] = []
 
     def refer(arg: Expr) -> Reference:
-        for kind, known in (("value", values), ("operand", operands)):
-            for n, other in enumerate(known):
-                if other.same_as(arg):
-                    return kind, n
+        for n, other in enumerate([*values, *operands]):
+            if other.same_as(arg):
+                return ("value", n) if n < len(values) else ("operand", n - len(values))
         if (number := _scalar(arg)) is not None:
             return "constant", number
         operands.append(arg)

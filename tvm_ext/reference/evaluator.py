@@ -12,7 +12,7 @@ from tvm_ext.reference import Inputs, Runner, operators
 
 def evaluator(model: onnx.ModelProto) -> Runner:
     ours = [ConvTranspose, Einsum, LogSoftmax, NegativeLogLikelihoodLoss, SoftmaxCrossEntropyLoss]
-    session = ReferenceEvaluator(model, new_ops=list[type[OpRun]](ours))
+    session = ReferenceEvaluator(model, new_ops=[*ours, Softmax])
 
     def run(inputs: Inputs) -> list[np.ndarray]:
         with np.errstate(all="ignore"):
@@ -53,6 +53,13 @@ class LogSoftmax(_Float64Operator):
             return [operators.log_softmax(scores, attributes.get("axis", -1))]
         rows = scores.reshape(*scores.shape[: attributes.get("axis", 1)], -1)
         return [operators.log_softmax(rows, -1).reshape(scores.shape)]
+
+
+class Softmax(LogSoftmax):
+    """The evaluator's own adds up in the input's type."""
+
+    def compute(self, *inputs: Any, **attributes: Any) -> list[np.ndarray]:
+        return [np.exp(logs) for logs in super().compute(*inputs, **attributes)]
 
 
 class NegativeLogLikelihoodLoss(_Float64Operator):

@@ -51,6 +51,7 @@ def generate(
         if port.name in inputs:
             continue
         shape, dtype = known[port.name], np.dtype(port.dtype)
+        values: np.ndarray
         if is_float(dtype):
             values = random.standard_normal(shape, np.float64 if dtype == "float64" else np.float32)
         else:

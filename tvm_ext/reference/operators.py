@@ -60,7 +60,9 @@ def _scatter(x: Array, w: Array, group: int, strides: list[int], dilations: list
             for t, d, n, s in zip(tap, dilations, sizes, strides)
         ]
         weights = np.ascontiguousarray(w[(..., *tap)].swapaxes(1, 2))
-        full[(..., *reached)] += (weights @ x).reshape(batch, group * outputs, *sizes)
+        full[(slice(None), slice(None), *reached)] += (weights @ x).reshape(
+            batch, group * outputs, *sizes
+        )
     return full
 
 

@@ -76,7 +76,7 @@ class Session:
                 self._relay.wait(_EXIT_SECONDS)
             ends = {relay.SERVER_SILENT: silence, relay.SERVER_LEFT: loss}
             texts = {
-                "cannot find server that matches key": f"does not have the key {self._server.key!r}",
+                "server that matches key": f"does not have the key {self._server.key!r}",
                 "is not TVM RPC server": "is not an RPC server of TVM's",
                 "session has expired": silence,
             }

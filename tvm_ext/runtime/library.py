@@ -62,7 +62,7 @@ def with_threads(threads: int, call: Callable[[], Result]) -> Result:
         # A fork keeps the pool but not its workers, so a new thread has to make the call.
         if state.stand_in is None or state.stand_in[0] != process:
             state.stand_in = (process, ThreadPoolExecutor(1))
-        return state.stand_in[1].submit(with_threads, threads, call).result()
+        return state.stand_in[1].submit(lambda: with_threads(threads, call)).result()
     if state.threads != threads:
         # Pinning only pays when the model has every core; else two processes would collide.
         mode = _ONE_CORE_EACH if threads >= host.core_count() else _SHARE_ALL_CORES
