@@ -5,9 +5,11 @@ lane and shares each pass over the weights with its neighbours. The price is a t
 out.
 """
 
+from collections.abc import Iterator
+
 from tvm_ext.machine import Machine
 from tvm_ext.problems import Convolution
-from tvm_ext.schedules.builder import Lanes
+from tvm_ext.schedules.builder import Builder, Lanes
 from tvm_ext.schedules.cpu.conv_geometry import Geometry
 from tvm_ext.schedules.cpu.conv_window import Frame, capacities, frame_cycles
 from tvm_ext.schedules.cpu.registers import (
@@ -18,7 +20,16 @@ from tvm_ext.schedules.cpu.registers import (
     step_cycles,
     tile_shapes,
 )
-from tvm_ext.schedules.index import as_expr, ceil_div, dot, product, round_up, row_major_strides
+from tvm_ext.schedules.index import (
+    Index,
+    as_expr,
+    ceil_div,
+    dot,
+    minimum,
+    product,
+    round_up,
+    row_major_strides,
+)
 from tvm_ext.schedules.kernel import Choice, Kernel
 
 # Weights arrive from L2 at best.
@@ -49,7 +60,8 @@ def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choic
             items = tiles * ceil_div(problem.group_outputs, vectors * width)
             streaming = geometry.depth * vectors * width * 0.15
             writing = vectors * width * phases * count / (tiling.tile[-1] * geometry.phases[-1]) * 4
-            item = 100 + streaming + writing + run_cycles(count, rows, run, geometry.static)
+            padded = count if geometry.static else round_up(count, rows)
+            item = 100 + streaming + writing + run_cycles(padded, rows, run, True)
             choice = {"positions": rows, "vectors": vectors, "window": capacity}
             found.append((fill + items * item * busiest_share(items, machine.cores), choice))
     return sorted(found, key=lambda entry: entry[0])
@@ -67,7 +79,10 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     is_tiny = product(geometry.nominal_outputs()) <= _FEW_POSITIONS * product(geometry.phases)
     lead = geometry.depth * channels // product(geometry.phases)
     for tile, (channel_tile,) in frame.items([frame.channel_tiles]):
-        sums = k.scratch(line_stride * channels, geometry.dtype)  # by output, then channel
+        spare = choice["positions"] * inner_phases
+        sums = k.scratch(
+            (line_stride + spare) * channels, geometry.dtype
+        )  # by output, then channel
         lines = k.scratch(channels * line_stride, geometry.dtype)  # by channel, then output
         places = k.scratch(frame.plane_bound, "int64")
         count = k.let(product(tile.extent))
@@ -79,8 +94,8 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
         pace = k.let(ceil_div(channels, ceil_div(count, choice["positions"])))
         for outer in k.loop(product(outer_phases)):
             for inner in k.loop(inner_phases):
-                for first, rows in k.runs(count, choice["positions"]):
-                    offsets = [k.let(places[first + row]) for row in range(rows)]
+                for first, rows in _runs(k, count, choice["positions"]):
+                    offsets = [k.let(places[minimum(first + n, count - 1)]) for n in range(rows)]
                     registers = RegisterTile(k, rows, vectors, width, geometry.dtype)
                     phase = k.let(outer * inner_phases + inner)
                     for source, weights in frame.reduction(tile, channel_tile, phase):
@@ -111,3 +126,11 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
                     corner = frame.coordinates(tile, channel, [*position, 0], [*phase, 0])
                     frame.write(corner, length, lines, start, fetch=True)
     return frame.finish()
+
+
+def _runs(k: Builder, count: Index, length: int) -> Iterator[tuple[Index, int]]:
+    """If the count is symbolic, the last run is filled up: one position alone reads all weights."""
+    if isinstance(count, int):
+        yield from k.runs(count, length)
+    else:
+        yield from ((n * length, length) for n in k.loop(ceil_div(count, length)))
