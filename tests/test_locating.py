@@ -66,7 +66,7 @@ def test_saved_outputs(tmp_path):
     assert tvm_ext.check(g.model(), expected=tmp_path / "set").reference == "saved"
     assert tvm_ext.check(g.model(), inputs=g.feeds, expected=tmp_path / "out.npz")
     stale = tvm_ext.check(g.model(), inputs=g.feeds, expected=[x + 1 for x in g.expected()])
-    assert not stale and "no node is to blame" in stale.notes[0]
+    assert not stale and "no node is wrong" in stale.notes[0]
     with pytest.raises(tvm_ext.Error, match="the expected outputs lack 'loss:1'"):
         tvm_ext.check(g.model(), expected={"loss:0": np.float32(1)})
     (tmp_path / "set/output_1.pb").write_bytes(b"\xff" * 9)

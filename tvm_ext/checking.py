@@ -23,7 +23,7 @@ from tvm_ext.reference.judging import Tolerance, model_rtol
 from tvm_ext.reference.ort import onnx_runtime
 from tvm_ext.rpc.config import Device, DeviceLike
 from tvm_ext.runtime.model import Model, source_of, target_of
-from tvm_ext.runtime.signature import Shapes, Signature
+from tvm_ext.runtime.signature import Port, Shapes, Signature
 
 if TYPE_CHECKING:
     from tvm_ext.rpc.remote import Remote
@@ -138,13 +138,33 @@ def check(
         judge = _Judge(
             Tolerance(rtol, tolerances.get("absolute") if atol is None else atol), reference
         )
-        actual = (model if isinstance(model, Model) else build(proto)).run(feeds)
+        made_up = [port for port in signature.inputs if port.name not in given]
+        actual = _run(model if isinstance(model, Model) else build(proto), feeds, made_up, shapes)
         if remote:
             remote.release()
         report = judge.report(proto, signature.outputs, feeds, actual, wanted)
+        if not report and wanted is not None and made_up:
+            names = [port.name for port in made_up]
+            note = f"the inputs {names} were generated: give those that the saved outputs came from"
+            return dataclasses.replace(report, notes=(note,))
         if report or not locate or proto is None:
             return report
         return judge.with_culprit(report, proto, feeds, build, failure_folder)
+
+
+def _run(
+    model: Model, feeds: Inputs, made_up: Sequence[Port], shapes: Shapes | None
+) -> list[np.ndarray]:
+    try:
+        return model.run(feeds)
+    except Error as error:
+        is_guess = any(
+            port.name not in (shapes or {}) and port.shape != feeds[port.name].shape
+            for port in made_up
+        )
+        if is_guess and str(error).startswith("cannot run on"):
+            raise Error(f"{error}; those sizes were a guess: give others with --shape") from None
+        raise
 
 
 def _named(arrays: Arrays, names: Sequence[str], role: str) -> dict[str, np.ndarray]:
@@ -224,7 +244,7 @@ class _Judge:
 
         try:
             culprit = locating.locate(model, feeds, differs, self._runner, folder)
-            note = "compiled afresh, the model agrees with a reference run, so no node is to blame"
+            note = "no node is wrong: a fresh compile agrees with a run of the reference"
         except Error as error:
             culprit, note = None, f"the first wrong node was not found: {error}"
         notes = report.notes if culprit else (*report.notes, note)

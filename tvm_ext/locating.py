@@ -6,6 +6,7 @@ cut short instead, at a place found by bisection.
 
 import bisect
 import logging
+import shlex
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,16 +28,19 @@ _MAX_CONTEXT = 4
 
 @dataclass(frozen=True)
 class Culprit:
-    """`folder` holds `model.onnx` and `test_data_set_0`."""
+    """`folder` holds `model.onnx` and `test_data_set_0`. `options` are the command's own."""
 
     node: str
     op_type: str
     folder: str
+    options: tuple[str, ...] | None = None
 
     def __str__(self) -> str:
+        paths = [f"{self.folder}/model.onnx", "-i", f"{self.folder}/test_data_set_0"]
+        hint = ", with the same target and implementations" if self.options is None else ""
         return (
-            f"the first wrong node is {self.node!r} ({self.op_type}); to reproduce it:\n"
-            f"  tvm-ext check {self.folder}/model.onnx -i {self.folder}/test_data_set_0"
+            f"the first wrong node is {self.node!r} ({self.op_type}); to reproduce it{hint}:\n"
+            f"  {shlex.join(['tvm-ext', 'check', *paths, *(self.options or ())])}"
         )
 
 

@@ -44,8 +44,9 @@ def _parse(source: PathLike) -> onnx.ModelProto:
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
-        hint = "; this looks like a compiled model" if path.suffix == ".tvmx" else ""
-        raise Error(f"{path}: is not an ONNX model, or is cut short{hint}") from None
+        if path.suffix == ".tvmx":
+            raise Error(f"{path}: looks like a compiled model: give the ONNX file") from None
+        raise Error(f"{path}: is not an ONNX model, or is cut short") from None
     try:
         # This refuses locations that are absolute, are links or leave the folder.
         onnx.load_external_data_for_model(model, str(path.absolute().parent))

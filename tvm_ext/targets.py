@@ -8,6 +8,7 @@ from tvm.target import Target, codegen
 
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.machine import Machine
+from tvm_ext.rpc import config
 from tvm_ext.runtime import host
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target
@@ -35,6 +36,8 @@ def target(name: TargetLike = "cpu", host: TargetLike | None = None) -> Target:
 def _resolve(name: TargetLike) -> Target:
     if isinstance(name, str) and name == "cpu":
         return _host_target()
+    if isinstance(name, str) and (name in config.shipped() or name.endswith(".toml")):
+        raise Error(f"{name!r} is a device, not a target: pass it as one (--device)")
     if (
         isinstance(name, str)
         and not name.lstrip().startswith("{")
@@ -88,8 +91,10 @@ def _triple(resolved: Target) -> str:
 
 
 def _host_target() -> Target:
-    config: dict[str, Any] = {"kind": "llvm", "num-cores": host.default_threads()}
+    options: dict[str, Any] = {"kind": "llvm", "num-cores": host.default_threads()}
     if host.architecture() == "x86_64":
-        config["mcpu"] = next(cpu for cpu, needs in _X86_LEVELS.items() if needs <= host.features())
-        config["mattr"] = ["-prefer-256-bit"]
-    return Target(config)
+        options["mcpu"] = next(
+            cpu for cpu, needs in _X86_LEVELS.items() if needs <= host.features()
+        )
+        options["mattr"] = ["-prefer-256-bit"]
+    return Target(options)

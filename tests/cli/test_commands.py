@@ -47,10 +47,22 @@ def test_check(folder, model):
 
 def test_check_exits_with_one_on_a_mismatch(folder):
     plugin = ROOT / "tests/wrong_implementation.py"
-    done = command_line("check", "m.onnx", "--plugin", plugin, "--json", cwd=folder, status=1)
+    done = command_line(
+        "check",
+        "m.onnx",
+        "--plugin",
+        plugin,
+        "--json",
+        "--failure-folder=" + str(folder),
+        cwd=folder,
+        status=1,
+    )
     report = json.loads(done.stdout)
     assert not report["passed"]
     assert "elements differ" in report["outputs"][0]["fault"]
+    saved = report["culprit"]["folder"]
+    again = f"{saved}/model.onnx", "-i", f"{saved}/test_data_set_0", *report["culprit"]["options"]
+    command_line("check", *again, "--no-locate", status=1)
 
 
 def test_explain_with_a_profile(folder):
@@ -95,6 +107,11 @@ def test_bench_of_workloads_beside_every_peer():
         ("run m.tvmx -i pickled.npy", "pickled.npy: cannot be read"),
         ("run m.tvmx -i text.onnx", "is not a NumPy .npy or .npz file"),
         ("check m.onnx --shape image=1,7,2,2", "the model takes [n, 8, h, w]"),
+        ("compile m.onnx --force conv_transpose=niave", "did you mean 'naive'"),
+        ("run m.tvmx --bogus", "unrecognized arguments: --bogus"),
+        ("run m.tvmx -o out.npy", "must be a .npz file"),
+        ("check m.tvmx -i image.npy --shape image=2,8,6,6", "a shape other than"),
+        ("check m.onnx --target local-cpu", "is a device, not a target"),
         ("bench --only matmull", "did you mean 'matmul'"),
     ],
 )

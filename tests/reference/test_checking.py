@@ -71,3 +71,10 @@ def test_generated_targets_are_in_range_and_some_ignored():
     g.SoftmaxCrossEntropyLoss(scores, labels, ignore_index=255)
     made = generate(onnx_file.signature(g.model()), g.model(), {})
     assert set(made["labels"].flat) == {*range(7), 255}
+
+
+def test_guessed_sizes_that_do_not_fit_are_called_a_guess():
+    g = Graph()
+    g.Einsum(*(g.input(g.normal(2, 2), [f"{x}0", f"{x}1"]) for x in "ab"), equation="ij,jk")
+    with pytest.raises(tvm_ext.Error, match="those sizes were a guess"):
+        tvm_ext.check(g.model())

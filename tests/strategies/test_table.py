@@ -71,3 +71,11 @@ def test_the_lanes_go_where_there_are_enough_elements(shape, outputs, chosen):
     g = Graph()
     g.ConvTranspose(g.input(g.normal(*shape)), g.normal(shape[1], outputs, 4, 4), strides=[2, 2])
     assert g.kernels()[0].implementation == chosen
+
+
+def test_a_fault_in_an_implementation_is_named_at_once():
+    tvm_ext.register(tvm_ext.Implementation("einsum", "mine", lambda *arguments: 1 / 0))
+    g = Graph()
+    g.Einsum(g.input(g.normal(2, 3), ["n", 3]), equation="ij->i")
+    with pytest.raises(tvm_ext.Error, match=r"^the einsum .* 'mine' failed at .*test_table\.py"):
+        tvm_ext.compile(g.model())

@@ -54,5 +54,18 @@ def execute(args: argparse.Namespace) -> Outcome:
         locate=not args.no_locate,
         failure_folder=args.failure_folder,
     )
+    if report.culprit:
+        culprit = dataclasses.replace(report.culprit, options=_repeated(args, report.culprit.node))
+        report = dataclasses.replace(report, culprit=culprit)
     data = {"passed": report.passed, **dataclasses.asdict(report)}
     return Outcome(data, str(report), report.passed)
+
+
+def _repeated(args: argparse.Namespace, node: str) -> tuple[str, ...]:
+    """The options that a check of the saved node needs too. Other nodes' names would be refused."""
+    from tvm_ext.strategies.table import OPERATORS
+
+    names = ("target", "device", "threads", "reference", "rtol", "atol")
+    pairs = [(name, getattr(args, name)) for name in names] + [("plugin", x) for x in args.plugin]
+    pairs += [("force", f"{key}={name}") for key, name in args.force if key in (*OPERATORS, node)]
+    return tuple(f"--{name}={value}" for name, value in pairs if value is not None)

@@ -10,7 +10,7 @@ import sys
 import time
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import tvm_ext
 from tvm_ext.cli import bench, check, compile, explain, run, serve
@@ -30,7 +30,11 @@ _log = logging.getLogger("tvm_ext")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    try:
+        args = _parser().parse_args(words)
+    except Error as error:
+        return _fail(argparse.Namespace(json="--json" in words), str(error), BAD_INPUT)
     if not getattr(args, "plugin", None):
         # tvm_ffi imports PyTorch whenever it can, which takes seconds and 180 MB.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
@@ -60,8 +64,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Error(f"{message}; see `{self.prog} --help`")
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("tvm-ext", description=tvm_ext.__doc__, allow_abbrev=False)
+    parser = _Parser("tvm-ext", description=tvm_ext.__doc__, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=tvm_ext.__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in _COMMANDS.items():

@@ -10,6 +10,7 @@ import tvm_ext
 from tvm_ext import files, tensor_files
 from tvm_ext.cli import options
 from tvm_ext.cli.output import Outcome, milliseconds
+from tvm_ext.errors import Error
 
 _log = logging.getLogger(__name__)
 
@@ -22,7 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
+    if args.input and args.shape:
+        raise Error("--shape is for generated inputs, so it cannot go with --input")
     if args.output:
+        if args.output.endswith(".npy"):
+            raise Error(f"{args.output}: outputs are saved by name, so it must be a .npz file")
         files.check_destination(args.output, [args.model, *args.input])
     model = options.compiled_model(args)
     if model is None:

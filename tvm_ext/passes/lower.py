@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import tvm
 from tvm import relax, tirx
 
-from tvm_ext.errors import Error, choices
+from tvm_ext.errors import Error, cause, choices
 from tvm_ext.machine import Machine
 from tvm_ext.passes import neighbours, notes
 from tvm_ext.passes.graph import OPAQUE, Graph, Rewriter, Var, rewrite
@@ -98,8 +99,17 @@ class _Lowering:
     def _build_kernel(
         self, implementation: table.Implementation, problem: Problem
     ) -> tuple[Kernel, Choice]:
-        choice = implementation.choices(problem, self._machine)[0]
-        built = implementation.build(problem, self._machine, choice)
+        try:
+            choice = implementation.choices(problem, self._machine)[0]
+            built = implementation.build(problem, self._machine, choice)
+        except Exception as error:
+            # It may be a user's, so the place is named.
+            frames = traceback.extract_tb(error.__traceback__)
+            place = frames[min(1, len(frames) - 1)]
+            raise Error(
+                f"the {problem.operator} implementation {implementation.name!r} failed at "
+                f"{place.filename}:{place.lineno}: {type(error).__name__}: {cause(error)}"
+            ) from error
         return (Kernel(built) if isinstance(built, tirx.PrimFunc) else built), choice
 
     def _emit(self, graph: Graph, bb: relax.BlockBuilder, group: _Group, var: Var) -> Expr:

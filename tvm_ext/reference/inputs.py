@@ -46,6 +46,9 @@ def generate(
     if not isinstance(seed, int) or seed < 0:
         raise Error(f"the seed must be a whole number, not {seed!r}")
     inputs, random = dict(given or {}), np.random.default_rng(seed)
+    for name in inputs.keys() & shapes.keys():
+        if tuple(shapes[name]) != np.shape(inputs[name]):
+            raise Error(f"input {name!r} is given, with a shape other than {list(shapes[name])}")
     known = concrete_shapes(signature, {**shapes, **{k: np.shape(v) for k, v in inputs.items()}})
     for port in signature.inputs:
         if port.name in inputs:

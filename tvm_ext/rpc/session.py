@@ -75,8 +75,9 @@ class Session:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._relay.wait(_EXIT_SECONDS)
             ends = {relay.SERVER_SILENT: silence, relay.SERVER_LEFT: loss}
+            key = self._server.key
             texts = {
-                "server that matches key": f"does not have the key {self._server.key!r}",
+                "server that matches key": f"does not have the key {key!r}: set connection.key",
                 "is not TVM RPC server": "is not an RPC server of TVM's",
                 "session has expired": silence,
             }
