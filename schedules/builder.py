@@ -14,7 +14,7 @@ from tvm import s_tir, tirx
 
 from tvm_ext.machine import item_bytes
 from tvm_ext.problems import Size, TensorSpec, accumulator_dtype
-from tvm_ext.schedules.index import Expr, Index, as_expr, is_const, minimum, product
+from tvm_ext.schedules.index import Expr, Index, alike, as_expr, is_const, minimum, product
 
 SCHEDULED = "tirx.is_scheduled"
 _LINE_BYTES = 64
@@ -144,6 +144,14 @@ class Memory:
         else:
             k.emit(tirx.Evaluate(tirx.op.masked_store(self._buffer, value, where, lanes.mask)))
 
+    @property
+    def data(self) -> Expr:
+        return self._buffer.data
+
+    def access(self, offset: Index, mode: str) -> Expr:
+        """A pointer for an intrinsic that reads ("r") or writes ("w")."""
+        return self._buffer.access_ptr(mode, offset=offset)
+
     def address(self, offset: Index) -> Expr:
         return tirx.address_of(tirx.BufferLoad(self._buffer, [as_expr(offset)]))
 
@@ -192,7 +200,7 @@ class Variable:
 
 
 @dataclass
-class _Thread:
+class Thread:
     """The outermost block that one thread runs: the function, or a parallel loop's body."""
 
     buffers: list[tirx.Buffer] = field(default_factory=list)
@@ -204,18 +212,23 @@ class _Thread:
         TVM merges buffers whose uses do not overlap. It does so wrongly for some that one loop
         reads and writes, and a variable that is merged with an array leaves its register.
         """
-        uses = [tirx.Evaluate(tirx.BufferLoad(buffer, [0])) for buffer in self.buffers]
+        uses = [tirx.Evaluate(tirx.BufferLoad(x, [0])) for x in self.buffers]
         return [*map(tirx.AllocBuffer, self.buffers), *uses, *body, *uses]
 
 
 class Builder:
     """Collects the parameters and statements of one kernel."""
 
+    index_dtype = "int64"
+
     def __init__(self) -> None:
         self._params: list[tirx.Buffer] = []
         self._symbols: dict[str, tirx.Var] = {}
         self._scopes: list[list[tirx.Stmt]] = [[]]
-        self._threads = [_Thread()]
+        self._threads = [Thread()]
+
+    def index(self, value: Index) -> Expr:
+        return tirx.const(value, self.index_dtype) if isinstance(value, int) else value
 
     def size(self, size: Size) -> Index:
         if isinstance(size, str) and size not in self._symbols:
@@ -227,12 +240,14 @@ class Builder:
 
     def parameter(self, name: str, spec: TensorSpec) -> Memory:
         """The next argument. Callers' arrays are used in place, so only elements are aligned."""
-        shape = self.sizes(spec.shape)
+        shape = [Builder.size(self, size) for size in spec.shape]
         options = {"data_alignment": item_bytes(spec.dtype), "layout": None}
         param = tirx.decl_buffer([as_expr(size) for size in shape], spec.dtype, name, **options)
         self._params.append(param)
         stored = "uint16" if spec.dtype == "bfloat16" else spec.dtype
-        flat = tirx.decl_buffer([as_expr(product(shape))], stored, f"{name}_flat", **options)
+        flat = tirx.decl_buffer(
+            [self.index(product(self.sizes(spec.shape)))], stored, f"{name}_flat", **options
+        )
         self.emit(tirx.DeclBuffer(flat, data=param.data))
         return Memory(self, flat, spec.dtype)
 
@@ -251,13 +266,13 @@ class Builder:
         storage = self._allocate(count, dtype, for_thread=True, data_alignment=item_bytes(dtype))
         # TVM shrinks an allocation to the region accessed, and takes a loaded index for a constant
         # when it works that out. It leaves alone one that is used through a view.
-        view = tirx.decl_buffer([as_expr(count)], dtype, "view", layout=None)
+        view = tirx.decl_buffer([as_expr(count)], dtype, "view", scope=storage.scope(), layout=None)
         self.emit(tirx.DeclBuffer(view, data=storage.data))
         return Memory(self, view, dtype)
 
     def variable(self, initial: Index) -> Variable:
-        variable = self._declare(as_expr(initial), for_thread=False)
-        variable.set(initial)
+        variable = self._declare(self.index(initial), for_thread=False)
+        variable.set(self.index(initial))
         return variable
 
     def _declare(self, sample: Expr, for_thread: bool) -> Variable:
@@ -266,7 +281,7 @@ class Builder:
 
     def let(self, value: Any) -> Any:
         """Evaluates `value` once, here."""
-        if isinstance(value, tirx.IntImm) and value.ty == "int64":
+        if isinstance(value, tirx.IntImm) and value.ty == self.index_dtype:
             return int(value)
         if isinstance(value, int | tirx.Var):
             return value
@@ -311,11 +326,13 @@ class Builder:
         if isinstance(extent, int) and extent <= 1 and kind == tirx.ForKind.SERIAL:
             yield from range(extent)
             return
-        var = tirx.Var("i", "int64")
+        var = tirx.Var("i", self.index_dtype)
         self._open()
         yield var
         body = self._close()
-        self.emit(tirx.For(var, as_expr(0), as_expr(extent), kind, body))
+        self.emit(
+            tirx.For(var, self.index(0), cast(self.index(extent), self.index_dtype), kind, body)
+        )
 
     def grid(self, extents: Sequence[Index]) -> Iterator[tuple[Index, ...]]:
         """Nested loops, the last extent innermost."""
@@ -376,7 +393,7 @@ class Builder:
             tvm.ir.Call("tirx.tvm_call_packed", ["runtime.NumThreads"], ret_ty="int64")
         )
         for number in self.loop(count, tirx.ForKind.PARALLEL):
-            self._threads.append(_Thread())
+            self._threads.append(Thread())
             yield Worker(number, count)
             self._scopes[-1] = self._threads.pop().around(self._scopes[-1])
 
@@ -408,4 +425,4 @@ class Builder:
 
 
 def _truncated(operation: Any, a: Index, b: Index) -> Index:
-    return operation(as_expr(a), as_expr(b))
+    return operation(*alike(a, b))

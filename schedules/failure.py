@@ -11,6 +11,15 @@ _NUMBER_BYTES = 20  # a sign and the digits of any int64
 _TEXT_BYTES = 200  # keeps the message on the stack: an early return frees nothing
 
 
+def bad_target(node: str, target: Index, position: Index, classes: Index) -> list[str | Index]:
+    where = [" at flat index ", position, " is outside the classes 0 to ", classes - 1]
+    return [node, ": target ", target, *where, " and is not ignored"]
+
+
+def bad_index(node: str, index: Index, size: Index) -> list[str | Index]:
+    return [node, ": index ", index, " is outside an axis of size ", size]
+
+
 def fail(k: Builder, parts: Sequence[str | Index]) -> None:
     """Leaves the kernel with a ValueError whose message is `parts` joined."""
     texts = {n: _shorten(part) for n, part in enumerate(parts) if isinstance(part, str)}

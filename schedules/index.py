@@ -15,6 +15,14 @@ def as_expr(value: Index) -> Expr:
     return tirx.IntImm("int64", value) if isinstance(value, int) else value
 
 
+def alike(a: Index, b: Index) -> tuple[Expr, Expr]:
+    """Both as expressions; a number takes the type of the other."""
+    if isinstance(a, int) != isinstance(b, int):
+        dtype = str((b if isinstance(a, int) else a).ty)
+        a, b = (tirx.const(x, dtype) if isinstance(x, int) else x for x in (a, b))
+    return as_expr(a), as_expr(b)
+
+
 def is_const(value: Index, number: int) -> bool:
     return isinstance(value, int) and value == number
 
@@ -22,13 +30,13 @@ def is_const(value: Index, number: int) -> bool:
 def minimum(a: Index, b: Index) -> Index:
     if isinstance(a, int) and isinstance(b, int):
         return min(a, b)
-    return tirx.min(as_expr(a), as_expr(b))
+    return tirx.min(*alike(a, b))
 
 
 def maximum(a: Index, b: Index) -> Index:
     if isinstance(a, int) and isinstance(b, int):
         return max(a, b)
-    return tirx.max(as_expr(a), as_expr(b))
+    return tirx.max(*alike(a, b))
 
 
 def clamp(value: Index, low: Index, high: Index) -> Index:

@@ -25,3 +25,4 @@ class Kernel:
     func: tirx.PrimFunc
     packings: Mapping[int, Packing] = field(default_factory=dict)  # by input position
     tables: tuple[np.ndarray, ...] = ()
+    on_images: bool = False  # the data, the packed weights and the output are textures

@@ -4,18 +4,18 @@ from tvm_ext.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules import naive
 from tvm_ext.schedules.cpu import einsum_batched, einsum_gemm, einsum_stream, einsum_transpose
-from tvm_ext.schedules.cpu.einsum_nest import Nest
+from tvm_ext.schedules.einsum_nest import Nest
 from tvm_ext.strategies.table import Implementation, ranked, slower_than
 
 
-def _not_a_product(problem: Contraction, machine: Machine) -> str | None:
+def not_a_product(problem: Contraction, machine: Machine) -> str | None:
     if len(problem.terms) != 2:
         return "there is only one operand"
     return "an axis is empty" if 0 in problem.sizes.values() else None
 
 
 def _not_batch_last(problem: Contraction, machine: Machine) -> str | None:
-    if objection := _not_a_product(problem, machine):
+    if objection := not_a_product(problem, machine):
         return objection
     applies = einsum_batched.Roles(Nest(problem)).applies
     return None if applies else "it is not a matrix product with a shared innermost axis"
@@ -53,7 +53,7 @@ IMPLEMENTATIONS = [
         "gemm",
         einsum_gemm.build,
         priority=30,
-        condition=_not_a_product,
+        condition=not_a_product,
         avoid=slower_than(einsum_gemm.estimates, einsum_stream.estimates, "stream"),
         choices=ranked(einsum_gemm.estimates),
         fuses=True,

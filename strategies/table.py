@@ -27,7 +27,7 @@ class Implementation:
         name: Unique within the operator and target kind.
         build: From problem, machine and choice to a `PrimFunc` of the problem's inputs and output.
             One not marked `tirx.is_scheduled` gets the default schedule.
-        target_kind: TVM's name for the kind of target, or "any".
+        target_kind: TVM's name for the kind of target, "gpu" for CUDA and OpenCL, or "any".
         priority: The highest among those that apply wins. The built-in ones stay under 100.
         condition: Why the implementation cannot compute a problem, or None if it can.
         avoid: Why it should be passed over unless forced, or None.
@@ -72,7 +72,8 @@ def register(implementation: Implementation) -> None:
 
 def table(operator: str, machine: Machine) -> list[Implementation]:
     """An operator's implementations for a machine, the highest priority first."""
-    usable = [known for known in _TABLES[operator] if known.target_kind in ("any", machine.kind)]
+    kinds = ["any", machine.kind, *["gpu"] * machine.is_gpu]
+    usable = [known for known in _TABLES[operator] if known.target_kind in kinds]
     return sorted(usable, key=lambda known: -known.priority)
 
 

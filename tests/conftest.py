@@ -18,3 +18,13 @@ def own_tables(monkeypatch):
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["cpu", "opencl", "cuda"])
+def each_target(request, monkeypatch):
+    """Graphs compile for each kind of target in turn. One that this machine lacks is skipped."""
+    import graphs
+
+    graphs.skip_unless_usable(request.param)
+    monkeypatch.setattr(graphs.Graph, "target", request.param)
+    return request.param

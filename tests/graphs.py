@@ -2,13 +2,16 @@
 
 import ml_dtypes
 import numpy as np
+import pytest
 from onnx import helper, numpy_helper
 
 import tvm_ext
+from tvm_ext import onnx_file
 from tvm_ext.compiler import Job
 from tvm_ext.passes import notes
 from tvm_ext.reference.compare import compare
 from tvm_ext.reference.evaluator import evaluator
+from tvm_ext.runtime import gpus
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 # One operator rounds once or a few times, so these are far tighter than `check` is on a model.
@@ -17,6 +20,8 @@ RTOL = {"float64": 1e-12, "float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
 class Graph:
     """`g.Relu(x, alpha=1)` adds a node and gives its output's name. Arrays become initializers."""
+
+    target = "cpu"  # the fixture `each_target` changes it
 
     def __init__(self, opset=22, seed=0):
         self.opset, self.random = opset, np.random.default_rng(seed)
@@ -56,20 +61,35 @@ class Graph:
         opsets = [helper.make_opsetid("", self.opset)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
+    def compile(self, *outputs, **options):
+        skip_unless_usable(Graph.target, onnx_file.element_types(self.model(*outputs)))
+        return tvm_ext.compile(self.model(*outputs), **{"target": Graph.target, **options})
+
     def run(self, *outputs, **options):
-        return tvm_ext.compile(self.model(*outputs), **options).run(self.feeds)
+        return self.compile(*outputs, **options).run(self.feeds)
 
     def expected(self, *outputs):
         return evaluator(self.model(*outputs))(self.feeds)
 
     def verify(self, *outputs, rtol=None, atol=None, **options):
         """Compiles, runs and compares. Returns the compiled model."""
-        compiled = tvm_ext.compile(self.model(*outputs), **options)
+        compiled = self.compile(*outputs, **options)
         assert_agrees(compiled.run(self.feeds), self.expected(*outputs), rtol, atol)
         return compiled
 
     def kernels(self, *outputs, **options):
-        return kernels(self.model(*outputs), **options)
+        return kernels(self.model(*outputs), **{"target": Graph.target, **options})
+
+
+def skip_unless_usable(target, dtypes=()):
+    kind = tvm_ext.target(target).kind.name
+    try:
+        found = {} if kind == "llvm" else gpus.describe(kind)
+    except tvm_ext.Error as error:
+        pytest.skip(str(error))
+    for dtype, extension in (("float16", "cl_khr_fp16"), ("float64", "cl_khr_fp64")):
+        if dtype in dtypes and extension not in found.get("extensions", extension):
+            pytest.skip(f"{found['name']} has no {dtype}")
 
 
 def kernels(model, target="cpu", force=None):

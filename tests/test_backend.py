@@ -5,11 +5,11 @@ import warnings
 import numpy as np
 import onnx
 import pytest
-from graphs import Graph
+from graphs import Graph, skip_unless_usable
 from onnx.backend.test.case.node import collect_testcases
 
 import tvm_ext
-from tvm_ext import backend
+from tvm_ext import backend, onnx_file
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
@@ -27,8 +27,9 @@ def test_the_cases_were_found():
 
 @pytest.mark.filterwarnings("ignore:ConvTranspose with SAME")
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_node(case):
-    prepared = backend.prepare(case.model)
+def test_node(case, each_target):
+    skip_unless_usable(each_target, onnx_file.element_types(case.model))
+    prepared = backend.prepare(case.model, each_target.upper())
     for inputs, expected in case.data_sets:
         outputs = prepared.run([as_array(x) for x in inputs])
         for got, wanted in zip(outputs, map(as_array, expected), strict=True):

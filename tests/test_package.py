@@ -75,7 +75,9 @@ def test_install_runs_outside_the_checkout(clone, source, tmp_path):
         (requirement,) = tmp_path.glob("*.whl")
     execute(*pip, "install", "--no-deps", "--target", site, requirement)
     assert {x.name for x in site.iterdir() if x.suffix != ".dist-info"} == {"bin", "tvm_ext"}
-    sources = {x.name for x in clone.rglob("*") if x.suffix in (".py", ".json", ".toml")}
+    sources = {
+        x.name for x in clone.rglob("*") if x.suffix in (".py", ".json", ".toml", ".cc", ".h")
+    }
     elsewhere = {x.name for folder in ("tests", "examples") for x in (clone / folder).rglob("*")}
     assert sources - elsewhere - {"pyproject.toml"} <= {x.name for x in site.rglob("*")}
     g = Graph()

@@ -17,6 +17,12 @@ def test_operator(tvm_check, operator):
     tvm_check(g.model(), g.feeds)
 
 
+def test_memory_scopes_are_asserted(tvm_check):
+    model = samples.conv_transpose().model()
+    with pytest.raises(pytest.fail.Exception, match=r"the memory scopes are .*'global'"):
+        tvm_check(model, scopes={"up": ["global.texture"]})
+
+
 def test_the_example_suite_under_xdist():
     places = "--tvm-target=cpu", "--tvm-device=local-cpu"
     output = run_pytest(ROOT / "examples/suite", *places, "-n2", "-v").stdout

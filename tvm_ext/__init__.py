@@ -20,6 +20,7 @@ __all__ = [
     "device",
     "from_onnx",
     "load",
+    "memory_scopes",
     "pipeline",
     "register",
     "target",
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from tvm_ext import backend
     from tvm_ext.checking import check
     from tvm_ext.compiler import compile
+    from tvm_ext.explaining import memory_scopes
     from tvm_ext.frontend import from_onnx
     from tvm_ext.passes import pipeline
     from tvm_ext.rpc.config import device
@@ -48,6 +50,7 @@ _HOMES = {
     "device": "rpc.config",
     "from_onnx": "frontend",
     "load": "runtime.model",
+    "memory_scopes": "explaining",
     "pipeline": "passes",
     "register": "strategies",
     "target": "targets",

@@ -10,12 +10,13 @@ from onnx.backend import base
 
 import tvm_ext
 from tvm_ext.errors import Error, choices
+from tvm_ext.runtime import gpus
 from tvm_ext.runtime.model import Model
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
 # ONNX's name for each kind of device, and its target.
-_TARGETS = {"CPU": "cpu"}
+_TARGETS = {"CPU": "cpu", "CUDA": "cuda", "OPENCL": "opencl"}
 _OPTIONS = ("target", "shapes", "force", "threads", "memory_limit")
 
 
@@ -42,7 +43,11 @@ def _by_name(inputs: Any, names: Sequence[str]) -> Mapping[str, Any]:
 
 def supports_device(device: str) -> bool:
     """Whether models can run on a device such as "CPU"."""
-    return device.removesuffix(":0") in _TARGETS
+    target = _TARGETS.get(device.removesuffix(":0"))
+    try:
+        return target == "cpu" or bool(target and gpus.describe(target))
+    except Error:
+        return False
 
 
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:

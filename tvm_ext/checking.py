@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -125,10 +124,12 @@ def check(
         if isinstance(device, str | os.PathLike | Device):
             remote = stack.enter_context(tvm_ext.connect(device))
         usual = target_of(model) if isinstance(model, Model) else "cpu"
-        build = (
-            remote.compile if remote else functools.partial(tvm_ext.compile, target=target or usual)
-        )
-        build = functools.partial(build, force=force, threads=threads)
+
+        def build(source: Any) -> Model:
+            if remote:
+                return remote.compile(source, force=force, threads=threads)
+            return tvm_ext.compile(source, target or usual, force=force, threads=threads)
+
         tolerances = remote.device.tolerances if remote else {}
         if rtol is None:
             dtypes = (array.dtype.name for array in [*feeds.values(), *(wanted or [])])

@@ -1,18 +1,16 @@
 """From a model to a `Model`: import, choose and schedule kernels, build."""
 
-import functools
 import logging
 import shutil
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import tvm
 from tvm import relax
 from tvm.target import Target
 
 from tvm_ext import onnx_file, targets
+from tvm_ext.building import Build
 from tvm_ext.errors import Error, NeedsStaticSizes, cause
 from tvm_ext.frontend.importer import Importer
 from tvm_ext.passes import pipeline, storage
@@ -41,7 +39,7 @@ def compile(
 
     Args:
         model: A path to an ONNX file, an `onnx.ModelProto`, or a Relax module with a `main`.
-        target: "cpu" for this host, or a TVM target of kind "llvm".
+        target: "cpu" for this host, "opencl", "adreno", "cuda", or a TVM target.
         shapes: Input shapes by name.
         force: The implementation to use, by operator or by node name.
         threads: How many threads a run uses. The default is one for each physical core.
@@ -58,7 +56,8 @@ def device_target(device: Device) -> Target:
 
 
 def platform_of(target: Target) -> Platform:
-    return Platform(targets.architecture(target), tuple(sorted(targets.features(target))))
+    device = "cpu" if target.kind.name == "llvm" else str(target.kind.name)
+    return Platform(targets.architecture(target), tuple(sorted(targets.features(target))), device)
 
 
 class Job:
@@ -116,15 +115,11 @@ class Job:
     def build(self, signature: Signature, lowered: tvm.IRModule | None = None) -> Program:
         mod = self.lower(signature) if lowered is None else lowered
         _log.info("building %d kernels", len(mod.functions) - 1)
-        with _blaming_tvm(), self.target:
-            final = storage.to_virtual_machine(mod)
-            executable = relax.build(final, self.target, relax_pipeline=None)
-        module, binary = (
-            functools.partial(_jit, executable),
-            functools.partial(_link, final, executable, self._linker),
-        )
+        with _blaming_tvm():
+            built = Build(storage.to_virtual_machine(mod), self.target, self._linker)
         checked = tuple(str(check.var.name) for check in storage.size_checks(mod["main"]))
-        return Program(signature, storage.shared_outputs(mod["main"]), checked, module, binary)
+        copied = storage.shared_outputs(mod["main"])
+        return Program(signature, self.platform.device, copied, checked, built.module, built.binary)
 
 
 @contextmanager
@@ -136,32 +131,6 @@ def _blaming_tvm() -> Iterator[None]:
     except Exception as error:
         # TVM's passes raise anything at all, and often only because a size is symbolic.
         raise NeedsStaticSizes(f"TVM cannot compile the model: {cause(error)}") from error
-
-
-def _jit(executable: relax.VMExecutable) -> tvm.runtime.Module:
-    _log.info("generating machine code")
-    return executable.jit()
-
-
-def _link(final: tvm.IRModule, built: relax.VMExecutable, linker: Sequence[str]) -> bytes:
-    _log.info("generating machine code and linking")
-    # Bytecode that has run makes TVM print a warning for each constant, on saving and on loading.
-    bytecode = relax.ExecBuilder()
-    relax.vm_build._vmcodegen(bytecode, final)
-    executable = bytecode.get()
-    for kernels in built.mod.imports:
-        executable.mod.import_module(kernels)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "program.so"
-        try:
-            options = {"cc": linker[0], "options": list(linker[1:])} if linker else {}
-            executable.export_library(str(path), workspace_dir=folder, **options)
-        except (RuntimeError, ValueError, TypeError, OSError) as error:
-            raise Error(
-                "linking failed; it needs the target's C++ compiler, from CXX or a device's "
-                f"cross_compiler: {cause(error)}"
-            ) from None
-        return path.read_bytes()
 
 
 def _relax_signature(mod: tvm.IRModule) -> Signature:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tvm_ext import profiling, targets
+from tvm_ext import onnx_file, profiling, targets
 from tvm_ext.compiler import Job
-from tvm_ext.errors import NeedsStaticSizes
+from tvm_ext.errors import Error, NeedsStaticSizes
 from tvm_ext.passes import notes
 from tvm_ext.reference import inputs as generated
 from tvm_ext.runtime import host
@@ -18,6 +18,19 @@ from tvm_ext.runtime.executor import InProcess
 from tvm_ext.runtime.signature import Shapes
 
 _log = logging.getLogger(__name__)
+
+
+def memory_scopes(
+    model: onnx_file.Source,
+    target: targets.TargetLike = "cpu",
+    *,
+    shapes: Shapes | None = None,
+    force: Mapping[str, str] | None = None,
+) -> dict[str, list[str]]:
+    """For each node with a kernel of ours: the scopes of its inputs, then of its output."""
+    job = Job(model, target, force)
+    listed = notes.listed(job.lower(job.signature.pin(shapes or {})))
+    return {note.nodes[0]: note.scopes for note in listed if note.operator != "other"}
 
 
 def explain(
@@ -51,6 +64,8 @@ def explain(
     data: dict[str, Any] = {"target": str(job.target), "kernels": kernels}
     if not profile:
         return data
+    if job.platform.device != "cpu":
+        raise Error("--profile measures against a CPU's limits: use `bench` for a GPU")
     job.platform.check()
     feeds = generated.generate(signature, model, shapes, inputs, seed)
     arrays, program = signature.arrays(feeds), job.build(signature, lowered)

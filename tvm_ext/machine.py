@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+GPU_KINDS = ("cuda", "opencl")
 _ITEM_BYTES = {"bfloat16": 2, "bool": 1}
 
 
@@ -20,6 +21,15 @@ class Machine:
     l2_bytes: int
     cores: int
     fast_gather: bool = False  # one instruction keeps a cache miss in flight for each lane
+    # On a GPU, `registers` are a thread's, and `cores` is how many blocks it takes to fill it.
+    threads: int = 1  # in a block: 64 or 256
+    shared_bytes: int = 0
+    image_side: int = 0  # 0 unless textures pay
+    image_layers: int = 0
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.kind in GPU_KINDS
 
     def lanes(self, dtype: str) -> int:
         """Elements in one vector register. Narrow integers use only part of it."""

@@ -102,8 +102,14 @@ def tvm_remote(
 def tvm_check(_tvm_place: _Place, tvm_remote: "Remote", tmp_path: Path) -> Callable[..., "Report"]:
     """Builds, runs and compares a model as `tvm_ext.check` does; fails the test on a mismatch."""
 
-    def check(model: Any, inputs: Any = None, expected: Any = None, **options: Any) -> "Report":
+    def check(
+        model: Any, inputs: Any = None, expected: Any = None, scopes: Any = None, **options: Any
+    ) -> "Report":
         __tracebackhide__ = True
+        if scopes:
+            found = tvm_ext.memory_scopes(model, tvm_remote.target, force=options.get("force"))
+            if any(found.get(node) != list(wanted) for node, wanted in scopes.items()):
+                pytest.fail(f"the memory scopes are {found}, not {scopes}")
         options = {"inputs": inputs, "expected": expected, "failure_folder": tmp_path, **options}
         if _tvm_place.option == "device":
             report = tvm_remote.check(model, **options)

@@ -1,13 +1,14 @@
 """From what a user calls a target to TVM's description of it and to ours."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import tvm
 from tvm.target import Target, codegen
 
+from tvm_ext import nvcc
 from tvm_ext.errors import Error, cause, choices
-from tvm_ext.machine import Machine
+from tvm_ext.machine import GPU_KINDS, Machine
 from tvm_ext.rpc import config
 from tvm_ext.runtime import host
 
@@ -20,6 +21,12 @@ _X86_LEVELS = {
     "x86-64-v2": {"sse4.2", "popcnt"},
     "x86-64": set(),
 }
+_PORTABLE = "portable"  # marks a CUDA target that names no architecture of its own
+_GPUS: dict[str, dict[str, Any]] = {
+    "opencl": {"kind": "opencl"},
+    "adreno": {"kind": "opencl", "device": "adreno", "keys": ["adreno", "opencl", "gpu"]},
+    "cuda": {"kind": "cuda", "arch": nvcc.ARCHITECTURES[0], "keys": ["cuda", "gpu", _PORTABLE]},
+}
 
 
 def target(name: TargetLike = "cpu", host: TargetLike | None = None) -> Target:
@@ -28,9 +35,14 @@ def target(name: TargetLike = "cpu", host: TargetLike | None = None) -> Target:
     `host` is the CPU that drives a GPU.
     """
     resolved = _resolve(name)
-    if host is not None:
-        raise Error("only a GPU has a host: describe a CPU in the target itself")
-    return resolved
+    if resolved.kind.name == "llvm":
+        if host is not None:
+            raise Error("only a GPU has a host: describe a CPU in the target itself")
+        return resolved
+    driver = _resolve(host or resolved.host or {"kind": "llvm"})
+    if driver.kind.name != "llvm":
+        raise Error(f"a GPU's host must be a CPU, not {driver.kind.name!r}")
+    return resolved.with_host(driver)
 
 
 def _resolve(name: TargetLike) -> Target:
@@ -38,26 +50,41 @@ def _resolve(name: TargetLike) -> Target:
         return _host_target()
     if isinstance(name, str) and (name in config.shipped() or name.endswith(".toml")):
         raise Error(f"{name!r} is a device, not a target: pass it as one (--device)")
-    if (
-        isinstance(name, str)
-        and not name.lstrip().startswith("{")
-        and name.isalnum()
-        and name != "llvm"
-    ):
-        raise Error(f"no target is called {name!r}: {choices(name, ['cpu'])}")
+    if isinstance(name, str) and name.isalnum() and name not in (*_GPUS, "llvm"):
+        raise Error(f"no target is called {name!r}: {choices(name, ['cpu', *_GPUS])}")
     try:
-        resolved = name if isinstance(name, Target) else Target(name)
+        given = _GPUS.get(name, name) if isinstance(name, str) else name
+        resolved = given if isinstance(given, Target) else Target(given)
     except (ValueError, TypeError, RuntimeError, tvm.error.InternalError) as error:
         raise Error(f"TVM does not accept the target {name!r}: {cause(error)}") from None
-    if resolved.kind.name != "llvm":
-        raise Error(f"only CPU targets (kind 'llvm') are supported, not {resolved.kind.name!r}")
-    cpu = resolved.attrs.get("mcpu")
+    if resolved.kind.name not in ("llvm", *GPU_KINDS):
+        raise Error(f"targets of the kind {resolved.kind.name!r} are not supported")
+    cpu = resolved.attrs.get("mcpu") if resolved.kind.name == "llvm" else None
     if cpu and not codegen.llvm_is_valid_cpu(cpu, _triple(resolved)):
         raise Error(f"LLVM knows no CPU called {cpu!r} for {_triple(resolved)}")
     return resolved
 
 
+def cuda_architectures(resolved: Target) -> Sequence[str]:
+    return nvcc.ARCHITECTURES if _PORTABLE in resolved.keys else [str(resolved.attrs["arch"])]
+
+
+def _gpu(resolved: Target) -> Machine:
+    kind, limits = resolved.kind.name, resolved.attrs
+    threads = int(limits.get("max_num_threads", 256))
+    if threads < 64:
+        raise Error(f"a GPU must run at least 64 threads in a block, not {threads}")
+    is_mobile = bool({"adreno", "mali"} & set(resolved.keys))
+    shared = int(limits.get("max_shared_memory_per_block", 48 << 10))
+    registers, blocks = (64, 8) if is_mobile else (255, 160) if kind == "cuda" else (128, 64)
+    names = ("texture_spatial_limit", "texture_depth_limit") if "adreno" in resolved.keys else ()
+    block, images = 256 if threads >= 256 else 64, (int(limits[name]) for name in names)
+    return Machine(kind, 16, registers, 0, blocks, False, block, shared, *images)
+
+
 def machine(resolved: Target) -> Machine:
+    if resolved.kind.name in GPU_KINDS:
+        return _gpu(resolved)
     available = features(resolved)
     if "avx512f" in available:
         vector_bytes, registers, l2_bytes = 64, 32, 1 << 20
@@ -79,11 +106,11 @@ def machine(resolved: Target) -> Machine:
 
 def features(resolved: Target) -> set[str]:
     """The instruction set extensions that code for this target may use, of those we can detect."""
-    return set(codegen.llvm_get_cpu_features(resolved)) & set(host.FEATURES)
+    return set(codegen.llvm_get_cpu_features(resolved.host or resolved)) & set(host.FEATURES)
 
 
 def architecture(resolved: Target) -> str:
-    return host.normal_architecture(_triple(resolved).split("-")[0])
+    return host.normal_architecture(_triple(resolved.host or resolved).split("-")[0])
 
 
 def _triple(resolved: Target) -> str:

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from tvm_ext.machine import Machine
 from tvm_ext.problems import TensorSpec
 from tvm_ext.schedules.builder import Builder, cast
-from tvm_ext.schedules.failure import fail
+from tvm_ext.schedules.failure import bad_index, fail
 from tvm_ext.schedules.index import as_expr, product
 
 
-def build(indices: TensorSpec, data: TensorSpec, axes: Sequence[int], node: str) -> tirx.PrimFunc:
+def build(
+    indices: TensorSpec, data: TensorSpec, axes: Sequence[int], node: str, machine: Machine
+) -> tirx.PrimFunc:
     """Successive indices belong to each of the data's `axes` in turn. The data is not read."""
     k = Builder()
     source = k.parameter("indices", indices)
@@ -21,6 +24,6 @@ def build(indices: TensorSpec, data: TensorSpec, axes: Sequence[int], node: str)
             at, size = group * len(axes) + n, as_expr(k.size(data.shape[axis]))
             index = k.let(cast(source[at], "int64"))
             for _ in k.when((index < -size) | (index >= size)):
-                fail(k, [node, ": index ", index, " is outside an axis of size ", size])
+                fail(k, bad_index(node, index, size))
             output[at] = tirx.Select(index < 0, index + size, index)
     return k.finish()

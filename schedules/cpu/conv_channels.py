@@ -13,7 +13,6 @@ from tvm_ext.schedules.builder import Builder, Lanes
 from tvm_ext.schedules.cpu.conv_geometry import Geometry
 from tvm_ext.schedules.cpu.conv_window import Frame, capacities, frame_cycles
 from tvm_ext.schedules.cpu.registers import (
-    RegisterTile,
     busiest_share,
     interleave,
     run_cycles,
@@ -31,6 +30,7 @@ from tvm_ext.schedules.index import (
     row_major_strides,
 )
 from tvm_ext.schedules.kernel import Choice, Kernel
+from tvm_ext.schedules.register_tile import RegisterTile
 
 # Weights arrive from L2 at best.
 _VECTOR_COST = 2.5

@@ -13,7 +13,6 @@ from tvm_ext.schedules.builder import Lanes, Memory
 from tvm_ext.schedules.cpu.conv_geometry import Geometry
 from tvm_ext.schedules.cpu.conv_window import Frame, Tile, capacities, frame_cycles
 from tvm_ext.schedules.cpu.registers import (
-    RegisterTile,
     busiest_share,
     interleave,
     run_cycles,
@@ -22,6 +21,7 @@ from tvm_ext.schedules.cpu.registers import (
 )
 from tvm_ext.schedules.index import Index, ceil_div, dot, minimum, product, round_up
 from tvm_ext.schedules.kernel import Choice, Kernel
+from tvm_ext.schedules.register_tile import RegisterTile
 
 # Window loads start at any element, so most straddle two cache lines.
 _VECTOR_COST = 2.0

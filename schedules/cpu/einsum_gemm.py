@@ -13,17 +13,16 @@ from tvm import te, tirx
 from tvm_ext.machine import Machine, item_bytes
 from tvm_ext.problems import Contraction, TensorSpec
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, splat
-from tvm_ext.schedules.cpu.einsum_nest import Loop, Nest, Operands
 from tvm_ext.schedules.cpu.lookahead import Lookahead, Region
 from tvm_ext.schedules.cpu.registers import (
     THREADING_CYCLES,
-    RegisterTile,
     busiest_share,
     interleave,
     run_cycles,
     step_cycles,
     tile_shapes,
 )
+from tvm_ext.schedules.einsum_nest import Loop, Nest, Operands
 from tvm_ext.schedules.index import (
     Expr,
     Index,
@@ -39,6 +38,7 @@ from tvm_ext.schedules.index import (
     row_major_strides,
 )
 from tvm_ext.schedules.kernel import Choice, Kernel, Packing
+from tvm_ext.schedules.register_tile import RegisterTile
 
 # Panels are aligned but arrive from L2.
 _VECTOR_COST = 2.5

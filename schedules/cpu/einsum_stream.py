@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from tvm_ext.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, Variable, constant
-from tvm_ext.schedules.cpu.einsum_nest import Loop, Nest, Operands
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
+from tvm_ext.schedules.einsum_nest import Loop, Nest, Operands
 from tvm_ext.schedules.index import (
     Expr,
     Index,

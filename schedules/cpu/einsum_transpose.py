@@ -3,8 +3,8 @@
 from tvm_ext.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.builder import Builder
-from tvm_ext.schedules.cpu.einsum_nest import Loop, Nest, Operands
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, interleave
+from tvm_ext.schedules.einsum_nest import Loop, Nest, Operands
 from tvm_ext.schedules.index import ceil_div, minimum
 from tvm_ext.schedules.kernel import Choice, Kernel
 

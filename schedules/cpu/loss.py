@@ -14,7 +14,7 @@ from tvm_ext.schedules import vector_math
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, Variable, cast, constant, like, splat
 from tvm_ext.schedules.cpu.log_sum_exp import Block, Scores
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
-from tvm_ext.schedules.failure import fail
+from tvm_ext.schedules.failure import bad_target, fail
 from tvm_ext.schedules.index import Expr, Index, as_expr, is_const, minimum, product
 from tvm_ext.schedules.kernel import Choice, Kernel
 
@@ -157,6 +157,4 @@ class _LossKernel:
         for position in k.loop(product(k.sizes(problem.inputs[1].shape))):
             target, _, is_error = self._target(position)
             for _ in k.when(is_error):
-                last = self.scores.classes - 1
-                where = [" at flat index ", position, " is outside the classes 0 to ", last]
-                fail(k, [problem.node, ": target ", target, *where, " and is not ignored"])
+                fail(k, bad_target(problem.node, target, position, self.scores.classes))

@@ -6,6 +6,8 @@ from graphs import Graph
 
 import tvm_ext
 
+pytestmark = pytest.mark.usefixtures("each_target")
+
 F = [1, 10, 102, 20, 203, 30, 300]  # uncropped, for x = [1, 2, 3], w = [1, 10, 100] and stride 2
 
 

@@ -9,6 +9,8 @@ from graphs import BFLOAT16, Graph
 
 import tvm_ext
 
+pytestmark = pytest.mark.usefixtures("each_target")
+
 
 def einsum(equation, *shapes, dtype="float32"):
     g = Graph()

@@ -6,6 +6,8 @@ from graphs import BFLOAT16, Graph
 
 import tvm_ext
 
+pytestmark = pytest.mark.usefixtures("each_target")
+
 NLL, SCE = "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"
 SCORES = np.float32([[-1, -2, -3], [-4, -5, -6], [-7, -8, -9]])
 both = pytest.mark.parametrize("op_type", [NLL, SCE])
@@ -52,7 +54,7 @@ def test_nothing_counts(op_type, inputs):
 @pytest.mark.parametrize("target", [-1, 3, 2**40, -(2**63), -(2**31)])
 def test_target_out_of_range_is_named(op_type, target):
     g = loss(op_type, SCORES, [0, target, 9], np.ones(3, np.float32), ignore_index=9)
-    model = tvm_ext.compile(g.model())
+    model = g.compile()
     message = f"node 'loss': target {target} at flat index 1 is outside the classes 0 to 2"
     with pytest.raises(tvm_ext.Error, match=message):
         model.run(g.feeds)

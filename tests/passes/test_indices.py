@@ -6,6 +6,8 @@ from graphs import Graph
 
 import tvm_ext
 
+pytestmark = pytest.mark.usefixtures("each_target")
+
 i64 = np.int64
 
 # How each is built from data of shape [5, 3], and valid indices whose first is along axis 0.

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 from graphs import Graph, assert_agrees
 
-import tvm_ext
 from tvm_ext.reference.ort import onnx_runtime
 from tvm_ext.runtime.model import is_built
+
+pytestmark = pytest.mark.usefixtures("each_target")
 
 i64, f32 = np.int64, np.float32
 
@@ -43,7 +44,7 @@ def test_agrees_with_onnx_runtime(name, symbolic):
     g = Graph()
     x = g.input(g.normal(2, 8, 37, 30), ["n", 8, "h", "w"] if symbolic else None)
     OPERATORS[name](g, x)
-    model, reference = tvm_ext.compile(g.model()), onnx_runtime(g.model().SerializeToString(), 1)
+    model, reference = g.compile(), onnx_runtime(g.model().SerializeToString(), 1)
     assert is_built(model), "the sizes did not stay symbolic"
     for feeds in [g.feeds, *[{x: g.normal(1, 8, 4, 4)}] * symbolic]:
         assert_agrees(model.run(feeds), reference(feeds))
@@ -54,5 +55,5 @@ def test_normalising_off_centre_values_keeps_its_accuracy(name):
     g = Graph()
     x = g.normal(1, 8, 200, 200)
     OPERATORS[name](g, g.input(x))
-    model = tvm_ext.compile(g.model())
+    model = g.compile()
     np.testing.assert_allclose(model.run({"x0": x + 1000})[0], g.expected()[0], atol=5e-3)

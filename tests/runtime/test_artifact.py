@@ -65,7 +65,10 @@ def test_a_failed_save_loses_nothing(g, tmp_path, monkeypatch):
     [
         ({"version": 99}, "format version 99.*upgrade"),
         ({"format": "other"}, "is not a compiled tvm-ext model"),
-        ({"platform": {"architecture": "riscv64", "features": []}}, "compiled for riscv64"),
+        (
+            {"platform": {"architecture": "riscv64", "features": [], "device": "cpu"}},
+            "compiled for riscv64",
+        ),
         ({"programs": [{}]}, "is damaged"),
     ],
 )

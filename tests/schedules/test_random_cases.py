@@ -5,11 +5,10 @@ import dataclasses
 import cases
 import numpy as np
 import pytest
-from graphs import RTOL, assert_agrees
+from random_choices import prefer, verify_case
 
 import tvm_ext
 from tvm_ext import targets
-from tvm_ext.strategies import table
 
 pytestmark = pytest.mark.filterwarnings("ignore:ConvTranspose with SAME")
 
@@ -30,29 +29,9 @@ def verify(monkeypatch, seed):
     )
     monkeypatch.setattr(targets, "machine", lambda target: machine)
 
-    def shuffled(entry, preferred):
-        def choices(problem, machine):
-            listed = entry.choices(problem, machine)
-            return listed[random.integers(len(listed)) if random.random() < 0.5 else 0 :]
-
-        changes = {"priority": 99, "avoid": lambda *_: None} if entry.name == preferred else {}
-        return dataclasses.replace(entry, choices=choices, **changes)
-
     def verify(case, preferred=None):
-        tables = {
-            op: [shuffled(x, preferred) for x in known] for op, known in table._TABLES.items()
-        }
-        monkeypatch.setattr(table, "_TABLES", tables)
-        outputs = case.run()
-        try:
-            assert_agrees(outputs, case.expected())
-        except AssertionError:
-            # The terms of a sum of few outputs can cancel, which `check` allows for.
-            assert outputs[0].size < 100 or case.dtype != "float32"
-            report = tvm_ext.check(
-                case.model(), inputs=case.feeds, reference="float64", rtol=RTOL.get(case.dtype, 0)
-            )
-            assert report, report
+        prefer(monkeypatch, random, preferred)
+        verify_case(case)
 
     return verify
 

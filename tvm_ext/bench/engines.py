@@ -8,24 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import tvm_ext
 from tvm_ext.reference import Inputs, Runner
 
 OURS = "tvm-ext"
 
 
-def _ours(path: Path, inputs: Inputs, threads: int) -> Runner:
-    import tvm_ext
-
+def _ours(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
     return tvm_ext.load(path, threads=threads).run
 
 
-def _onnx_runtime(path: Path, inputs: Inputs, threads: int) -> Runner:
+def _onnx_runtime(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
     from tvm_ext.reference.ort import onnx_runtime
 
     return onnx_runtime(path, threads)
 
 
-def _openvino(path: Path, inputs: Inputs, threads: int) -> Runner:
+def _openvino(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
     import openvino
 
     settings = {
@@ -38,13 +37,13 @@ def _openvino(path: Path, inputs: Inputs, threads: int) -> Runner:
     return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
 
 
-def _pytorch(path: Path, inputs: Inputs, threads: int) -> Runner:
+def _pytorch(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
     from tvm_ext.bench import pytorch
 
     return pytorch.runner(path, threads)
 
 
-def _stock_tvm(path: Path, inputs: Inputs, threads: int) -> Runner:
+def _stock_tvm(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
     os.environ["TVM_NUM_THREADS"] = str(threads)
     import onnx
     import tvm
@@ -53,12 +52,20 @@ def _stock_tvm(path: Path, inputs: Inputs, threads: int) -> Runner:
     shapes = {name: list(array.shape) for name, array in inputs.items()}
     model = onnx.load(path)
     names = [info.name for info in model.graph.input if info.name in inputs]
-    mod = tvm.relax.transform.DecomposeOpsForInference()(from_onnx(model, shapes))
-    target = tvm.target.Target({"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()})
-    main = tvm.relax.VirtualMachine(tvm.compile(mod, target), tvm.cpu())["main"]
+    # On a GPU the schedules are compared, so the losses, which TVM cannot import, are let in.
+    mod = from_onnx(model, shapes) if target == "cpu" else tvm_ext.from_onnx(model, shapes=shapes)
+    mod = tvm.relax.transform.DecomposeOpsForInference()(mod)
+    if target == "cpu":
+        built_for = tvm.target.Target(
+            {"kind": "llvm", "mcpu": tvm.target.codegen.llvm_get_system_cpu()}
+        )
+    else:
+        built_for = tvm_ext.target(target)  # on a GPU, its pipeline schedules with dlight
+    device = tvm.device(built_for.kind.name.replace("llvm", "cpu"))
+    main = tvm.relax.VirtualMachine(tvm.compile(mod, built_for), device)["main"]
 
     def run(feeds: Inputs) -> list[np.ndarray]:
-        result: Any = main(*(tvm.runtime.tensor(feeds[name]) for name in names))
+        result: Any = main(*(tvm.runtime.tensor(feeds[name], device) for name in names))
         return [x.numpy() for x in ([result] if hasattr(result, "numpy") else result)]
 
     return run
@@ -66,7 +73,7 @@ def _stock_tvm(path: Path, inputs: Inputs, threads: int) -> Runner:
 
 class Engine(NamedTuple):
     module: str
-    open: Callable[[Path, Inputs, int], Runner]
+    open: Callable[[Path, Inputs, int, str], Runner]
 
 
 ENGINES = {

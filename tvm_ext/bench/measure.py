@@ -106,6 +106,7 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
                     inputs=paths["in.npz"],
                     outputs=paths["out.npz"],
                     threads=settings.threads,
+                    target=settings.target,
                 )["seconds"]
                 _require_agreement(paths["out.npz"], checked, min(0.1, rtol * _PEER_SLACK))
         for _ in range(settings.rounds):

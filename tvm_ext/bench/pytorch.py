@@ -5,31 +5,61 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
 from torch.nn import functional
 
 from tvm_ext.reference import Inputs, Runner
+from tvm_ext.runtime.executor import median_ms
 
 Call = Callable[..., Any]
 
 
 def runner(path: Path, threads: int) -> Runner:
+    forward = _forward(onnx.load(path), "cpu", threads)
+    return lambda inputs: [
+        x.numpy() for x in forward({k: torch.from_numpy(v) for k, v in inputs.items()})
+    ]
+
+
+def timer(
+    model: onnx.ModelProto, inputs: Inputs, device: str, threads: int, seconds: float
+) -> list[Callable[[], float]]:
+    """A function that gives a run's median milliseconds on the device, if PyTorch has that."""
+    if device == "cuda" and not torch.cuda.is_available():
+        return []
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    forward = _forward(model, device, threads)
+    tensors = {name: torch.from_numpy(array).to(device) for name, array in inputs.items()}
+
+    def run() -> None:
+        forward(tensors)
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    run()
+    return [lambda: median_ms(run, seconds)]
+
+
+def _forward(model: onnx.ModelProto, device: str, threads: int) -> Call:
     torch.set_num_threads(threads)
     torch.set_grad_enabled(False)
-    graph = onnx.load(path).graph
-    constants = {x.name: torch.tensor(onnx.numpy_helper.to_array(x)) for x in graph.initializer}
+    graph = model.graph
+    constants = {
+        x.name: torch.tensor(onnx.numpy_helper.to_array(x), device=device)
+        for x in graph.initializer
+    }
     steps = [(_call(node), list(node.input), node.output[0]) for node in graph.node]
     outputs = [info.name for info in graph.output]
 
-    def run(inputs: Inputs) -> list[np.ndarray]:
-        values = constants | {name: torch.from_numpy(array) for name, array in inputs.items()}
+    def forward(inputs: dict[str, Any]) -> list[Any]:
+        values = constants | inputs
         for call, arguments, result in steps:
             values[result] = call(*[values[name] for name in arguments])
-        return [values[name].numpy() for name in outputs]
+        return [values[name] for name in outputs]
 
-    return run
+    return forward
 
 
 def _call(node: onnx.NodeProto) -> Call:

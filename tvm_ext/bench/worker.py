@@ -17,6 +17,7 @@ from tvm_ext.errors import cause
 from tvm_ext.reference import Inputs, Runner
 
 _MIN_RUNS = 3
+_LONG_SECONDS = 1.0  # one run of this length is measure enough
 _WARM_UP_SHARE = 0.25
 _MAX_IDLE_WAIT_SECONDS = 1.0
 
@@ -27,12 +28,14 @@ class _Session:
         self._run: Runner
         self._inputs: Inputs
 
-    def open(self, model: str, inputs: str, outputs: str, threads: int) -> dict[str, Any]:
+    def open(
+        self, model: str, inputs: str, outputs: str, threads: int, target: str
+    ) -> dict[str, Any]:
         """Prepares the model, runs it once and saves its outputs."""
         arrays = tensor_files.read(inputs)
         assert isinstance(arrays, dict)
         self._inputs, start = arrays, time.perf_counter()
-        self._run = ENGINES[self._name].open(Path(model), arrays, threads)
+        self._run = ENGINES[self._name].open(Path(model), arrays, threads, target)
         seconds = time.perf_counter() - start
         tensor_files.write(outputs, {str(n): x for n, x in enumerate(self._run(arrays))})
         return {"seconds": seconds}
@@ -45,7 +48,7 @@ class _Session:
     def _repeat(self, seconds: float, least: int) -> list[float]:
         times: list[float] = []
         deadline = time.perf_counter() + seconds
-        while len(times) < least or time.perf_counter() < deadline:
+        while (len(times) < least and sum(times) < _LONG_SECONDS) or time.perf_counter() < deadline:
             start = time.perf_counter()
             self._run(self._inputs)
             times.append(time.perf_counter() - start)

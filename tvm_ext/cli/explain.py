@@ -46,6 +46,11 @@ def _describe(kernel: dict[str, Any]) -> str:
         + (f" ({parameters})" if parameters else ""),
         f"  computes: {', '.join(kernel['fused'])}",
         *([f"  absorbs: {', '.join(others)}"] if others else []),
+        *(
+            [f"  memory: {', '.join(kernel['scopes'])}"]
+            if set(kernel["scopes"]) != {"global"}
+            else []
+        ),
         f"  why: {kernel['reason']}",
         *(f"  not {name}: {reason}" for name, reason in kernel["passed_over"].items()),
     ]

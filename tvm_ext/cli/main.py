@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import tvm_ext
-from tvm_ext.cli import bench, check, compile, explain, run, serve
+from tvm_ext.cli import bench, bundle, check, compile, devices, explain, run, serve
 from tvm_ext.errors import Error, cause
 
 MISMATCH, BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 1, 2, 3, 130
@@ -25,6 +25,8 @@ _COMMANDS = {
     "explain": explain,
     "bench": bench,
     "serve": serve,
+    "devices": devices,
+    "bundle": bundle,
 }
 _log = logging.getLogger("tvm_ext")
 

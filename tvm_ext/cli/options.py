@@ -20,7 +20,7 @@ from tvm_ext.files import existing_file
 def add_compiling(parser: argparse.ArgumentParser, remote: bool = True) -> None:
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
-        "--target", help="'cpu' for this host (the default), or a TVM target in JSON"
+        "--target", help="cpu (the default), opencl, adreno, cuda, or a TVM target in JSON"
     )
     if remote:
         where.add_argument("--device", metavar="CONFIG", help="a device file's name or path")

@@ -25,7 +25,7 @@ def pipeline(
     """A pass after which every operator is a scheduled kernel, ready for `tvm.compile`.
 
     Args:
-        target: "cpu" or a TVM target. Build with the same one: see `tvm_ext.target`.
+        target: A name or a TVM target. Build with the same one: see `tvm_ext.target`.
         force: The implementation to use, by operator or by node name.
     """
     if force is not None and not isinstance(force, Mapping):
@@ -34,9 +34,9 @@ def pipeline(
     machine = targets.machine(resolved)
 
     def transform(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
-        mod = indices.make_safe(fuse_masked_losses(canonical(mod)))
-        mod = lower(decompose(mod), machine, force or {})
+        mod = indices.make_safe(fuse_masked_losses(canonical(mod)), machine)
         with resolved:
-            return fuse_and_schedule_rest(mod)
+            mod = lower(decompose(mod), machine, force or {})
+            return fuse_and_schedule_rest(mod, machine)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="tvm_ext.pipeline")

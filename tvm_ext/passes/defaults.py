@@ -10,14 +10,19 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax import transform
 
-from tvm_ext.passes import notes
+from tvm_ext.machine import Machine
+from tvm_ext.passes import notes, textures
 from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, node_names, rewrite
+from tvm_ext.schedules.blocks import accept_unaligned
 from tvm_ext.schedules.builder import SCHEDULED
-from tvm_ext.schedules.cpu import default
+from tvm_ext.schedules.cpu import default as cpu_default
+from tvm_ext.schedules.gpu import default as gpu_default
+from tvm_ext.schedules.gpu import opencl
 from tvm_ext.tensors import Expr, dims_of, has_shape, op_name, reshape
 
 
-def fuse_and_schedule_rest(mod: tvm.IRModule) -> tvm.IRModule:
+def fuse_and_schedule_rest(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
+    schedule = gpu_default.schedule if machine.is_gpu else cpu_default.schedule
     mod = rewrite(mod, _as_views)
     for step in (
         relax.backend.DispatchSampling(),
@@ -25,6 +30,7 @@ def fuse_and_schedule_rest(mod: tvm.IRModule) -> tvm.IRModule:
         transform.LegalizeOps(skip_ops=["relax.reshape"], enable_warning=False),
         transform.AnnotateTIROpPattern(),
         transform.FoldConstant(),
+        textures.place_constants,
         transform.DeadCodeElimination(),
     ):
         mod = step(mod)
@@ -37,12 +43,14 @@ def fuse_and_schedule_rest(mod: tvm.IRModule) -> tvm.IRModule:
     def finish(name: str, func: tirx.PrimFunc, node: str) -> tirx.PrimFunc:
         note = notes.attached(func) or merged[name]
         assert note, f"{name} has lost its note"
-        listed.append(note)
+        listed.append(dataclasses.replace(note, scopes=textures.scopes(func)))
         func = func.without_attr(notes.NOTE)
         key = tvm_ffi.structural_hash(func)
         if key not in scheduled or not tvm_ffi.structural_equal(scheduled[key][0], func):
-            done = func if func.attrs.get(SCHEDULED) else default.schedule(func)
-            scheduled[key] = (func, default.accept_unaligned(done))
+            done = func if func.attrs.get(SCHEDULED) else schedule(func, machine)
+            if machine.kind == "opencl":
+                done = opencl.printable(done)
+            scheduled[key] = (func, done if machine.is_gpu else accept_unaligned(done))
         return scheduled[key][1]
 
     mod = _replace_kernels(mod, finish)

@@ -3,6 +3,7 @@
 An index that is out of range is an error, unless the graph masks out what it reads.
 """
 
+import functools
 from dataclasses import dataclass
 
 import tvm
@@ -10,9 +11,11 @@ from tvm import relax
 
 from tvm_ext import losses
 from tvm_ext.errors import Error
+from tvm_ext.machine import Machine
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import OPAQUE, RESHAPES, Graph, Rewriter, Var, inputs_of, rewrite
-from tvm_ext.schedules.cpu import bounds
+from tvm_ext.schedules.cpu import bounds as cpu_bounds
+from tvm_ext.schedules.gpu import bounds as gpu_bounds
 from tvm_ext.tensors import (
     Expr,
     SizeNames,
@@ -32,8 +35,8 @@ _PASSING = (*RESHAPES, "add", "astype", "divide", "multiply", "negative", "subtr
 _ALONG_ONE_AXIS = ("gather_elements", "scatter_elements", "take")
 
 
-def make_safe(mod: tvm.IRModule) -> tvm.IRModule:
-    return rewrite(rewrite(mod, _skip_masked), _check_bounds)
+def make_safe(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
+    return rewrite(rewrite(mod, _skip_masked), functools.partial(_check_bounds, machine))
 
 
 def _with_argument(call: Expr, old: Expr, new: Expr) -> Expr:
@@ -112,7 +115,7 @@ class _Mask:
         return self.bb.emit(relax.op.where(reshape(keep, dims_of(indices)), indices, other))
 
 
-def _check_bounds(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
+def _check_bounds(machine: Machine, graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
     def rewriter(var: Var) -> Expr | None:
         op, call = graph.op(var), graph.value(var)
         if op not in (*_ALONG_ONE_AXIS, "gather_nd", "scatter_nd"):
@@ -138,7 +141,8 @@ def _check_bounds(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
                 raise Error(f"{node}: index {outside[0]} is outside an axis of size {size}")
             return _reading(call, constant(values % max(size, 1), dtype_of(given)))
         names = SizeNames()
-        func = bounds.build(names.spec(indices), names.spec(data), axes, node)
+        build = gpu_bounds.build if machine.is_gpu else cpu_bounds.build
+        func = build(names.spec(indices), names.spec(data), axes, node, machine)
         note = notes.Note([graph.names[var]], "other", "bounds", "TVM does not check indices")
         kernel = bb.add_func(notes.attach(func.with_attr("op_pattern", OPAQUE), note), "bounds")
         return _reading(call, relax.call_tir(kernel, [indices, data], indices.ty))

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 import tvm
 from tvm import relax, tirx
+from tvm.target import Target
 
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.machine import Machine
 from tvm_ext.passes import neighbours, notes
 from tvm_ext.passes.graph import OPAQUE, Graph, Rewriter, Var, rewrite
 from tvm_ext.passes.matching import CONVOLUTIONS, Match, match
+from tvm_ext.passes.textures import Textures
 from tvm_ext.problems import Contraction, Convolution, Problem, TensorSpec
 from tvm_ext.schedules.kernel import Choice, Kernel
 from tvm_ext.strategies import table
@@ -22,7 +24,7 @@ from tvm_ext.tensors import Expr, conformed, constant, reshape
 
 def lower(mod: tvm.IRModule, machine: Machine, force: Mapping[str, str]) -> tvm.IRModule:
     lowering = _Lowering(machine, force)
-    mod = rewrite(mod, lowering.start)
+    mod = lowering.textures.declare(rewrite(mod, lowering.start))
     for key in force:
         if key not in lowering.nodes and key not in table.OPERATORS:
             known = choices(key, [*table.OPERATORS, *lowering.nodes])
@@ -47,6 +49,7 @@ class _Lowering:
     def __init__(self, machine: Machine, force: Mapping[str, str]) -> None:
         self._machine, self._force = machine, force
         self.nodes: list[str] = []
+        self.textures = Textures(Target.current(), machine)
         self._select = functools.cache(table.select)
         self._build = functools.cache(self._build_kernel)
         for operator in set(force) & set(table.OPERATORS):
@@ -138,6 +141,9 @@ class _Lowering:
             )
             func = kernel.func.without_attr("global_symbol").with_attr("op_pattern", OPAQUE)
             name = bb.add_func(notes.attach(func, note), problem.operator)
+            if kernel.on_images:
+                invoke = functools.partial(relax.call_tir, name)
+                return self.textures.call(bb, invoke, args, var, group.node)
             ty = relax.TensorType(found.names.dims(problem.output.shape), problem.output.dtype)
             call = relax.call_tir(
                 name, [*args, *map(constant, kernel.tables)], var.ty if is_last else ty

@@ -24,6 +24,7 @@ class Note:
     fused: list[str] = field(default_factory=list)
     work: list[int | list[int]] = field(default_factory=list)
     function: str = ""
+    scopes: list[str] = field(default_factory=list)
 
 
 def attach(func: tirx.PrimFunc, note: Note) -> tirx.PrimFunc:

@@ -36,7 +36,7 @@ def to_virtual_machine(mod: tvm.IRModule) -> tvm.IRModule:
     ):
         mod = step(mod)
     _refuse_callbacks(mod["main"])
-    mod[FOOTPRINT] = footprint.with_attr("global_symbol", FOOTPRINT)
+    mod[FOOTPRINT] = footprint.with_attrs({"global_symbol": FOOTPRINT, "tirx.is_host_func": True})
     return mod
 
 
@@ -104,7 +104,7 @@ def _footprint(main: relax.Function) -> tirx.PrimFunc:
     sizes = k.parameter("sizes", TensorSpec((len(symbols) + 1,), "int64"))
     result = k.parameter("result", TensorSpec((FOOTPRINT_VALUES,), "float64"))
     values = {symbol: k.let(sizes[n]) for n, symbol in enumerate(symbols)}
-    least, live, peak = (k.variable(constant(0, "float64")) for _ in range(3))
+    least, live, peak, most = (k.variable(constant(0, "float64")) for _ in range(4))
 
     def is_known(size: Expr) -> bool:
         """A size that depends on the data is not."""
@@ -119,6 +119,7 @@ def _footprint(main: relax.Function) -> tirx.PrimFunc:
             known = k.let(cast(substituted(extent), "float64"))
             least.set(tirx.min(least.value, known))
             total = total * known
+        most.set(tirx.max(most.value, total / item_bytes(dtype)))
         return k.let(total)
 
     bindings = [binding for block in main.body.blocks for binding in block.bindings]
@@ -132,6 +133,8 @@ def _footprint(main: relax.Function) -> tirx.PrimFunc:
         elif len(read) == 1 and has_shape(binding.var):
             owner[binding.var] = read[0]
     held = {}
+    for param in main.params:
+        evaluated(dims_of(param), dtype_of(param))
     for n, binding in enumerate(bindings):
         if binding.var in last_use:
             held[binding.var] = evaluated(dims_of(binding.var), dtype_of(binding.var))
@@ -140,6 +143,7 @@ def _footprint(main: relax.Function) -> tirx.PrimFunc:
         for var in [var for var in held if last_use[var] == n]:
             live.set(live.value - held.pop(var))
     result[0], result[1], result[2] = least.value, peak.value, constant(-1, "float64")
+    result[3] = most.value
     for n, check in reversed(list(enumerate(size_checks(main)))):
         for gap in check.ty.values:
             for _ in k.when(is_known(gap) and substituted(gap) > 0):

@@ -11,6 +11,7 @@ import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
+from tvm_ext.errors import Error
 from tvm_ext.rpc.config import Connection, Device
 from tvm_ext.rpc.session import DeviceError, Session
 from tvm_ext.runtime import host
@@ -105,8 +106,12 @@ class RemoteExecutor:
 
 def _load(remote: Any, program: Program, binary: bytes) -> _Loaded:
     # The server's loader would hand back an earlier library of the same name.
-    name, device = f"{uuid.uuid4().hex}.so", remote.cpu()
+    name, device = f"{uuid.uuid4().hex}.so", remote.device(program.device)
+    if not device.exist:
+        raise Error(f"the server has no {program.device} device")
     remote.upload(bytearray(binary), name)
     module = remote.load_module(name)
     remote.remove(name)
-    return _Loaded(program, module, VirtualMachine(module, device), device)
+    return _Loaded(
+        program, module, VirtualMachine(module, list(map(remote.device, program.devices()))), device
+    )

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tvm_ext.errors import Error, cause
-from tvm_ext.runtime import host
+from tvm_ext.runtime import gpus, host
 
 _log = logging.getLogger(__name__)
 
@@ -74,6 +74,9 @@ def _session(client: socket.socket, folder: Any) -> None:
     if parent := multiprocessing.parent_process():
         exit_when(parent.join, lambda: (folder.remove(), os._exit(1)))
     os.chdir(folder.path)
+    # Here and not in the server, since a driver does not survive a fork.
+    with contextlib.suppress(Error):
+        gpus.require("cuda")
     # A client that leaves without a goodbye makes TVM raise.
     with contextlib.suppress(Exception):
         server._serve_loop(client, None, folder)

@@ -112,16 +112,16 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
         raise Error(
             f"was compiled with TVM {built}, and {installed} is installed: compile it again"
         )
-    platform = Platform(
-        manifest["platform"]["architecture"], tuple(manifest["platform"]["features"])
-    )
+    needs = manifest["platform"]
+    platform = Platform(needs["architecture"], tuple(needs["features"]), needs["device"])
     (accept or Platform.check)(platform)
     programs = [
         Program(
             _signature(entry["signature"]),
+            platform.device,
             tuple(entry["copied_outputs"]),
             tuple(entry["checked_nodes"]),
-            functools.partial(_load_library, archive, entry["library"]),
+            functools.partial(_load_member, archive, entry["library"]),
             functools.partial(archive.read, entry["library"]),
         )
         for entry in manifest["programs"]
@@ -142,8 +142,14 @@ def _signature(entry: dict[str, Any]) -> Signature:
     return Signature(inputs, tuple(entry["outputs"]))
 
 
-def _load_library(archive: zipfile.ZipFile, name: str) -> tvm_ffi.Module:
+def _load_member(archive: zipfile.ZipFile, name: str) -> tvm_ffi.Module:
+    # Reading verifies the checksum before any of the code runs.
+    return load_library(archive.read(name))
+
+
+def load_library(binary: bytes) -> tvm_ffi.Module:
     library.load()
     with tempfile.TemporaryDirectory() as folder:
-        # Extracting verifies the checksum before any of the code runs.
-        return tvm_ffi.load_module(Path(archive.extract(name, folder)), keep_module_alive=False)
+        path = Path(folder, "program.so")
+        path.write_bytes(binary)
+        return tvm_ffi.load_module(path, keep_module_alive=False)

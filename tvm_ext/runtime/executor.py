@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -50,9 +50,14 @@ class InProcess:
     def time(
         self, program: Program, inputs: Sequence[np.ndarray], threads: int, seconds: float
     ) -> float:
-        times: list[float] = []
-        while len(times) < _MIN_RUNS or sum(times) < seconds:
-            start = time.perf_counter()
-            program.run(inputs, threads)
-            times.append(time.perf_counter() - start)
-        return statistics.median(times) * 1e3
+        program.run(inputs, threads)
+        return median_ms(program.launcher(inputs, threads), seconds)
+
+
+def median_ms(run: Callable[[], object], seconds: float) -> float:
+    times, deadline = list[float](), time.perf_counter() + seconds
+    while len(times) < _MIN_RUNS or time.perf_counter() < deadline:
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times) * 1e3

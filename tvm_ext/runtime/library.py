@@ -28,20 +28,19 @@ def function(name: str) -> tvm_ffi.Function:
     return tvm_ffi.get_global_func(name)
 
 
+def package_folder() -> Path:
+    spec = importlib.util.find_spec("tvm")
+    if not spec or not spec.origin:
+        raise Error("TVM's runtime library was not found: install apache-tvm")
+    return Path(spec.origin).parent
+
+
 @functools.cache
 def load() -> None:
-    if "tvm" in sys.modules:
-        return
-    spec = importlib.util.find_spec("tvm")
-    found = (
-        sorted(Path(spec.origin).parent.glob("lib/*tvm_runtime.*")) if spec and spec.origin else []
-    )
-    if not found:
-        raise Error("TVM's runtime library was not found: install apache-tvm")
-    ctypes.CDLL(str(found[0]), mode=ctypes.RTLD_GLOBAL)
-    # Sorting and RPC live here.
-    for extra in found[0].parent.glob("*tvm_runtime_extra.*"):
-        ctypes.CDLL(str(extra))
+    # The second has sorting and RPC.
+    for name in () if "tvm" in sys.modules else ("tvm_runtime", "tvm_runtime_extra"):
+        for path in package_folder().glob(f"lib/*{name}.*"):
+            ctypes.CDLL(str(path), mode=ctypes.RTLD_GLOBAL)
 
 
 class _ThreadState(threading.local):

@@ -1,8 +1,9 @@
 """One compiled library, and its virtual machine."""
 
+import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,17 +11,19 @@ import numpy as np
 import tvm_ffi
 
 from tvm_ext.errors import Error, cause
-from tvm_ext.runtime import arrays, host, library
+from tvm_ext.runtime import arrays, gpus, host, library
 from tvm_ext.runtime.signature import Shapes, Signature
 
 if TYPE_CHECKING:
     from tvm_ext.runtime.executor import Executor
 
-# Takes the symbolic sizes. Gives the smallest extent of any tensor, the bytes that a run needs, and
-# the number of the first check of sizes that fails, or -1.
-FOOTPRINT, FOOTPRINT_VALUES = "tvm_ext_footprint", 3
+# Takes the symbolic sizes. Gives the smallest extent of any tensor, the bytes that a run needs, the
+# number of the first check of sizes that fails or -1, and the elements of the largest tensor.
+FOOTPRINT, FOOTPRINT_VALUES = "tvm_ext_footprint", 4
 
-_CPU, _POOLED = 1, 2  # DLPack's device type, and TVM's allocator type
+_POOLED = 2  # TVM's allocator type
+# GPU kernels index with 32 bits, and their tiles reach a little past the end.
+_MAX_GPU_ELEMENTS = 2**31 - 2**24
 
 
 class SizeError(Error):
@@ -33,13 +36,19 @@ class Platform:
 
     architecture: str
     features: tuple[str, ...]
+    device: str = "cpu"
 
     def check(self) -> None:
         """Raises `Error` unless this machine can run such a library."""
-        Platform(host.architecture(), tuple(host.features())).covers(self, "this machine")
+        here = Platform(host.architecture(), tuple(host.features()), self.device)
+        here.covers(self, "this machine")
+        if self.device != "cpu":
+            gpus.require(self.device)
 
     def covers(self, needed: "Platform", name: str = "the device") -> None:
         """Raises `Error` unless a machine of this platform can run a library for `needed`."""
+        if needed.device != self.device:
+            raise Error(f"the model was compiled for {needed.device}, and {name} is {self.device}")
         if needed.architecture != self.architecture:
             raise Error(
                 f"the model was compiled for {needed.architecture}, "
@@ -59,6 +68,7 @@ class Program:
     """
 
     signature: Signature
+    device: str
     copied: tuple[int, ...]
     checked: tuple[str, ...]
     module: Callable[[], tvm_ffi.Module]
@@ -68,10 +78,15 @@ class Program:
         self._local = threading.local()
         self.module, self.binary = functools.cache(self.module), functools.cache(self.binary)
 
+    def devices(self) -> list[str]:
+        """The virtual machine's. OpenCL's buffers and its two kinds of image each count as one."""
+        return [self.device] * {"cpu": 0, "opencl": 3}.get(self.device, 1) + ["cpu"]
+
     def machine(self) -> tvm_ffi.Module:
         """A new virtual machine. One must not be called from two threads."""
         machine = self.module()["vm_load_executable"]()
-        machine["vm_initialization"](_CPU, 0, _POOLED)
+        kinds = [tvm_ffi.device(name).dlpack_device_type() for name in self.devices()]
+        machine["vm_initialization"](*(x for kind in kinds for x in (kind, 0, _POOLED)))
         return machine
 
     def admit(self, shapes: Shapes, memory_limit: float, executor: "Executor") -> None:
@@ -85,6 +100,8 @@ class Program:
         if result[2] >= 0:
             node = self.checked[int(result[2])]
             raise SizeError(f"node {node!r} would be given tensors whose sizes do not fit together")
+        if self.device != "cpu" and result[3] > _MAX_GPU_ELEMENTS:
+            raise Error(f"a tensor would have {result[3]:,.0f} elements, too many for a GPU kernel")
         if result[1] > memory_limit:
             raise Error(
                 f"a run on {self.signature.pin(shapes).describe()} needs "
@@ -95,19 +112,44 @@ class Program:
     def run(
         self, inputs: Sequence[np.ndarray], threads: int, machine: Any = None
     ) -> list[np.ndarray]:
-        if machine is None and not hasattr(self._local, "main"):
-            self._local.main = self.machine()["main"]
-        main = self._local.main if machine is None else machine["main"]
-        tensors = [arrays.to_tensor(array) for array in inputs]
-        try:
-            results = library.with_threads(threads, lambda: main(*tensors))
-        except (ValueError, RuntimeError, TypeError, MemoryError) as error:
-            # Our kernels name their node; what TVM raises is a failed check of a shape.
-            raise (Error if str(error).startswith("node ") else SizeError)(cause(error)) from None
-        outputs = [
-            arrays.to_array(x)
-            for x in ([results] if isinstance(results, tvm_ffi.Tensor) else results)
-        ]
+        with _reporting():
+            results = self.launcher(inputs, threads, machine)()
+            tensors = [results] if isinstance(results, tvm_ffi.Tensor) else results
+            outputs = [arrays.to_array(self._moved(x, "cpu")) for x in tensors]
         for n in self.copied:
             outputs[n] = outputs[n].copy()
         return outputs
+
+    def launcher(
+        self, inputs: Sequence[np.ndarray], threads: int, machine: Any = None
+    ) -> Callable[[], Any]:
+        """Moves the inputs to the device. Each call of the result runs the model to its end."""
+        if machine is None and not hasattr(self._local, "main"):
+            self._local.main = self.machine()["main"]
+        main = self._local.main if machine is None else machine["main"]
+        tensors = [self._moved(arrays.to_tensor(array), self.device) for array in inputs]
+
+        def on_gpu() -> Any:
+            results = main(*tensors)
+            library.function("runtime.Device_StreamSync")(tvm_ffi.device(self.device), 0)
+            return results
+
+        if self.device != "cpu":
+            return on_gpu
+        return lambda: library.with_threads(threads, lambda: main(*tensors))
+
+    def _moved(self, tensor: Any, device: str) -> Any:
+        if self.device == "cpu":
+            return tensor
+        kind = tvm_ffi.device(device).dlpack_device_type()
+        return library.function("vm.builtin.to_device")(tensor, kind, 0, "global")
+
+
+@contextlib.contextmanager
+def _reporting() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError, TypeError, MemoryError) as error:
+        # Our kernels name their node, and drivers themselves. The rest are TVM's checks of shapes.
+        is_final = str(error).startswith(("node ", "OpenCL")) or "CUDA" in str(error)
+        raise (Error if is_final else SizeError)(cause(error)) from None

@@ -1,0 +1,96 @@
+"""What the default schedules share: inlining TVM's blocks, and working round its passes."""
+
+import contextlib
+import math
+from collections.abc import Callable
+
+import tvm_ffi
+from tvm import s_tir, tirx
+
+from tvm_ext.machine import item_bytes
+from tvm_ext.schedules.index import Expr
+
+_ASSUMED_EXTENT = 64
+
+
+def accept_unaligned(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """`func` without the promise of 64-byte alignment, which callers' arrays do not keep."""
+    relaxed = {
+        param: tirx.decl_buffer(
+            param.shape,
+            param.dtype,
+            param.name,
+            strides=param.strides,
+            elem_offset=param.elem_offset,
+            data_alignment=item_bytes(str(param.dtype)),
+            layout=param.layout,
+        )
+        for param in func.params
+        if tirx.is_buffer_var(param) and param.data_alignment > item_bytes(str(param.dtype))
+    }
+    if not relaxed:
+        return func
+    return tvm_ffi.structural_map(func, (tirx.Var, lambda var: relaxed.get(var, var)))
+
+
+def hide_divisions(body: tirx.Stmt, opaque: Callable[[Expr], Expr]) -> tirx.Stmt:
+    """Keeps TVM's simplifier from the coordinates of a fused loop with symbolic extents.
+
+    It would spend minutes on each index that they appear in. `opaque` is a call that it cannot see
+    through, and that gives back any value that is not negative.
+    """
+
+    def hidden(value: Expr) -> Expr:
+        is_symbolic = _has_division(value) and _has_symbolic_divisor(value)
+        return opaque(_truncating(value)) if is_symbolic and value.ty == "int64" else value
+
+    def rewritten(block: s_tir.SBlockRealize) -> s_tir.SBlockRealize:
+        values = [hidden(value) for value in block.iter_values]
+        return s_tir.SBlockRealize(values, block.predicate, block.block)
+
+    return tvm_ffi.structural_map(body, (s_tir.SBlockRealize, rewritten))
+
+
+def _has_symbolic_divisor(value: Expr) -> bool:
+    return _has_division(value) and (
+        not isinstance(value.b, tirx.IntImm) or _has_symbolic_divisor(value.a)
+    )
+
+
+def _has_division(value: Expr) -> bool:
+    return isinstance(value, tirx.FloorDiv | tirx.FloorMod)
+
+
+def _truncating(value: Expr) -> Expr:
+    if not _has_division(value):
+        return value
+    divide = tirx.truncdiv if isinstance(value, tirx.FloorDiv) else tirx.truncmod
+    return divide(_truncating(value.a), value.b)
+
+
+def _is_reduction(block: s_tir.SBlock) -> bool:
+    return any(axis.iter_type != tirx.IterVar.DataPar for axis in block.iter_vars)
+
+
+def extents(plan: s_tir.Schedule, block: s_tir.schedule.SBlockRV) -> list[int | None]:
+    sizes = (axis.dom.extent for axis in plan.get(block).iter_vars)
+    return [int(extent) if isinstance(extent, tirx.IntImm) else None for extent in sizes]
+
+
+def elements(sizes: list[int | None]) -> int:
+    return math.prod(_ASSUMED_EXTENT if extent is None else extent for extent in sizes)
+
+
+def inlined(func: tirx.PrimFunc) -> tuple[s_tir.Schedule, list[s_tir.schedule.SBlockRV]]:
+    """Inlines each element-wise block that is read about once. Gives the blocks that are left."""
+    plan = s_tir.Schedule(func, error_render_level="none")
+    root = plan.get_sblock(func.body.block.name_hint)
+    for block in plan.get_child_blocks(root):
+        consumers = plan.get_consumers(block)
+        if _is_reduction(plan.get(block)) or not consumers:
+            continue
+        reads = sum(elements(extents(plan, consumer)) for consumer in consumers)
+        if reads <= 2 * elements(extents(plan, block)):
+            with contextlib.suppress(s_tir.ScheduleError):
+                plan.compute_inline(block)
+    return plan, list(plan.get_child_blocks(root))

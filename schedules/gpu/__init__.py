@@ -1,0 +1,1 @@
+"""Kernels for GPUs, shared by CUDA and OpenCL."""

@@ -1,0 +1,47 @@
+"""Copies indices, counting negative ones from the end, and raises on one that is out of range."""
+
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from tvm_ext.machine import Machine
+from tvm_ext.problems import TensorSpec
+from tvm_ext.schedules import failure
+from tvm_ext.schedules.builder import cast
+from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
+from tvm_ext.schedules.index import Expr, as_expr, ceil_div, product
+
+_NONE = 2**31 - 1
+
+
+def build(
+    indices: TensorSpec, data: TensorSpec, axes: Sequence[int], node: str, machine: Machine
+) -> tirx.PrimFunc:
+    """As the CPU's. One block does it all: indices are few beside what they gather."""
+    k = GpuBuilder(machine)
+    source = k.parameter("indices", indices)
+    k.parameter("data", data)
+    output, status = k.parameter("output", indices), k.workspace(2, "int64")
+    count, sizes = k.let(product(k.sizes(indices.shape))), k.sizes([data.shape[n] for n in axes])
+
+    def size_at(at: Expr) -> Expr:
+        size = cast(as_expr(sizes[0]), "int64")
+        for n, other in enumerate(sizes[1:], 1):
+            size = tirx.Select(at % len(axes) == n, cast(as_expr(other), "int64"), size)
+        return size
+
+    for _, thread in k.launch(1):
+        first = k.variable(_NONE)
+        for turn in k.loop(ceil_div(count, k.threads)):
+            at = k.let(turn * k.threads + thread)
+            for _ in k.when(at < count):
+                index, size = k.let(cast(source[at], "int64")), k.let(size_at(at))
+                for _ in k.when((index < -size) | (index >= size)):
+                    first.set(tirx.min(first.value, at))
+                output[at] = tirx.Select(index < 0, index + size, index)
+        (earliest,) = k.reduce(thread, k.threads, [first.value], tirx.min)
+        for _ in k.when(thread < 1):
+            status[0] = guarded(earliest < _NONE, earliest, -1)
+            status[1] = guarded(earliest < _NONE, source[earliest])
+    k.raise_if_set(status, lambda at, index: failure.bad_index(node, index, size_at(at)))
+    return k.finish()

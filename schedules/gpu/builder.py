@@ -1,0 +1,157 @@
+"""Writes a host function that launches GPU kernels. Indices are 32-bit, which GPUs prefer."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tvm_ext.machine import Machine, item_bytes
+from tvm_ext.problems import Size, TensorSpec
+from tvm_ext.schedules.builder import Builder, Memory, Thread, cast
+from tvm_ext.schedules.failure import fail
+from tvm_ext.schedules.index import Expr, Index, as_expr, ceil_div, maximum
+
+
+def guarded(condition: Expr, value: Expr, otherwise: float = 0) -> Expr:
+    """`value` is not evaluated unless the condition holds."""
+    value = tvm.runtime.convert(value)
+    if isinstance(condition, bool):
+        return value if condition else tirx.const(otherwise, str(value.ty))
+    return tirx.if_then_else(condition, value, tirx.const(otherwise, str(value.ty)))
+
+
+def within(index: Index, extent: Index, tile: int) -> Expr:
+    """Whether an index of whole tiles exists; plainly true if the tiles fit."""
+    return True if isinstance(extent, int) and extent > 0 and extent % tile == 0 else index < extent
+
+
+class GpuBuilder(Builder):
+    index_dtype = "int32"
+
+    def __init__(self, machine: Machine) -> None:
+        super().__init__()
+        self.threads = machine.threads
+
+    def size(self, size: Size) -> Index:
+        return size if isinstance(size, int) else cast(super().size(size), self.index_dtype)
+
+    def let(self, value: Any) -> Any:
+        if not isinstance(value, int | tirx.Var) and value.ty == "bool":
+            return super().let(cast(value, "int32")) > 0
+        return super().let(value)
+
+    def opaque_parameter(self, name: str, spec: TensorSpec, scope: str) -> tirx.Buffer:
+        """The next argument, in memory that only intrinsics can reach."""
+        shape = [as_expr(size) for size in spec.shape]
+        self._params.append(tirx.decl_buffer(shape, spec.dtype, name, scope=scope, layout=None))
+        return self._params[-1]
+
+    def launch(self, blocks: Index) -> Iterator[tuple[Index, Index]]:
+        """A kernel: the numbers of the block, of which there is at least one, and of the thread."""
+        extents = {"blockIdx.x": self.let(maximum(blocks, 1)), "threadIdx.x": self.threads}
+        axes = {tag: tirx.Var(tag, self.index_dtype) for tag in extents}
+        self._open()
+        self._threads.append(Thread())
+        yield axes["blockIdx.x"], axes["threadIdx.x"]
+        self._scopes[-1] = self._threads.pop().around(self._scopes[-1])
+        body = self._close()
+        for tag in reversed(extents):
+            extent = self.index(extents[tag])
+            axis = tirx.IterVar(tvm.ir.Range(self.index(0), extent), axes[tag], 1, tag)
+            body = tirx.AttrStmt(axis, "thread_extent", extent, body)
+        self.emit(body)
+
+    def each(self, count: Index) -> Iterator[Index]:
+        """A kernel with a thread for each of `count` items."""
+        count = self.let(count)
+        for block, thread in self.launch(ceil_div(count, self.threads)):
+            item = self.let(block * self.threads + thread)
+            for _ in self.when(within(item, count, self.threads)):
+                yield item
+
+    def workspace(self, count: Index, dtype: str) -> Memory:
+        """Device memory for passing values between kernels. `count` must not come from `let`."""
+        shape = [self.index(maximum(count, 1))]
+        storage, view = (tirx.decl_buffer(shape, dtype, "partial", layout=None) for _ in range(2))
+        self._threads[0].buffers.append(storage)
+        self.emit(tirx.DeclBuffer(view, data=storage.data))
+        return Memory(self, view, dtype)
+
+    def shared(self, count: int, dtype: str) -> Memory:
+        options = {"scope": "shared", "layout": None, "data_alignment": 32}
+        storage, view = (tirx.decl_buffer([count], dtype, "tile", **options) for _ in range(2))
+        self._threads[-1].buffers.append(storage)
+        self.emit(tirx.DeclBuffer(view, data=storage.data))
+        return Memory(self, view, dtype)
+
+    def fragments(self, count: int, dtype: str, scope: str) -> Expr:
+        """Registers that a warp holds together, for tensor cores."""
+        buffer = tirx.decl_buffer([count], dtype, "fragment", scope=scope, layout=None)
+        self.emit(tirx.AllocBuffer(buffer))
+        return buffer.data
+
+    def barrier(self) -> None:
+        self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
+
+    def unrolled(self, extent: Index) -> Iterator[Index]:
+        return self.loop(extent, tirx.ForKind.UNROLLED)
+
+    def reduce(
+        self,
+        thread: Index,
+        group: int,
+        values: Sequence[Expr],
+        combine: Callable[[Expr, Expr], Expr],
+    ) -> list[Expr]:
+        """Each value combined over the `group` neighbouring threads, in a fixed order.
+
+        Every thread of the block must get here, and every one gets its group's result.
+        """
+
+        def step(a: Expr, b: Expr) -> Expr:
+            return self.let(combine(a, b))
+
+        values, span = [self.let(value) for value in values], 1
+        while span < group:
+            fan = min(16, group // span)
+            cells = [self.shared(self.threads, str(value.ty)) for value in values]
+            self.barrier()
+            for memory, value in zip(cells, values):
+                memory[thread] = value
+            self.barrier()
+            first = thread // (span * fan) * (span * fan)
+            values = [
+                functools.reduce(step, [memory[first + n * span] for n in range(fan)])
+                for memory in cells
+            ]
+            span *= fan
+        return values
+
+    def raise_if_set(
+        self, status: Memory, message: Callable[[Expr, Expr], list[str | Index]]
+    ) -> None:
+        """Waits for the device. `status` is two int64: a position, or -1 if none, and a value."""
+        copy = self.scratch(2, "int64")
+        shape = tirx.call_intrin("handle", "tirx.tvm_stack_make_shape", as_expr(2))
+        fields = [status.data, shape, 0, 1, tirx.const(0, "int64"), 0]
+        tensor = tirx.call_intrin("handle", "tirx.tvm_stack_make_array", *fields)
+        self.emit(
+            tirx.Evaluate(tirx.call_packed("runtime.TVMTensorCopyToBytes", tensor, copy.data, 16))
+        )
+        for _ in self.when(copy[0] >= 0):
+            fail(self, message(copy[0], copy[1]))
+
+    def _allocate(self, count: int, dtype: str, for_thread: bool, **options: int) -> tirx.Buffer:
+        if len(self._threads) > 1:
+            buffer = tirx.decl_buffer([count], dtype, "local", scope="local", layout=None)
+            self._threads[-1].buffers.append(buffer)
+            return buffer
+        # Outside a kernel TVM would allocate on the device, so the host's stack is asked for.
+        buffer = tirx.decl_buffer([count], dtype, "host", layout=None, data_alignment=1)
+        stack = tirx.tvm_stack_alloca("shape", ceil_div(count * item_bytes(dtype), 8))
+        self._scopes[0].append(
+            tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, stack))
+        )
+        return buffer

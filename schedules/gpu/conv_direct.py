@@ -1,0 +1,86 @@
+"""Convolution with a thread for each output position and a few channels.
+
+It suits depthwise layers and those with so few output channels that a matrix tile would be empty.
+"""
+
+from collections.abc import Iterator
+
+from tvm import tirx
+
+from tvm_ext.machine import Machine
+from tvm_ext.problems import Convolution, accumulator_dtype
+from tvm_ext.schedules.builder import constant
+from tvm_ext.schedules.gpu.builder import GpuBuilder
+from tvm_ext.schedules.gpu.conv_operands import Operands
+from tvm_ext.schedules.index import Index, both, ceil_div, dot, product, row_major_strides
+from tvm_ext.schedules.kernel import Choice, Kernel
+
+
+def choices(problem: Convolution, machine: Machine) -> list[Choice]:
+    return [{"channels": n} for n in range(8, 0, -1) if problem.group_outputs % n == 0]
+
+
+def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
+    k, count = GpuBuilder(machine), choice["channels"]
+    io, dtype = Operands(k, problem, problem.inputs[1], ()), accumulator_dtype(problem.dtype)
+    first_stride, second_stride, *kernel_strides = row_major_strides(problem.inputs[1].shape)
+    grid = [k.size(problem.batch), problem.groups, problem.group_outputs // count, *io.out_sizes]
+    for item in k.each(product(grid)):
+        batch, group, part, *place = k.unravel(item, grid)
+        sums = [k.variable(constant(0, dtype)) for _ in range(count)]
+        sources, targets = (
+            group * problem.group_inputs,
+            group * problem.group_outputs + part * count,
+        )
+        if problem.transposed:
+            corner, steps = (
+                dot([sources, part * count], [first_stride, second_stride]),
+                (first_stride, second_stride),
+            )
+        else:
+            corner, steps = targets * first_stride, (second_stride, first_stride)
+        for pairs in _reaching(io, place):
+            elements, positions = zip(*pairs)
+            data = k.let(dot([batch, sources, *positions], io.in_strides))
+            weights = k.let(corner + dot(elements, kernel_strides))
+            for channel in k.loop(problem.group_inputs):
+                value = k.let(io.read(data + channel * io.in_strides[1]))
+                for n, total in enumerate(sums):
+                    total.add(value * io.weights[weights + dot([channel, n], steps)])
+        for n, total in enumerate(sums):
+            io.write(io.locate([batch, targets + n, *place]), total.value)
+    return Kernel(k.finish())
+
+
+def _reaching(
+    io: Operands, place: list[Index], axis: int = 0
+) -> Iterator[list[tuple[Index, Index]]]:
+    if axis == len(place):
+        yield []
+        return
+    for tap in taps(io.k, io.problem, axis, place[axis], 0, io.in_sizes[axis]):
+        for rest in _reaching(io, place, axis + 1):
+            yield [tap, *rest]
+
+
+def taps(
+    k: GpuBuilder, problem: Convolution, axis: int, output: Index, low: Index, high: Index
+) -> Iterator[tuple[Index, Index]]:
+    """Each kernel element that reaches `output` from an input position in a range, and that one."""
+    stride, dilation, size = problem.strides[axis], problem.dilations[axis], problem.kernel[axis]
+    # Without dilation, every `stride`-th element from the phase on reaches an output.
+    skip = stride if problem.transposed and dilation == 1 else 1
+    shifted = k.let(k.index(output) + problem.pads[axis])
+    for turn in k.loop(ceil_div(size, skip)):
+        element = k.let(shifted % skip + turn * skip)
+        if problem.transposed:
+            reach = k.let(shifted - element * dilation)
+            position = k.index(k.let(reach // stride))
+            exists = (
+                element < size if skip == stride else tirx.EQ(position * stride, k.index(reach))
+            )
+        else:
+            position = k.index(k.let(output * stride + element * dilation - problem.pads[axis]))
+            exists = True
+        for _ in k.when(k.let(both(exists, (position >= low) & (position < high)))):
+            yield element, position

@@ -1,0 +1,42 @@
+"""The parameters of a GPU convolution, with its prologue and epilogue applied."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tvm_ext.problems import Convolution, TensorSpec
+from tvm_ext.schedules.builder import SCALAR
+from tvm_ext.schedules.elementwise import Epilogue, evaluate
+from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
+from tvm_ext.schedules.index import Expr, Index, dot, row_major_strides
+
+
+class Operands:
+    def __init__(
+        self, k: GpuBuilder, problem: Convolution, weights: TensorSpec, tables: Sequence[np.ndarray]
+    ) -> None:
+        self.k, self.problem = k, problem
+        self._data, self.weights = (
+            k.parameter("data", problem.inputs[0]),
+            k.parameter("weights", weights),
+        )
+        self._epilogue = Epilogue(k, problem.epilogue)
+        self.tables = [k.parameter("table", TensorSpec(x.shape, x.dtype.name)) for x in tables]
+        self._output = k.parameter("output", problem.output)
+        self.in_sizes, self.out_sizes = k.sizes(problem.in_size), k.sizes(problem.out_size)
+        self.in_strides = row_major_strides(k.sizes(problem.inputs[0].shape))
+
+    def read(self, offset: Index, exists: Expr = True) -> Expr:
+        """The padding stays zero whatever the prologue."""
+        value = guarded(exists, self._data[offset])
+        if not self.problem.prologue.steps:
+            return value
+        return guarded(exists, self.k.let(evaluate(self.k, self.problem.prologue, value)))
+
+    def locate(self, coordinates: Sequence[Index]) -> list[Index]:
+        """An element's offsets in the epilogue's operands and in the output."""
+        strides = row_major_strides(self.k.sizes(self.problem.output.shape))
+        return [self.k.let(dot(coordinates, x)) for x in (*self._epilogue.strides, strides)]
+
+    def write(self, offsets: Sequence[Index], value: Expr) -> None:
+        self._output[offsets[-1]] = self._epilogue.apply(value, SCALAR, offsets, [0] * len(offsets))

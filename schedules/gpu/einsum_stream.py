@@ -1,0 +1,83 @@
+"""Contractions that are bound by memory: one thread, or a group of them, for each output.
+
+A group shares a sum that runs along memory, so that its reads coalesce. A long sum with few outputs
+is cut into pieces, which a second kernel adds.
+"""
+
+import functools
+import operator
+
+from tvm_ext.machine import Machine
+from tvm_ext.problems import Contraction
+from tvm_ext.schedules.builder import SCALAR, constant
+from tvm_ext.schedules.einsum_nest import Nest, Operands
+from tvm_ext.schedules.gpu.builder import GpuBuilder
+from tvm_ext.schedules.index import Expr, Index, ceil_div, clamp, maximum, product
+from tvm_ext.schedules.kernel import Choice, Kernel
+
+_WARP = 32
+_MAX_PIECES = 256
+
+
+def choices(problem: Contraction, machine: Machine) -> list[Choice]:
+    nest = Nest(problem)
+    outputs, length = max(1, nest.nominal(nest.result)), nest.nominal(nest.summed)
+    busy = machine.cores * machine.threads * 4
+    along_memory = max(nest.inputs, key=nest.nominal)[-1:] in nest.summed
+    usual = 1
+    if along_memory and length >= _WARP:
+        usual = machine.threads if outputs * _WARP < busy and length >= 1024 else _WARP
+    groups = dict.fromkeys([usual, 1, _WARP, machine.threads] if nest.summed else [1])
+    return [
+        {"group": group, "pieces": pieces}
+        for group in groups
+        for pieces in [
+            clamp(min(busy // (outputs * group), length // (32 * group)), 1, _MAX_PIECES)
+        ]
+    ]
+
+
+def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
+    nest, k, group, pieces = Nest(problem), GpuBuilder(machine), choice["group"], choice["pieces"]
+    io, kept = Operands(k, nest), nest.loops(nest.result)
+    summed = nest.loops(sorted(nest.summed, key=max(nest.inputs, key=nest.nominal).rfind))
+    outputs, length = (k.let(product(io.extents(loops))) for loops in (kept, summed))
+    partial = (
+        k.workspace(pieces * product(k.sizes(problem.output.shape)), nest.dtype)
+        if pieces > 1
+        else None
+    )
+
+    def write(output: Index, value: Expr) -> None:
+        io.write(io.locate(kept, k.unravel(output, io.extents(kept))), "", 0, value, SCALAR)
+
+    for _ in k.when(outputs > 0):
+        for block, thread in k.launch(ceil_div(pieces * outputs, k.threads // group)):
+            item = k.let(block * (k.threads // group) + thread // group)
+            piece, output = k.unravel(item, [pieces, outputs])
+            total, exists = k.variable(constant(0, nest.dtype)), item < pieces * outputs
+            for _ in k.when(exists):
+                place = k.unravel(output, io.extents(kept))
+                starts = [k.let(io.offset(n, kept, place)) for n in range(len(io.inputs))]
+                first, stride = k.let(piece * group + thread % group), pieces * group
+                turns = length if stride == 1 else ceil_div(maximum(length - first, 0), stride)
+                for turn in k.loop(turns):
+                    at = k.unravel(k.let(first + turn * stride), io.extents(summed))
+                    factors = (
+                        x[starts[n] + io.offset(n, summed, at)] for n, x in enumerate(io.inputs)
+                    )
+                    term = functools.reduce(operator.mul, factors)
+                    total.set(total.value + term if summed else term)
+            (value,) = k.reduce(thread, group, [total.value], operator.add)
+            for _ in k.when(exists & (thread % group < 1)):
+                if partial:
+                    partial[item] = value
+                else:
+                    write(output, value)
+    if partial:
+        for output in k.each(outputs):
+            total = k.variable(constant(0, nest.dtype))
+            for piece in k.loop(pieces):
+                total.add(partial[piece * outputs + output])
+            write(output, total.value)
+    return Kernel(k.finish())

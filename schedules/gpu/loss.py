@@ -1,0 +1,90 @@
+"""Negative log-likelihood and cross-entropy: blocks add up their positions, then one adds theirs.
+
+No atomic is used, so the result is the same on every run.
+"""
+
+import operator
+
+from tvm import tirx
+
+from tvm_ext.machine import Machine
+from tvm_ext.problems import Loss, accumulator_dtype
+from tvm_ext.schedules import failure, vector_math
+from tvm_ext.schedules.builder import cast, constant
+from tvm_ext.schedules.gpu import softmax
+from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
+from tvm_ext.schedules.index import as_expr, ceil_div, clamp
+from tvm_ext.schedules.kernel import Choice, Kernel
+
+_MAX_BLOCKS = 2048
+_NONE = 2**31 - 1  # for the position of the first target out of range
+
+
+def choices(problem: Loss, machine: Machine) -> list[Choice]:
+    return softmax.groups(problem.scores, 1, machine) if problem.from_logits else [{"group": 1}]
+
+
+def build(problem: Loss, machine: Machine, choice: Choice) -> Kernel:
+    k, dtype = GpuBuilder(machine), accumulator_dtype(problem.scores.dtype)
+    source, targets, *weights = (k.parameter("input", spec) for spec in problem.inputs)
+    output, zero = k.parameter("output", problem.output), constant(0, dtype)
+    scores = softmax.Scores(k, source, k.sizes(problem.scores.shape), 1, choice["group"])
+    classes = cast(as_expr(scores.classes), "int64")
+    blocks = k.let(clamp(ceil_div(scores.positions, scores.per_block), 1, _MAX_BLOCKS))
+    turns = k.let(ceil_div(scores.positions, blocks * scores.per_block))
+    totals, firsts = k.workspace(2 * _MAX_BLOCKS, dtype), k.workspace(_MAX_BLOCKS, "int32")
+    status = k.workspace(2, "int64")
+
+    for block, thread in k.launch(blocks):
+        sums, first = [k.variable(zero), k.variable(zero)], k.variable(_NONE)
+        for turn in k.loop(turns):
+            position = k.let((turn * blocks + block) * scores.per_block + thread // scores.group)
+            exists, start = k.let(position < scores.positions), scores.start(position)
+            target = k.let(cast(guarded(exists, targets[position]), "int64"))
+            wanted = exists
+            if problem.ignore_index is not None:
+                wanted = k.let(wanted & (target != as_expr(problem.ignore_index)))
+            in_range = k.let((target >= 0) & (target < classes))
+            counts = k.let(wanted & in_range)
+            normaliser = (
+                scores.normalise(thread, start, counts, dtype) if problem.from_logits else None
+            )
+            for _ in k.when(exists & (thread % scores.group < 1)):
+                loss = k.variable(zero)
+                for _ in k.when(counts):
+                    chosen = k.let(cast(target, "int32"))
+                    loss.set(zero - source[start + chosen * scores.stride])
+                    if normaliser:
+                        loss.set(
+                            k.let(normaliser[0] + loss.value) + vector_math.log1p(normaliser[1])
+                        )
+                    weight = k.let(weights[0][chosen] if weights else constant(1, dtype))
+                    loss.set(loss.value * weight)
+                    sums[0].add(loss.value)
+                    sums[1].add(weight)
+                for _ in k.when(wanted & tirx.Not(in_range)):
+                    first.set(tirx.min(first.value, position))
+                if problem.reduction == "none":
+                    output[position] = loss.value
+        added = k.reduce(thread, k.threads, [x.value for x in sums], operator.add)
+        (earliest,) = k.reduce(thread, k.threads, [first.value], tirx.min)
+        for _ in k.when(thread < 1):
+            totals[2 * block], totals[2 * block + 1], firsts[block] = *added, earliest
+
+    for _, thread in k.launch(1):
+        sums, first = [k.variable(zero), k.variable(zero)], k.variable(_NONE)
+        for turn in k.loop(ceil_div(blocks, k.threads)):
+            block = k.let(turn * k.threads + thread)
+            for _ in k.when(block < blocks):
+                sums[0].add(totals[2 * block])
+                sums[1].add(totals[2 * block + 1])
+                first.set(tirx.min(first.value, firsts[block]))
+        total, weight = k.reduce(thread, k.threads, [x.value for x in sums], operator.add)
+        (earliest,) = k.reduce(thread, k.threads, [first.value], tirx.min)
+        for _ in k.when(thread < 1):
+            status[0] = guarded(earliest < _NONE, earliest, -1)
+            status[1] = guarded(earliest < _NONE, targets[earliest])
+            if problem.reduction != "none":
+                output[0] = total / weight if problem.reduction == "mean" else total
+    k.raise_if_set(status, lambda at, target: failure.bad_target(problem.node, target, at, classes))
+    return Kernel(k.finish())

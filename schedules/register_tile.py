@@ -1,0 +1,37 @@
+"""The outer-product tile behind every matrix product."""
+
+from collections.abc import Iterator, Sequence
+
+from tvm_ext.schedules.builder import Builder, constant, splat, width_of
+from tvm_ext.schedules.index import Expr
+
+
+class RegisterTile:
+    """`rows` by `vectors` accumulators, updated by one outer product a step."""
+
+    def __init__(self, k: Builder, rows: int, vectors: int, width: int, dtype: str) -> None:
+        self._k = k
+        self._width = width
+        zero = constant(0, dtype, width)
+        self._cells = [[k.variable(zero) for _ in range(vectors)] for _ in range(rows)]
+
+    def step(self, scalars: Sequence[Expr], vectors: Sequence[Expr]) -> None:
+        """Adds the outer product. The shorter side is held while the other streams past it.
+
+        `scalars` may be vectors too, for a separate product in each lane.
+        """
+        rows = [splat(x, self._width) if width_of(x) == 1 else x for x in scalars]
+        if len(vectors) <= len(rows):
+            held, streamed, lines = list(vectors), rows, self._cells
+        else:
+            held, streamed, lines = rows, list(vectors), [list(line) for line in zip(*self._cells)]
+        held = [self._k.let(value) for value in held]
+        for value, cells in zip(streamed, lines):
+            value = self._k.let(value)
+            for cell, factor in zip(cells, held):
+                cell.add(value * factor)
+
+    def __iter__(self) -> Iterator[tuple[int, int, Expr]]:
+        for row, cells in enumerate(self._cells):
+            for column, cell in enumerate(cells):
+                yield row, column, cell.value

@@ -1,0 +1,1 @@
+"""Kernels on OpenCL images, which Adreno reads through its texture cache."""

@@ -1,0 +1,59 @@
+"""Every GPU implementation, with any of its parameter choices and either block size, is right."""
+
+import dataclasses
+
+import cases
+import numpy as np
+import pytest
+from graphs import Graph, skip_unless_usable
+from random_choices import prefer, verify_case
+
+import tvm_ext
+from tvm_ext import targets
+
+pytestmark = pytest.mark.filterwarnings("ignore:ConvTranspose with SAME")
+
+
+@pytest.fixture(params=["opencl", "cuda"])
+def verify(request, monkeypatch, seed):
+    """Half the cases take the tiles of a large GPU, whatever this one is."""
+    skip_unless_usable(request.param)
+    random = np.random.default_rng([seed, 2])
+    machine = targets.machine(tvm_ext.target(["cuda", "opencl"][random.integers(2)]))
+    threads = int(random.choice([64, 256, 256]))
+    machine = dataclasses.replace(
+        machine, kind=request.param, threads=threads, shared_bytes=16 << 10
+    )
+    monkeypatch.setattr(targets, "machine", lambda target: machine)
+    monkeypatch.setattr(Graph, "target", request.param)
+
+    def verify(case, preferred=None):
+        prefer(monkeypatch, random, preferred)
+        verify_case(case)
+
+    return verify
+
+
+@cases.seeds(18)
+def test_conv_transpose(seed, verify):
+    verify(cases.convolution(seed, "ConvTranspose"), [*["tiled", "direct"] * 4, "naive"][seed % 9])
+
+
+@cases.seeds(8)
+def test_conv(seed, verify):
+    verify(cases.convolution(seed, "Conv"), ["tiled", "direct"][seed % 2])
+
+
+@cases.seeds(28)
+def test_einsum(seed, verify):
+    verify(cases.einsum(seed), [*["tiled", "stream", "tiled"] * 2, "naive"][seed % 7])
+
+
+@cases.seeds(12)
+def test_loss(seed, verify):
+    verify(cases.loss(seed))
+
+
+@cases.seeds(6)
+def test_softmax(seed, verify):
+    verify(cases.softmax(seed))

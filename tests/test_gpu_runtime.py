@@ -1,0 +1,201 @@
+"""The OpenCL runtime, CUDA's machine code, and what happens without a GPU."""
+
+import json
+import os
+import re
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import cases
+import numpy as np
+import onnx
+import pytest
+import pytorch_models
+import samples
+import tvm
+import tvm_ffi
+from graphs import Graph, skip_unless_usable
+from processes import ROOT, command_line, execute, python
+
+import tvm_ext
+from tvm_ext import nvcc
+from tvm_ext.bench import workloads
+from tvm_ext.building import Build
+from tvm_ext.compiler import Job
+from tvm_ext.passes import storage
+from tvm_ext.runtime import gpus, plugin
+
+
+@pytest.fixture
+def opencl():
+    skip_unless_usable("opencl")
+
+
+@pytest.fixture
+def cuda_compiler():
+    try:
+        nvcc.find()
+    except tvm_ext.Error as error:
+        pytest.skip(str(error))
+
+
+def device_module(model, target, force=None):
+    job = Job(model, target, force)
+    final = storage.to_virtual_machine(job.lower(job.signature))
+    (module,) = Build(final, job.target, ()).device_modules()
+    return module
+
+
+def test_tvms_own_calls_work_with_nothing_but_the_package_installed(opencl):
+    code = """
+        import numpy as np, tvm
+        from tvm import relax
+        x = relax.Var("x", relax.TensorType([8], "float32"))
+        bb, device = relax.BlockBuilder(), tvm.opencl(0)
+        with bb.function("main", [x]):
+            bb.emit_func_output(relax.op.add(x, x))
+        vm = relax.VirtualMachine(tvm.compile(bb.get(), "opencl"), device)
+        ones = tvm.runtime.tensor(np.ones(8, "f"), device)
+        print(vm["main"](ones).numpy().sum(), vm.time_evaluator("main", device)(ones).mean > 0)
+    """
+    assert python(code) == "16.0 True\n"
+
+
+@pytest.mark.parametrize("scope", ["global", "global.texture", "global.texture-weight"])
+def test_copies_in_and_out_of_each_scope(opencl, scope):
+    array = Graph().normal(2, 3, 5, 7, 4)
+    tensor = tvm.runtime.tensor(array, tvm.opencl(0), mem_scope=scope)
+    np.testing.assert_array_equal(tensor.copyto(tvm.opencl(0)).numpy(), array)
+
+
+def test_modules_are_stored_in_tvms_own_format(opencl, monkeypatch):
+    ours = device_module(samples.einsum().model(), "opencl")
+    monkeypatch.setenv("TVM_COMPILE_FORCE_FALLBACK", "1")
+    theirs = device_module(samples.einsum().model(), "opencl")
+    assert ours.is_runnable() and not theirs.is_runnable()
+    assert plugin.native().saved(ours) == plugin.native().saved(theirs)
+
+
+def test_a_kernel_that_does_not_build(opencl):
+    tvm.register_global_func("tvm_callback_opencl_postproc", lambda source, _: f"{source} oops")
+    try:
+        model = tvm_ext.compile(samples.einsum().model(), "opencl")
+    finally:
+        tvm_ffi.remove_global_func("tvm_callback_opencl_postproc")
+    with pytest.raises(tvm_ext.Error, match=r"cannot build the kernel einsum.*oops"):
+        model.run(samples.einsum().feeds)
+
+
+def test_an_exhausted_device(opencl):
+    with pytest.raises(RuntimeError, match=r"allocating \d+ bytes failed: .*out of memory"):
+        tvm.runtime.empty([1 << 42], "float32", tvm.opencl(0))
+
+
+def test_no_driver(opencl, tmp_path):
+    onnx.save(samples.einsum().model(), tmp_path / "m.onnx")
+    (tmp_path / "none").mkdir()
+    options = {"cwd": tmp_path, "env": os.environ | {"OCL_ICD_VENDORS": str(tmp_path / "none")}}
+    command_line("compile", "m.onnx", "--target", "opencl", **options)
+    assert (
+        "no opencl device was found: install"
+        in command_line("run", "m.tvmx", status=2, **options).stderr
+    )
+    listed = json.loads(command_line("devices", "--json", **options).stdout)["targets"]
+    assert (listed["cpu"]["usable"], listed["opencl"]["usable"]) == (True, False)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", pytorch_models.MODELS)
+def test_example_model(opencl, name, tmp_path):
+    assert tvm_ext.check(pytorch_models.export(name, tmp_path), device="local-opencl", locate=False)
+
+
+def test_small_cases_are_clean_under_oclgrind(tmp_path):
+    if not shutil.which("oclgrind"):
+        pytest.skip("needs oclgrind")
+    flags = "--data-races", "--uniform-writes", "--check-api", "--log", tmp_path / "log"
+    options = {"env": os.environ | {"TVM_EXT_CACHE": str(tmp_path)}}
+    for _ in range(2):  # the second time, programs come from the cache
+        done = execute(
+            "oclgrind", *flags, sys.executable, ROOT / "tests/every_gpu_kernel.py", **options
+        )
+        assert "Oclgrind" in done.stdout and (tmp_path / "log").read_text() == ""
+        assert list((tmp_path / "opencl").iterdir())
+
+
+def test_cuda_compiles_to_machine_code_without_a_gpu(cuda_compiler, tmp_path):
+    onnx.save(samples.loss().model(), tmp_path / "m.onnx")
+    command_line("compile", "m.onnx", "--target", "cuda", cwd=tmp_path)
+    library = zipfile.ZipFile(tmp_path / "m.tvmx").read("program-0.so")
+    assert b"fatbin" in library and b"__global__" not in library
+    try:
+        gpus.require("cuda")
+    except tvm_ext.Error:
+        assert (
+            "no cuda device was found"
+            in command_line("run", "m.tvmx", cwd=tmp_path, status=2).stderr
+        )
+
+
+@pytest.mark.parametrize("family", ["conv_transpose", "loss", "einsum"])
+def test_no_workload_spills_a_register_or_uses_fast_math(cuda_compiler, family):
+    for workload in workloads.select("standard", [family]):
+        source = device_module(workload.model(), "cuda").inspect_source()
+        report = nvcc.fatbin(source, nvcc.ARCHITECTURES)[1]
+        spills = re.findall(r"(\d+) bytes (?:stack frame|spill stores)", report)
+        assert len(spills) >= 6 and set(spills) == {"0"}, (workload.name, report)
+        assert not re.search(r"__(exp|log)f\(", source)
+
+
+def in_float16(operator):
+    g = Graph()
+    x, weights = (
+        g.input(g.normal(2, 40, 9, 9, dtype="float16")),
+        g.normal(40, 70, 3, 3, dtype="float16"),
+    )
+    if operator == "einsum":
+        g.Einsum(x, weights[..., 0, 0], equation="bchw,cd->bdhw")
+    else:
+        g.ConvTranspose(x, weights, strides=[2, 2])
+    return g
+
+
+@pytest.mark.parametrize("operator", ["conv_transpose", "einsum"])
+def test_tensor_cores_compile_and_are_used_only_when_forced(cuda_compiler, operator):
+    g, force = in_float16(operator), {operator: "tensor_cores"}
+    assert g.kernels(target="cuda")[0].implementation == "tiled"
+    source = device_module(g.model(), "cuda", force).inspect_source()
+    assert "wmma::mma_sync" in source and nvcc.fatbin(source, nvcc.ARCHITECTURES)[0]
+
+
+@pytest.mark.parametrize("operator", ["conv_transpose", "einsum"])
+def test_tensor_cores_on_cuda(operator):
+    skip_unless_usable("cuda")
+    in_float16(operator).verify(target="cuda", force={operator: "tensor_cores"})
+
+
+def test_random_cases_of_every_cuda_kernel_compile(cuda_compiler):
+    graphs = [cases.convolution(seed, op) for seed in range(2) for op in ("Conv", "ConvTranspose")]
+    graphs += [make(seed) for seed in range(3) for make in (cases.einsum, cases.loss)]
+    for g in [*graphs, cases.softmax(0)]:
+        model = g.model()
+        for info in model.graph.input:
+            for dim, size in zip(info.type.tensor_type.shape.dim, g.feeds[info.name].shape):
+                dim.dim_value = size
+        source = device_module(model, "cuda").inspect_source()
+        assert nvcc.fatbin(source, nvcc.ARCHITECTURES[:1])[0]
+
+
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
+def test_a_bundle_runs_with_nothing_but_numpy(target, tmp_path):
+    skip_unless_usable(target)
+    only = "test_convtranspose_pads,test_einsum_transpose,texture-6"
+    command_line("bundle", "--target", target, "--only", only, cwd=tmp_path)
+    for package in Path(np.__file__).parent.parent.glob("numpy*"):
+        (tmp_path / package.name).symlink_to(package)
+    execute(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")
+    options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path), "PATH": os.defpath}}
+    report = execute(tmp_path / "bare/bin/python", "gpu-check.zip", **options).stdout
+    assert re.search(r"texture-6 +\d", report) and re.search(r"^([3-9]) of \1 passed", report, re.M)

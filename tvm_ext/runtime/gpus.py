@@ -1,0 +1,44 @@
+"""The GPUs of this machine, found without the compiler."""
+
+import ctypes
+import functools
+from typing import Any
+
+import tvm_ffi
+
+from tvm_ext.errors import Error, cause
+from tvm_ext.runtime import library, plugin
+
+KINDS = ("opencl", "cuda")
+_EXISTS, _COMPUTE_VERSION, _NAME = 0, 4, 5  # TVM's device attributes
+
+
+def _attribute(kind: str, attribute: int) -> Any:
+    code = tvm_ffi.device(kind).dlpack_device_type()
+    return library.function("runtime.GetDeviceAttr")(code, 0, attribute)
+
+
+@functools.cache
+def require(kind: str) -> None:
+    """Loads the runtime for a kind of GPU, or raises `Error` with what to install."""
+    if kind == "opencl":
+        plugin.install()
+        advice = "your GPU's OpenCL driver, or pocl-opencl-icd to run on the CPU"
+    else:
+        advice = "an NVIDIA driver and the CUDA 13 runtime"
+        library.load()
+        try:
+            if tvm_ffi.get_global_func("device_api.cuda", allow_missing=True) is None:
+                ctypes.CDLL(str(library.package_folder() / "lib/libtvm_runtime_cuda.so"))
+        except OSError as error:
+            raise Error(f"no cuda device was found: install {advice} ({cause(error)})") from None
+    if not _attribute(kind, _EXISTS):
+        raise Error(f"no {kind} device was found: install {advice}")
+
+
+def describe(kind: str) -> dict[str, Any]:
+    """The first device of a kind, which is the one that models run on."""
+    require(kind)
+    if kind == "opencl":
+        return dict(plugin.native().describe()[0])
+    return {"name": _attribute(kind, _NAME), "version": _attribute(kind, _COMPUTE_VERSION)}
