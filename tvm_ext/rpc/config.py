@@ -1,6 +1,7 @@
 """Reads a device file. Nothing here needs TVM."""
 
 import dataclasses
+import io
 import json
 import math
 import os
@@ -110,9 +111,10 @@ def _parse(path: Path) -> dict[str, Any]:
     if len(data) > _MAX_BYTES:
         raise Error("is over 1 MiB, so it is not a device file")
     try:
-        return tomllib.loads(data.decode(json.detect_encoding(data), errors="replace"))
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
+        return tomllib.loads(text.read())
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        backslash = "\\" in str(error) or "hex" in str(error)
+        backslash = "Unescaped" in str(error) or "hex" in str(error)
         hint = "; put a Windows path in 'single quotes'" if backslash else ""
         raise Error(f"is not valid TOML: {cause(error)}{hint}") from None
 
