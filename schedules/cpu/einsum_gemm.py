@@ -99,7 +99,7 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
             panel = vectors * width
             budget = machine.l2_bytes // item_bytes(nest.dtype)
             # A panel that few rows use is read while it is still in L1.
-            deepest = 256 if m <= _FEW_ROWS and not roles.prepacked else 2048
+            deepest = 128 if m <= _FEW_ROWS and not roles.prepacked else 2048
             block_depth = balanced(depth, min(deepest, budget // 2 // panel))
             count = ceil_div(n, width)
             line = run_cycles(count, vectors, run, nest.is_static(roles.columns))

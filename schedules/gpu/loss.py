@@ -66,7 +66,8 @@ def build(problem: Loss, machine: Machine, choice: Choice) -> Kernel:
                     first.set(tirx.min(first.value, position))
                 if problem.reduction == "none":
                     output[position] = loss.value
-        added = k.reduce(thread, k.threads, [x.value for x in sums], operator.add)
+        group = 1 if problem.reduction == "none" else k.threads
+        added = k.reduce(thread, group, [x.value for x in sums], operator.add)
         (earliest,) = k.reduce(thread, k.threads, [first.value], tirx.min)
         for _ in k.when(thread < 1):
             totals[2 * block], totals[2 * block + 1], firsts[block] = *added, earliest
