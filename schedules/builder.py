@@ -5,7 +5,7 @@ depth, so kernels are assembled statement by statement. `for i in k.loop(n)` run
 once and wraps what that emits in a TIR loop.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -221,7 +221,9 @@ class Builder:
 
     index_dtype = "int64"
 
-    def __init__(self) -> None:
+    def __init__(self, choice: Mapping[str, int] | None = None) -> None:
+        """`choice` may set "threaded" and "unroll", which tuning tries on most kernels."""
+        self._choice = choice or {}
         self._params: list[tirx.Buffer] = []
         self._symbols: dict[str, tirx.Var] = {}
         self._scopes: list[list[tirx.Stmt]] = [[]]
@@ -334,6 +336,12 @@ class Builder:
             tirx.For(var, self.index(0), cast(self.index(extent), self.index_dtype), kind, body)
         )
 
+    def steps(self, extent: Index) -> Iterator[Index]:
+        """The innermost loop of a sum, unrolled if the choice says so."""
+        for first, count in self.runs(extent, self._choice.get("unroll", 1)):
+            for n in range(count):
+                yield first + n
+
     def grid(self, extents: Sequence[Index]) -> Iterator[tuple[Index, ...]]:
         """Nested loops, the last extent innermost."""
         if not extents:
@@ -386,7 +394,7 @@ class Builder:
 
     def workers(self, threaded: bool) -> Iterator[Worker]:
         """A block that every thread runs once, with scratch and variables of its own."""
-        if not threaded:
+        if not self._choice.get("threaded", threaded):
             yield Worker(0, 1)
             return
         count = self.let(

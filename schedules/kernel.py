@@ -20,9 +20,13 @@ class Packing:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A function of the problem's inputs, the epilogue's operands, `tables` and the output."""
+    """A function of the problem's inputs, the epilogue's operands, `tables` and the output.
+
+    If `keeps` names a packed input, that input also comes as it was, just before the tables.
+    """
 
     func: tirx.PrimFunc
     packings: Mapping[int, Packing] = field(default_factory=dict)  # by input position
     tables: tuple[np.ndarray, ...] = ()
     on_images: bool = False  # the data, the packed weights and the output are textures
+    keeps: tuple[int, ...] = ()

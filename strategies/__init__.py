@@ -1,10 +1,17 @@
 """For each operator, the table of implementations from which a kernel is chosen."""
 
-from tvm_ext.strategies import convolution, einsum, gpu, loss, softmax
+from tvm_ext.strategies import convolution, einsum, gpu, loss, softmax, table
 from tvm_ext.strategies.table import Implementation, register
 
 __all__ = ["Implementation", "register"]
 
-for _module in (convolution, einsum, gpu, loss, softmax):
-    for _implementation in _module.IMPLEMENTATIONS:
-        register(_implementation)
+_BUILT_IN = [
+    x for module in (convolution, einsum, gpu, loss, softmax) for x in module.IMPLEMENTATIONS
+]
+for _implementation in _BUILT_IN:
+    register(_implementation)
+
+
+def are_built_in() -> bool:
+    """False once a user has registered an implementation."""
+    return all(entry in _BUILT_IN for entry in table.everything())

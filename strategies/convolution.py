@@ -5,7 +5,7 @@ from tvm_ext.problems import Convolution
 from tvm_ext.schedules import naive
 from tvm_ext.schedules.cpu import conv_channels, conv_spatial
 from tvm_ext.schedules.cpu.conv_geometry import Geometry
-from tvm_ext.strategies.table import Implementation, ranked, slower_than
+from tvm_ext.strategies.table import THREADING, UNROLLING, Implementation, ranked, slower_than
 
 _MAX_PHASES = 16
 
@@ -33,6 +33,7 @@ IMPLEMENTATIONS = [
             avoid=slower_than(conv_channels.estimates, conv_spatial.estimates, "spatial_lanes"),
             choices=ranked(conv_channels.estimates),
             fuses=True,
+            knobs=THREADING | UNROLLING,
         ),
         Implementation(
             operator,
@@ -42,6 +43,7 @@ IMPLEMENTATIONS = [
             condition=_not_for_lanes,
             choices=ranked(conv_spatial.estimates),
             fuses=True,
+            knobs=THREADING | UNROLLING,
         ),
         Implementation(
             operator,

@@ -5,7 +5,7 @@ from tvm_ext.problems import Contraction
 from tvm_ext.schedules import naive
 from tvm_ext.schedules.cpu import einsum_batched, einsum_gemm, einsum_stream, einsum_transpose
 from tvm_ext.schedules.einsum_nest import Nest
-from tvm_ext.strategies.table import Implementation, ranked, slower_than
+from tvm_ext.strategies.table import THREADING, UNROLLING, Implementation, ranked, slower_than
 
 
 def not_a_product(problem: Contraction, machine: Machine) -> str | None:
@@ -37,6 +37,7 @@ IMPLEMENTATIONS = [
         condition=_not_a_transpose,
         choices=lambda problem, machine: [{"squares": squares} for squares in (4, 2, 8)],
         fuses=True,
+        knobs=THREADING,
     ),
     Implementation(
         "einsum",
@@ -47,6 +48,7 @@ IMPLEMENTATIONS = [
         avoid=slower_than(einsum_batched.estimates, einsum_gemm.estimates, "gemm"),
         choices=ranked(einsum_batched.estimates),
         fuses=True,
+        knobs=THREADING,
     ),
     Implementation(
         "einsum",
@@ -57,6 +59,7 @@ IMPLEMENTATIONS = [
         avoid=slower_than(einsum_gemm.estimates, einsum_stream.estimates, "stream"),
         choices=ranked(einsum_gemm.estimates),
         fuses=True,
+        knobs=THREADING | UNROLLING,
     ),
     Implementation(
         "einsum",
@@ -65,6 +68,7 @@ IMPLEMENTATIONS = [
         priority=20,
         choices=ranked(einsum_stream.estimates),
         fuses=True,
+        knobs=THREADING,
     ),
     Implementation(
         "einsum",

@@ -1,5 +1,6 @@
 """Implementations for CUDA and OpenCL, which share their kernels."""
 
+import dataclasses
 from collections.abc import Callable
 
 from tvm_ext.machine import Machine
@@ -56,7 +57,7 @@ def _on_tensor_cores(operator: str, build: Callable[..., Kernel]) -> Implementat
     )
 
 
-IMPLEMENTATIONS = [
+_IMPLEMENTATIONS = [
     _on_tensor_cores("conv", conv_tiled.build),
     _on_tensor_cores("conv_transpose", conv_tiled.build),
     _on_tensor_cores("einsum", einsum_tiled.build),
@@ -127,3 +128,4 @@ IMPLEMENTATIONS = [
         choices=lambda problem, machine: softmax.groups(problem.output, problem.axis, machine),
     ),
 ]
+IMPLEMENTATIONS = [dataclasses.replace(x, knobs={"threads": (64,)}) for x in _IMPLEMENTATIONS]

@@ -4,7 +4,7 @@ from tvm_ext.machine import Machine
 from tvm_ext.problems import Loss
 from tvm_ext.schedules.cpu import loss
 from tvm_ext.schedules.kernel import Choice
-from tvm_ext.strategies.table import Implementation
+from tvm_ext.strategies.table import THREADING, Implementation
 
 
 def _choices(problem: Loss, machine: Machine) -> list[Choice]:
@@ -13,4 +13,6 @@ def _choices(problem: Loss, machine: Machine) -> list[Choice]:
     return [{"positions": n, "sweep": sweep} for sweep in sweeps for n in (1024, 256, 4096)]
 
 
-IMPLEMENTATIONS = [Implementation("loss", "one_pass", loss.build, priority=20, choices=_choices)]
+IMPLEMENTATIONS = [
+    Implementation("loss", "one_pass", loss.build, priority=20, choices=_choices, knobs=THREADING)
+]

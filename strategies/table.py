@@ -1,17 +1,24 @@
 """Implementations, their registry, and the choice among them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+import dataclasses
+import itertools
+import traceback
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from tvm import tirx
 
-from tvm_ext.errors import Error, choices
+from tvm_ext.errors import Error, cause, choices
 from tvm_ext.machine import Machine
 from tvm_ext.problems import Problem
 from tvm_ext.schedules.kernel import Choice, Kernel
 
 OPERATORS = ("conv", "conv_transpose", "einsum", "loss", "softmax")
+
+# Knobs that `Builder` honours.
+THREADING = {"threaded": (0, 1)}
+UNROLLING = {"unroll": (2, 4)}
 
 # Gives None to accept a problem, or the reason not to.
 Objection = Callable[[Any, Machine], str | None]
@@ -33,6 +40,8 @@ class Implementation:
         avoid: Why it should be passed over unless forced, or None.
         choices: The parameter sets that `build` accepts, the default first.
         fuses: Whether `build` honours the problem's prologue and epilogue. If not, it gets none.
+        knobs: Further parameters and their values, which tuning may add to any choice. On a GPU,
+            "threads" gives the implementation a machine with that block size.
     """
 
     operator: str
@@ -45,6 +54,7 @@ class Implementation:
     avoid: Objection = lambda problem, machine: None
     choices: Callable[[Any, Machine], Sequence[Choice]] = lambda problem, machine: [{}]
     fuses: bool = False
+    knobs: Mapping[str, Sequence[int]] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -54,6 +64,7 @@ class Selection:
     implementation: Implementation
     reason: str
     passed_over: dict[str, str]
+    choice: Choice | None = None  # the default, unless a tuning record gives one
 
 
 _TABLES: dict[str, list[Implementation]] = {operator: [] for operator in OPERATORS}
@@ -70,6 +81,10 @@ def register(implementation: Implementation) -> None:
     _TABLES[operator].append(implementation)
 
 
+def everything() -> list[Implementation]:
+    return [entry for known in _TABLES.values() for entry in known]
+
+
 def table(operator: str, machine: Machine) -> list[Implementation]:
     """An operator's implementations for a machine, the highest priority first."""
     kinds = ["any", machine.kind, *["gpu"] * machine.is_gpu]
@@ -84,7 +99,10 @@ def find(operator: str, name: str, machine: Machine) -> Implementation:
     return known[name]
 
 
-def select(problem: Problem, machine: Machine, forced: str | None = None) -> Selection:
+def select(
+    problem: Problem, machine: Machine, forced: str | None = None, off: Collection[str] = ()
+) -> Selection:
+    """`off` names implementations that the user turned off."""
     if forced is not None:
         entry = find(problem.operator, forced, machine)
         if objection := entry.condition(problem, machine):
@@ -92,7 +110,7 @@ def select(problem: Problem, machine: Machine, forced: str | None = None) -> Sel
         return Selection(entry, "forced", {})
     chosen, passed_over = None, {}
     for entry in table(problem.operator, machine):
-        objection = entry.condition(problem, machine)
+        objection = "turned off" if entry.name in off else entry.condition(problem, machine)
         if chosen is not None:
             passed_over[entry.name] = objection or f"lower priority ({entry.priority})"
         elif objection := objection or entry.avoid(problem, machine):
@@ -102,6 +120,47 @@ def select(problem: Problem, machine: Machine, forced: str | None = None) -> Sel
     if chosen is None:
         raise Error(f"no implementation of {problem.operator} applies: {passed_over}")
     return Selection(chosen, f"highest priority ({chosen.priority}) that suits", passed_over)
+
+
+def space(entry: Implementation, problem: Problem, machine: Machine) -> list[tuple[int, Choice]]:
+    """All that tuning may try, the default first, each with the rank of the choice it extends."""
+    found: dict[frozenset[tuple[str, int]], tuple[int, Choice]] = {}
+    listed: dict[Machine, Sequence[Choice]] = {}
+    for values in itertools.product(*((None, *values) for values in entry.knobs.values())):
+        added = {name: value for name, value in zip(entry.knobs, values) if value is not None}
+        variant = _variant(machine, added)
+        if machine.is_gpu and added.get("threads", 0) >= machine.threads:
+            continue
+        if variant not in listed:
+            applies = not entry.condition(problem, variant)
+            listed[variant] = entry.choices(problem, variant) if applies else []
+        for rank, choice in enumerate(listed[variant]):
+            whole = {**choice, **added}
+            found.setdefault(frozenset(whole.items()), (rank, whole))
+    return list(found.values())
+
+
+def _variant(machine: Machine, choice: Choice) -> Machine:
+    is_set = machine.is_gpu and "threads" in choice
+    return dataclasses.replace(machine, threads=choice["threads"]) if is_set else machine
+
+
+def kernel(
+    entry: Implementation, problem: Problem, machine: Machine, choice: Choice | None = None
+) -> tuple[Kernel, Choice]:
+    """The kernel for `choice` or for the default, and that choice."""
+    try:
+        choice = entry.choices(problem, machine)[0] if choice is None else choice
+        built = entry.build(problem, _variant(machine, choice), choice)
+    except Exception as error:
+        # It may be a user's, so the place is named.
+        frames = traceback.extract_tb(error.__traceback__)
+        place = frames[min(1, len(frames) - 1)]
+        raise Error(
+            f"the {problem.operator} implementation {entry.name!r} failed at "
+            f"{place.filename}:{place.lineno}: {type(error).__name__}: {cause(error)}"
+        ) from error
+    return (Kernel(built) if isinstance(built, tirx.PrimFunc) else built), choice
 
 
 def ranked(estimates: Estimates) -> Callable[[Any, Machine], list[Choice]]:

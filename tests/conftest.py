@@ -6,6 +6,8 @@ import pytest
 # Idle pools would spin on the cores that other test processes need.
 os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Each test has to reach the compiler, whose tables some of them change.
+os.environ["TVM_EXT_CACHE_BYTES"] = "0"
 
 
 @pytest.fixture

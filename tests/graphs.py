@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 import tvm_ext
 from tvm_ext import onnx_file
 from tvm_ext.compiler import Job
+from tvm_ext.options import Options
 from tvm_ext.passes import notes
 from tvm_ext.reference.compare import compare
 from tvm_ext.reference.evaluator import evaluator
@@ -92,8 +93,8 @@ def skip_unless_usable(target, dtypes=()):
             pytest.skip(f"{found['name']} has no {dtype}")
 
 
-def kernels(model, target="cpu", force=None):
-    job = Job(model, target, force)
+def kernels(model, target="cpu", **options):
+    job = Job(model, target, Options(**options))
     return notes.listed(job.lower(job.signature))
 
 

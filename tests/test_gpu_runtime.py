@@ -24,6 +24,7 @@ from tvm_ext import nvcc
 from tvm_ext.bench import workloads
 from tvm_ext.building import Build
 from tvm_ext.compiler import Job
+from tvm_ext.options import Options
 from tvm_ext.passes import storage
 from tvm_ext.runtime import gpus, plugin
 
@@ -42,7 +43,7 @@ def cuda_compiler():
 
 
 def device_module(model, target, force=None):
-    job = Job(model, target, force)
+    job = Job(model, target, Options(force))
     final = storage.to_virtual_machine(job.lower(job.signature))
     (module,) = Build(final, job.target, ()).device_modules()
     return module

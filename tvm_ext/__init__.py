@@ -24,12 +24,13 @@ __all__ = [
     "pipeline",
     "register",
     "target",
+    "tune",
 ]
 
 if TYPE_CHECKING:
     from tvm_ext import backend
     from tvm_ext.checking import check
-    from tvm_ext.compiler import compile
+    from tvm_ext.compiling import compile
     from tvm_ext.explaining import memory_scopes
     from tvm_ext.frontend import from_onnx
     from tvm_ext.passes import pipeline
@@ -38,6 +39,7 @@ if TYPE_CHECKING:
     from tvm_ext.runtime.model import Model, load
     from tvm_ext.strategies import Implementation, register
     from tvm_ext.targets import target
+    from tvm_ext.tuning.tuner import tune
 
 # Each name is imported on first use, so that a process that only loads never gets the compiler.
 _HOMES = {
@@ -45,7 +47,7 @@ _HOMES = {
     "Model": "runtime.model",
     "Remote": "rpc.remote",
     "check": "checking",
-    "compile": "compiler",
+    "compile": "compiling",
     "connect": "rpc.remote",
     "device": "rpc.config",
     "from_onnx": "frontend",
@@ -54,6 +56,7 @@ _HOMES = {
     "pipeline": "passes",
     "register": "strategies",
     "target": "targets",
+    "tune": "tuning.tuner",
 }
 
 # In a checkout, `strategies/`, `schedules/` and `rpc_configs/` sit beside this folder.

@@ -1,6 +1,7 @@
 """From a lowered module to code: in this process, or as a library to be stored."""
 
 import functools
+import io
 import logging
 import os
 import tempfile
@@ -34,7 +35,7 @@ class Build:
 
     def module(self) -> tvm.runtime.Module:
         if self._is_cuda:
-            return artifact.load_library(self.binary())
+            return artifact.load_library(io.BytesIO(self.binary()))
         _log.info("generating machine code")
         return self._built.jit()
 

@@ -14,6 +14,7 @@ import onnx
 import tvm_ext
 from tvm_ext import files, locating, onnx_file, tensor_files
 from tvm_ext.errors import Error, cause, choices
+from tvm_ext.records import Sources
 from tvm_ext.reference import Inputs, Runner
 from tvm_ext.reference import inputs as generated
 from tvm_ext.reference.compare import Comparison, default_rtol
@@ -73,6 +74,8 @@ def check(
     expected: Arrays | None = None,
     shapes: Shapes | None = None,
     force: Mapping[str, str] | None = None,
+    records: Sources | None = None,
+    winograd: bool = True,
     threads: int | None = None,
     reference: str | None = None,
     rtol: float | None = None,
@@ -85,7 +88,7 @@ def check(
 
     Args:
         model: A path to an ONNX file, an `onnx.ModelProto`, or a `Model`.
-        target, force, threads: As for `compile`; unused if `model` is compiled already.
+        target, force, records, winograd, threads: As for `compile`; unused for a `Model`.
         device: A device file's name or path, or a `Remote`, to compile for and run on.
         inputs: Arrays by name or in order, a `.npz` file or an ONNX `test_data_set` folder.
             Those left out are generated from `seed`.
@@ -126,9 +129,10 @@ def check(
         usual = target_of(model) if isinstance(model, Model) else "cpu"
 
         def build(source: Any) -> Model:
+            options: dict[str, Any] = {"force": force, "records": records, "winograd": winograd}
             if remote:
-                return remote.compile(source, force=force, threads=threads)
-            return tvm_ext.compile(source, target or usual, force=force, threads=threads)
+                return remote.compile(source, threads=threads, **options)
+            return tvm_ext.compile(source, target or usual, threads=threads, **options)
 
         tolerances = remote.device.tolerances if remote else {}
         if rtol is None:

@@ -1,4 +1,4 @@
-"""From a model to a `Model`: import, choose and schedule kernels, build."""
+"""From a model to a program: import, choose and schedule kernels, build."""
 
 import logging
 import shutil
@@ -9,43 +9,19 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext import onnx_file, targets
+from tvm_ext import onnx_file, passes, targets
 from tvm_ext.building import Build
 from tvm_ext.errors import Error, NeedsStaticSizes, cause
 from tvm_ext.frontend.importer import Importer
-from tvm_ext.passes import pipeline, storage
+from tvm_ext.options import Options
+from tvm_ext.passes import storage
 from tvm_ext.rpc.config import Device
 from tvm_ext.runtime import host
-from tvm_ext.runtime.artifact import Contents
-from tvm_ext.runtime.executor import Executor, InProcess
-from tvm_ext.runtime.model import Model
 from tvm_ext.runtime.program import Platform, Program
-from tvm_ext.runtime.signature import Port, Shapes, Signature
+from tvm_ext.runtime.signature import Port, Signature
 from tvm_ext.tensors import dims_of, dtype_of, has_shape
 
 _log = logging.getLogger(__name__)
-
-
-def compile(
-    model: onnx_file.Source | tvm.IRModule,
-    target: targets.TargetLike = "cpu",
-    *,
-    shapes: Shapes | None = None,
-    force: Mapping[str, str] | None = None,
-    threads: int | None = None,
-    memory_limit: int | None = None,
-) -> Model:
-    """Compiles a model. Symbolic sizes stay symbolic unless `shapes` pins them.
-
-    Args:
-        model: A path to an ONNX file, an `onnx.ModelProto`, or a Relax module with a `main`.
-        target: "cpu" for this host, "opencl", "adreno", "cuda", or a TVM target.
-        shapes: Input shapes by name.
-        force: The implementation to use, by operator or by node name.
-        threads: How many threads a run uses. The default is one for each physical core.
-        memory_limit: Bytes that a run may allocate. The default is the machine's memory.
-    """
-    return Job(model, target, force, memory_limit).model(shapes, threads, InProcess())
 
 
 def device_target(device: Device) -> Target:
@@ -67,7 +43,7 @@ class Job:
         self,
         model: onnx_file.Source | tvm.IRModule,
         target: targets.TargetLike,
-        force: Mapping[str, str] | None,
+        options: Options | None = None,
         memory_limit: int | None = None,
         linker: Sequence[str] = (),
     ) -> None:
@@ -79,7 +55,7 @@ class Job:
         self._memory_limit = host.memory_limit(memory_limit)
         self.target = targets.target(target)
         self.platform = platform_of(self.target)
-        self._pipeline = pipeline(self.target, force=force)
+        self.options = options or Options()
         if isinstance(model, tvm.IRModule):
             self.proto, self._module = None, model
             self.signature = _relax_signature(model)
@@ -87,35 +63,24 @@ class Job:
             self.proto = onnx_file.read(model)
             self.signature = onnx_file.signature(self.proto)
 
-    def model(self, shapes: Shapes | None, threads: int | None, executor: Executor) -> Model:
-        signature = self.signature.pin(shapes or {})
-        try:
-            programs = [self.build(signature)]
-        except NeedsStaticSizes:
-            if signature.is_static:
-                raise
-            programs = []
-        source = None if self.proto is None else self.proto.SerializeToString
-        contents = Contents(signature, self.platform, str(self.target), programs, source)
-        specialise = None if signature.is_static else self.build
-        return Model(contents, executor, threads, self._memory_limit, specialise)
+    def imported(self, signature: Signature) -> tvm.IRModule:
+        _log.info("importing the model for %s", signature.describe())
+        if self.proto is not None:
+            return Importer(self.proto, signature, self._memory_limit).convert()
+        pinned = {port.name: port.shape or () for port in signature.inputs}
+        return _pin(self._module, self.signature, pinned)
 
     def lower(self, signature: Signature) -> tvm.IRModule:
         """The module after our pipeline."""
-        _log.info("importing the model for %s", signature.describe())
-        if self.proto is None:
-            pinned = {port.name: port.shape or () for port in signature.inputs}
-            mod = _pin(self._module, self.signature, pinned)
-        else:
-            mod = Importer(self.proto, signature, self._memory_limit).convert()
+        mod = self.imported(signature)
         _log.info("choosing and scheduling kernels")
-        with _blaming_tvm():
-            return self._pipeline(mod)
+        with blaming_tvm():
+            return passes.scheduled(mod, self.target, self.options)
 
     def build(self, signature: Signature, lowered: tvm.IRModule | None = None) -> Program:
         mod = self.lower(signature) if lowered is None else lowered
         _log.info("building %d kernels", len(mod.functions) - 1)
-        with _blaming_tvm():
+        with blaming_tvm():
             built = Build(storage.to_virtual_machine(mod), self.target, self._linker)
         checked = tuple(str(check.var.name) for check in storage.size_checks(mod["main"]))
         copied = storage.shared_outputs(mod["main"])
@@ -123,7 +88,7 @@ class Job:
 
 
 @contextmanager
-def _blaming_tvm() -> Iterator[None]:
+def blaming_tvm() -> Iterator[None]:
     try:
         yield
     except Error:

@@ -1,6 +1,7 @@
 """The error raised for bad input, and helpers that word its messages."""
 
 import difflib
+import warnings
 from collections.abc import Iterable
 
 
@@ -25,3 +26,14 @@ def cause(error: BaseException) -> str:
 
 class NeedsStaticSizes(Error):
     """The model may well be valid, but cannot be compiled while these sizes are symbolic."""
+
+
+class Warnings:
+    """Counted, so that a compile that warns stays out of the cache and warns again."""
+
+    count = 0
+
+    @classmethod
+    def warn(cls, message: str) -> None:
+        cls.count += 1
+        warnings.warn(message, stacklevel=2)

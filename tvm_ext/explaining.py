@@ -11,7 +11,9 @@ import onnx
 from tvm_ext import onnx_file, profiling, targets
 from tvm_ext.compiler import Job
 from tvm_ext.errors import Error, NeedsStaticSizes
+from tvm_ext.options import Options
 from tvm_ext.passes import notes
+from tvm_ext.records import Sources
 from tvm_ext.reference import inputs as generated
 from tvm_ext.runtime import host
 from tvm_ext.runtime.executor import InProcess
@@ -26,9 +28,10 @@ def memory_scopes(
     *,
     shapes: Shapes | None = None,
     force: Mapping[str, str] | None = None,
+    records: Sources | None = None,
 ) -> dict[str, list[str]]:
     """For each node with a kernel of ours: the scopes of its inputs, then of its output."""
-    job = Job(model, target, force)
+    job = Job(model, target, Options(force, records))
     listed = notes.listed(job.lower(job.signature.pin(shapes or {})))
     return {note.nodes[0]: note.scopes for note in listed if note.operator != "other"}
 
@@ -37,7 +40,7 @@ def explain(
     model: onnx.ModelProto,
     target: targets.TargetLike,
     *,
-    force: Mapping[str, str],
+    options: Options,
     inputs: Mapping[str, np.ndarray],
     shapes: Shapes,
     seed: int,
@@ -45,7 +48,7 @@ def explain(
     profile: bool,
 ) -> dict[str, Any]:
     """The kernels in the order of their calls, as plain data. Sizes stay symbolic if they can."""
-    job = Job(model, target, force)
+    job = Job(model, target, options)
     given = {**shapes, **{name: array.shape for name, array in inputs.items()}}
     signature = job.signature
     signature.bind(given)

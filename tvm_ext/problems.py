@@ -70,6 +70,11 @@ class Convolution:
     dtype: str
     prologue: Elementwise = Elementwise()
     epilogue: Elementwise = Elementwise()
+    constant_weights: bool = True
+
+    @property
+    def constant(self) -> tuple[bool, ...]:
+        return (False, self.constant_weights)
 
     @property
     def operator(self) -> str:
@@ -193,3 +198,12 @@ class Softmax:
 
 
 Problem = Convolution | Contraction | Loss | Softmax
+
+
+def operands(problem: Problem) -> tuple[TensorSpec, ...]:
+    """What a kernel takes after the problem's inputs: the tensors that its epilogue reads."""
+    return getattr(problem, "epilogue", Elementwise()).operands
+
+
+def is_fused(problem: Problem) -> bool:
+    return any(getattr(problem, side, Elementwise()).steps for side in ("prologue", "epilogue"))

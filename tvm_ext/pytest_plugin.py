@@ -107,7 +107,8 @@ def tvm_check(_tvm_place: _Place, tvm_remote: "Remote", tmp_path: Path) -> Calla
     ) -> "Report":
         __tracebackhide__ = True
         if scopes:
-            found = tvm_ext.memory_scopes(model, tvm_remote.target, force=options.get("force"))
+            chosen = {name: options.get(name) for name in ("force", "records")}
+            found = tvm_ext.memory_scopes(model, tvm_remote.target, **chosen)
             if any(found.get(node) != list(wanted) for node, wanted in scopes.items()):
                 pytest.fail(f"the memory scopes are {found}, not {scopes}")
         options = {"inputs": inputs, "expected": expected, "failure_folder": tmp_path, **options}

@@ -134,6 +134,9 @@ class SizeNames:
     def dims(self, shape: Shape) -> list[Dim]:
         return [size if isinstance(size, int) else self._seen[int(size[1:])] for size in shape]
 
+    def items(self) -> list[tuple[str, Dim]]:
+        return [(f"n{number}", dim) for number, dim in enumerate(self._seen)]
+
     def _name(self, dim: Dim) -> str:
         number = next((n for n, seen in enumerate(self._seen) if same_dim(seen, dim)), None)
         if number is None:

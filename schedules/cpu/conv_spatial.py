@@ -77,7 +77,7 @@ def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choic
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     geometry = Geometry(problem)
-    frame = Frame(geometry, machine, choice["window"], choice["channels"], choice["phases"])
+    frame = Frame(geometry, machine, choice, choice["channels"])
     k, width = frame.k, frame.width
     *outer_phases, inner_phases = geometry.phases
     chunk = _phase_chunk(geometry, width)

@@ -30,7 +30,7 @@ from tvm_ext.schedules.index import (
     round_up,
     row_major_strides,
 )
-from tvm_ext.schedules.kernel import Kernel
+from tvm_ext.schedules.kernel import Choice, Kernel
 
 # Rows of a tile are too short for the hardware to prefetch, so we ask for a later channel's.
 _CHANNELS_AHEAD = 4
@@ -42,7 +42,13 @@ def capacities(geometry: Geometry, machine: Machine) -> list[int]:
     largest = clamp(machine.l2_bytes // 2 // (planes * item_bytes(geometry.dtype)), 128, 4096)
     if not geometry.static:
         largest = min(largest, 1024)  # leaves several tiles to share when the input is small
-    return [size for step in range(14) if (size := int(largest * 0.75**step)) >= 16]
+    sizes = [size for step in range(14) if (size := int(largest * 0.75**step)) >= 16]
+    outputs = [axis.out_size for axis in geometry.axes]
+    if not all(isinstance(size, int) for size in outputs):
+        return sizes
+    width = machine.lanes(geometry.dtype)
+    by_tile = {tuple(geometry.tiling(outputs, size, width).tile): size for size in sizes}
+    return list(by_tile.values())
 
 
 def frame_cycles(geometry: Geometry, tiling: Tiling, width: int, machine: Machine) -> float:
@@ -66,10 +72,9 @@ class Tile:
 class Frame:
     """Declares a convolution kernel's parameters and emits all but its inner loops."""
 
-    def __init__(
-        self, geometry: Geometry, machine: Machine, capacity: int, channels: int, merged: int = 1
-    ) -> None:
-        self.k = k = Builder()
+    def __init__(self, geometry: Geometry, machine: Machine, choice: Choice, channels: int) -> None:
+        self.k = k = Builder(choice)
+        capacity, merged = choice["window"], choice.get("phases", 1)
         self.geometry, self._channels = geometry, channels
         self._problem = problem = geometry.problem
         self.width = width = machine.lanes(geometry.dtype)
@@ -137,7 +142,7 @@ class Frame:
         )
         for outer, tap in k.grid([geometry.blocks, count]):
             source = k.let(outer * block * self.channel_stride + self._tap_offsets[first + tap])
-            for inner in k.loop(block):
+            for inner in k.steps(block):
                 yield source + inner * self.channel_stride, k.let(weights.value)
                 weights.add(rows)
 

@@ -62,7 +62,7 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
 
 
 def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
-    nest, k = Nest(problem), Builder()
+    nest, k = Nest(problem), Builder(choice)
     roles, io, width = Roles(nest), Operands(k, nest), machine.lanes(nest.dtype)
     rows, columns, depth = choice["rows"], choice["columns"], nest.nominal(nest.summed)
     m, n = (k.let(product(io.extents(loops))) for loops in (roles.rows, roles.columns))

@@ -152,7 +152,7 @@ class _Product:
     def __init__(self, nest: Nest, machine: Machine, choice: Choice) -> None:
         self.nest, self.machine, self.choice = nest, machine, choice
         self.roles = roles = Roles(nest, choice["packed"])
-        self.k = k = Builder()
+        self.k = k = Builder(choice)
         self.width = machine.lanes(nest.dtype)
         self.panel = choice["vectors"] * self.width
         self.block_width = choice["panels"] * self.panel
@@ -273,7 +273,7 @@ class _Product:
         for *position, stretch in k.grid([*outer, ceil_div(inner, length) if self._ahead else 1]):
             for lookahead in self._ahead.values():
                 lookahead.advance()
-            for step in k.loop(k.piece(inner, length, stretch * length)):
+            for step in k.steps(k.piece(inner, length, stretch * length)):
                 yield [*position, stretch * length + step]
 
     def _multiply(

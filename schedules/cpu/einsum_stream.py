@@ -58,13 +58,13 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
 
 
 def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
-    return _Stream(Nest(problem), machine, bool(choice["along_sum"])).build()
+    return _Stream(Nest(problem), machine, choice).build()
 
 
 class _Stream:
-    def __init__(self, nest: Nest, machine: Machine, along_sum: bool) -> None:
-        self.nest, self.along_sum = nest, along_sum
-        self.k = Builder()
+    def __init__(self, nest: Nest, machine: Machine, choice: Choice) -> None:
+        self.nest, self.along_sum = nest, bool(choice["along_sum"])
+        self.k = Builder(choice)
         self.io = Operands(self.k, nest)
         self.width = machine.lanes(nest.dtype)
         *self.outer, self.line = nest.loops(nest.result) or [""]

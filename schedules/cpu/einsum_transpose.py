@@ -15,7 +15,7 @@ def read_loop(nest: Nest) -> Loop | None:
 
 
 def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
-    nest, k = Nest(problem), Builder()
+    nest, k = Nest(problem), Builder(choice)
     io, width = Operands(k, nest), machine.lanes(nest.dtype)
     *others, written = nest.loops(nest.result)
     read = read_loop(nest) or ""

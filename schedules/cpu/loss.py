@@ -39,7 +39,8 @@ class _LossKernel:
         )
         self.output = k.parameter("output", problem.output)
         work = product(k.sizes(problem.work))
-        self.threaded = not isinstance(work, int) or work > THREADING_CYCLES
+        is_large = not isinstance(work, int) or work > THREADING_CYCLES
+        self.threaded = bool(choice.get("threaded", is_large))
         limit = choice["positions"] if self.threaded else _UNTHREADED_POSITIONS
         self.scores = Scores(k, source, k.sizes(problem.scores.shape), 1, self.width, limit)
         classes, self.sweep_classes = self.scores.classes, choice["sweep"]

@@ -11,7 +11,7 @@ from tvm_ext.schedules.kernel import Choice, Kernel
 
 
 def build(problem: Softmax, machine: Machine, choice: Choice) -> Kernel:
-    k, dtype = Builder(), accumulator_dtype(problem.output.dtype)
+    k, dtype = Builder(choice), accumulator_dtype(problem.output.dtype)
     width, shape = machine.lanes(dtype), k.sizes(problem.output.shape)
     source, output = k.parameter("scores", problem.output), k.parameter("output", problem.output)
     scores = Scores(k, source, shape, problem.axis, width, choice["positions"])

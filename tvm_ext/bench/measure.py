@@ -37,7 +37,7 @@ class Settings:
     threads: int | None
     rounds: int
     target: str = "cpu"
-    force: Mapping[str, str] = field(default_factory=dict)
+    choosing: Mapping[str, Any] = field(default_factory=dict)  # keywords of `compile`
 
 
 @dataclass
@@ -126,7 +126,7 @@ def on_device(
 ) -> dict[str, Figures]:
     """Our own figures, from the device's clock."""
     figures, start = Figures(), time.perf_counter()
-    compiled = remote.compile(model, force=settings.force, threads=settings.threads)
+    compiled = remote.compile(model, threads=settings.threads, cache=False, **settings.choosing)
     figures.compile_seconds = time.perf_counter() - start
     if report := remote.check(compiled, inputs=inputs, locate=False):
         figures.rounds_ms = [compiled.time(inputs, _ROUND_SECONDS) for _ in range(settings.rounds)]
@@ -138,7 +138,7 @@ def on_device(
 
 def _compile(model: onnx.ModelProto, inputs: Inputs, settings: Settings, path: Path) -> float:
     compile_model, start = tvm_ext.compile, time.perf_counter()
-    compiled = compile_model(model, settings.target, force=settings.force, threads=1)
+    compiled = compile_model(model, settings.target, threads=1, cache=False, **settings.choosing)
     if not is_built(compiled):
         compiled.run(inputs)
     with warnings.catch_warnings():

@@ -54,7 +54,7 @@ def execute(args: argparse.Namespace) -> Outcome:
     versions = {} if remote else _peer_versions(args)
     threads = args.threads if remote else host.usable_threads(args.threads)
     settings = measure.Settings(
-        list(versions), threads, args.rounds, args.target or "cpu", dict(args.force)
+        list(versions), threads, args.rounds, args.target or "cpu", options.choosing(args)
     )
     options.load_plugins(args)
     results: list[Result] = []
@@ -99,7 +99,7 @@ def _models(args: argparse.Namespace) -> Iterator[tuple[str, str, Any]]:
     if args.input or args.shape:
         raise Error("--input and --shape need a model")
     selected = workloads.select(args.suite, args.only)
-    stages = [logging.getLogger(f"tvm_ext.{name}") for name in ("compiler", "checking")]
+    stages = [logging.getLogger(f"tvm_ext.{name}") for name in ("compiler", "building", "checking")]
     for logger in stages:
         logger.setLevel(logging.WARNING)
     for n, workload in enumerate(selected, 1):

@@ -45,7 +45,6 @@ def execute(args: argparse.Namespace) -> Outcome:
         inputs=inputs or None,
         expected=args.expected,
         shapes=dict(args.shape),
-        force=dict(args.force),
         threads=args.threads,
         reference=args.reference,
         rtol=args.rtol,
@@ -53,6 +52,7 @@ def execute(args: argparse.Namespace) -> Outcome:
         seed=args.seed,
         locate=not args.no_locate,
         failure_folder=args.failure_folder,
+        **options.choosing(args),
     )
     if report.culprit:
         culprit = dataclasses.replace(report.culprit, options=_repeated(args, report.culprit.node))
@@ -68,4 +68,6 @@ def _repeated(args: argparse.Namespace, node: str) -> tuple[str, ...]:
     names = ("target", "device", "threads", "reference", "rtol", "atol")
     pairs = [(name, getattr(args, name)) for name in names] + [("plugin", x) for x in args.plugin]
     pairs += [("force", f"{key}={name}") for key, name in args.force if key in (*OPERATORS, node)]
-    return tuple(f"--{name}={value}" for name, value in pairs if value is not None)
+    pairs += [("records", path) for path in args.records]
+    flags = ["--no-winograd"] * args.no_winograd
+    return (*(f"--{name}={value}" for name, value in pairs if value is not None), *flags)

@@ -5,6 +5,7 @@ from typing import Any
 
 from tvm_ext.cli import options
 from tvm_ext.cli.output import Outcome, milliseconds, table
+from tvm_ext.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,7 @@ def execute(args: argparse.Namespace) -> Outcome:
     data = explain(
         proto,
         args.target or "cpu",
-        force=dict(args.force),
+        options=Options(**options.choosing(args)),
         inputs=inputs,
         shapes=dict(args.shape),
         seed=args.seed,

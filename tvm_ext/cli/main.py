@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import tvm_ext
-from tvm_ext.cli import bench, bundle, check, compile, devices, explain, run, serve
+from tvm_ext.cli import bench, bundle, check, compile, devices, explain, run, serve, tune
 from tvm_ext.errors import Error, cause
 
 MISMATCH, BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 1, 2, 3, 130
@@ -24,6 +24,7 @@ _COMMANDS = {
     "check": check,
     "explain": explain,
     "bench": bench,
+    "tune": tune,
     "serve": serve,
     "devices": devices,
     "bundle": bundle,

@@ -33,6 +33,18 @@ def add_compiling(parser: argparse.ArgumentParser, remote: bool = True) -> None:
         help="use the implementation NAME for the operator or node KEY",
     )
     parser.add_argument(
+        "--records",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="tuning records, as `tune` writes them",
+    )
+    parser.add_argument(
+        "--no-winograd",
+        action="store_true",
+        help="never trade a little accuracy for fewer multiplications",
+    )
+    parser.add_argument(
         "--plugin",
         action="append",
         default=[],
@@ -88,13 +100,18 @@ def remote(args: argparse.Namespace) -> "tvm_ext.Remote | None":
     return getattr(args, "remote", None)
 
 
+def choosing(args: argparse.Namespace) -> dict[str, Any]:
+    """The keywords of `compile` that steer the choice of kernels."""
+    return {"force": dict(args.force), "records": args.records, "winograd": not args.no_winograd}
+
+
 def build(args: argparse.Namespace, source: Any, **options: Any) -> "tvm_ext.Model":
     """Compiles for the target or the device."""
     device = remote(args)
     load_plugins(args)
     if device:
-        return device.compile(source, force=dict(args.force), **options)
-    return tvm_ext.compile(source, args.target or "cpu", force=dict(args.force), **options)
+        return device.compile(source, **choosing(args), **options)
+    return tvm_ext.compile(source, args.target or "cpu", **choosing(args), **options)
 
 
 def compiled_model(args: argparse.Namespace) -> "tvm_ext.Model | None":
@@ -102,8 +119,11 @@ def compiled_model(args: argparse.Namespace) -> "tvm_ext.Model | None":
     path = existing_file(args.model)
     if path.suffix != ".tvmx" and not zipfile.is_zipfile(path):
         return None
-    if args.force or args.plugin or args.target:
-        raise Error(f"{path}: is compiled already, so --target, --force and --plugin do not apply")
+    for name in ("target", "force", "plugin", "records", "no_winograd"):
+        if getattr(args, name):
+            raise Error(
+                f"{path}: is compiled already, so --{name.replace('_', '-')} does not apply"
+            )
     device = remote(args)
     return (device.load if device else tvm_ext.load)(path, threads=args.threads)
 

@@ -4,15 +4,19 @@ from collections.abc import Mapping
 
 import tvm
 import tvm_ffi
+from tvm.target import Target
 
 from tvm_ext import targets
 from tvm_ext.errors import Error, NeedsStaticSizes
+from tvm_ext.options import Options
 from tvm_ext.passes import indices
+from tvm_ext.passes.choosing import Chooser
 from tvm_ext.passes.decompose import decompose
 from tvm_ext.passes.defaults import fuse_and_schedule_rest
 from tvm_ext.passes.graph import canonical
 from tvm_ext.passes.lower import lower
 from tvm_ext.passes.masked_losses import fuse_masked_losses
+from tvm_ext.records import Sources
 
 # TVM would hand an unknown exception back from a pass as a RuntimeError.
 for _kind in (Error, NeedsStaticSizes):
@@ -20,23 +24,35 @@ for _kind in (Error, NeedsStaticSizes):
 
 
 def pipeline(
-    target: targets.TargetLike = "cpu", *, force: Mapping[str, str] | None = None
+    target: targets.TargetLike = "cpu",
+    *,
+    force: Mapping[str, str] | None = None,
+    records: Sources | None = None,
+    winograd: bool = True,
 ) -> tvm.transform.Pass:
     """A pass after which every operator is a scheduled kernel, ready for `tvm.compile`.
 
     Args:
         target: A name or a TVM target. Build with the same one: see `tvm_ext.target`.
-        force: The implementation to use, by operator or by node name.
+        force, records, winograd: As for `compile`.
     """
-    if force is not None and not isinstance(force, Mapping):
-        raise Error(f"force is a dict such as {{'einsum': 'naive'}}, not {force!r}")
-    resolved = targets.target(target)
-    machine = targets.machine(resolved)
+    resolved, options = targets.target(target), Options(force, records, winograd)
 
     def transform(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
-        mod = indices.make_safe(fuse_masked_losses(canonical(mod)), machine)
-        with resolved:
-            mod = lower(decompose(mod), machine, force or {})
-            return fuse_and_schedule_rest(mod, machine)
+        return scheduled(mod, resolved, options)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="tvm_ext.pipeline")
+
+
+def prepared(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """The module as kernels are matched in it."""
+    machine = targets.machine(target)
+    mod = indices.make_safe(fuse_masked_losses(canonical(mod)), machine)
+    with target:
+        return decompose(mod)
+
+
+def scheduled(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRModule:
+    mod, machine = prepared(mod, target), targets.machine(target)
+    with target:
+        return fuse_and_schedule_rest(lower(mod, Chooser(machine, options)), machine)

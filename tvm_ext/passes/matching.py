@@ -73,6 +73,7 @@ def _convolution(graph: Graph, var: Var, call: Expr) -> Match | None:
         dilations=tuple(map(int, attrs.dilation)),
         pads=tuple(map(int, attrs.padding))[:rank],
         dtype=dtype_of(var),
+        constant_weights=graph.is_constant(weights),
     )
     return Match(names, [data, weights], [(problem, [0, 1])])
 

@@ -11,30 +11,30 @@ import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
-from tvm_ext.errors import Error
 from tvm_ext.rpc.config import Connection, Device
-from tvm_ext.rpc.session import DeviceError, Session
+from tvm_ext.rpc.session import DeviceError, Session, Unreachable
 from tvm_ext.runtime import host
 from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES, Platform, Program
 
 _BIG_CORES = 1  # TVM's default affinity mode
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Loaded:
     program: Program
     module: Any
     machine: VirtualMachine
     device: Any
+    inputs: Sequence[np.ndarray] | None = None
 
 
 class RemoteExecutor:
-    """Takes a session when it needs one, and keeps the last program loaded in it."""
+    """Takes a session when it needs one, and keeps the last two programs loaded in it."""
 
     def __init__(self, device: Device, connection: Callable[[], Connection]) -> None:
         self._device, self._connection = device, connection
         self._session: Session | None = None
-        self._loaded: _Loaded | None = None
+        self._loaded: list[_Loaded] = []
         self._threads = 0
         self._lock = threading.RLock()
 
@@ -50,7 +50,7 @@ class RemoteExecutor:
         with self._lock:
             if self._session:
                 self._session.close()
-            self._session, self._loaded, self._threads = None, None, 0
+            self._session, self._loaded, self._threads = None, [], 0
 
     def footprint(self, program: Program, sizes: np.ndarray) -> np.ndarray:
         with self._using(program, "checking the sizes") as (remote, loaded):
@@ -69,7 +69,8 @@ class RemoteExecutor:
         self, program: Program, inputs: Sequence[np.ndarray], threads: int, seconds: float
     ) -> float:
         with self._using(program, "timing the model") as (remote, loaded):
-            self._start(remote, loaded, inputs, threads)
+            if loaded.inputs is not inputs:
+                self._start(remote, loaded, inputs, threads)
             timer = loaded.machine.time_evaluator(
                 "invoke_stateful", loaded.device, 1, 3, min_repeat_ms=int(seconds * 1e3 / 3)
             )
@@ -84,31 +85,42 @@ class RemoteExecutor:
         # Calling `main` itself fails remotely when it returns a tuple.
         tensors = [tvm.runtime.tensor(array, loaded.device) for array in inputs]
         loaded.machine.set_input("main", *tensors)
+        loaded.inputs = inputs
         loaded.machine.invoke_stateful("main")
+
+    def _connected(self) -> Session:
+        if self._session is None or not self._session.has_time:
+            self.release()
+            try:
+                self._session = Session(self._connection(), self._device.timeouts)
+            except DeviceError as error:
+                raise Unreachable(str(error)) from None
+        return self._session
 
     @contextmanager
     def _using(self, program: Program, doing: str) -> Iterator[tuple[Any, _Loaded]]:
         binary = program.binary()  # linking takes a while, so it comes before the queue
         with self._lock:
             try:
-                if self._session is None or not self._session.has_time:
-                    self.release()
-                    self._session = Session(self._connection(), self._device.timeouts)
-                if self._loaded is None or self._loaded.program is not program:
-                    with self._session.call("loading the model"):
-                        self._loaded = _load(self._session.tvm, program, binary)
-                with self._session.call(doing):
-                    yield self._session.tvm, self._loaded
+                session = self._connected()
+                loaded = next((x for x in self._loaded if x.program is program), None)
+                if loaded is None:
+                    del self._loaded[:-1]
+                    with session.call("loading the model"):
+                        loaded = _load(session.tvm, program, binary)
+                self._loaded = [*(x for x in self._loaded if x is not loaded), loaded]
+                with session.call(doing):
+                    yield session.tvm, loaded
             except DeviceError as error:
                 self.release()
-                raise DeviceError(f"{self._device.name}: {error}") from None
+                raise type(error)(f"{self._device.name}: {error}") from None
 
 
 def _load(remote: Any, program: Program, binary: bytes) -> _Loaded:
     # The server's loader would hand back an earlier library of the same name.
     name, device = f"{uuid.uuid4().hex}.so", remote.device(program.device)
     if not device.exist:
-        raise Error(f"the server has no {program.device} device")
+        raise Unreachable(f"the server has no {program.device} device")
     remote.upload(bytearray(binary), name)
     module = remote.load_module(name)
     remote.remove(name)

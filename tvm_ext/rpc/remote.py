@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from tvm_ext import compiler
+from tvm_ext.compiling import Order
 from tvm_ext.files import PathLike
+from tvm_ext.options import Options
+from tvm_ext.records import Sources
 from tvm_ext.rpc import config
 from tvm_ext.rpc.executor import RemoteExecutor
 from tvm_ext.rpc.local import LocalServer
@@ -34,13 +37,17 @@ class Remote:
         *,
         shapes: Shapes | None = None,
         force: Mapping[str, str] | None = None,
+        records: Sources | None = None,
+        winograd: bool = True,
         threads: int | None = None,
         memory_limit: int | None = None,
+        cache: bool = True,
     ) -> Model:
         """Cross-compiles as `tvm_ext.compile` would. The model runs on the device."""
         self.release()
-        job = compiler.Job(model, self.target, force, memory_limit, self.device.cross_compiler)
-        return job.model(shapes, threads, self._executor)
+        options, linker = Options(force, records, winograd), self.device.cross_compiler
+        order = Order(model, self.target, options, memory_limit, linker, cache)
+        return order.model(shapes, threads, self._executor)
 
     def load(
         self, path: PathLike, *, threads: int | None = None, memory_limit: int | None = None
@@ -78,6 +85,11 @@ class Remote:
         with self._starting:
             self._server = self._server or LocalServer()
             return self._server.connection
+
+
+def connection_of(remote: Remote) -> config.Connection:
+    """Starts the device's server, if that is a local one."""
+    return remote._connection()
 
 
 def connect(device: config.DeviceLike) -> Remote:

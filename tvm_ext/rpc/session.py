@@ -27,6 +27,10 @@ class DeviceError(Error):
     """The device or the connection failed, whatever the model."""
 
 
+class Unreachable(DeviceError):
+    """None of the model's code got to run."""
+
+
 class Session:
     """`tvm` is TVM's own session. Use it only within `call`."""
 
@@ -151,3 +155,11 @@ def _request(connection: Connection, seconds: float) -> Connection:
         except (OSError, ValueError, LookupError, TypeError) as error:
             reason = f"it stopped, or is not a tracker: {cause(error)}"
             raise DeviceError(f"{connection} closed the connection: {reason}") from None
+
+
+def pool_size(connection: Connection, seconds: float) -> int:
+    """How many servers a connection may lead to; 1 if a tracker does not say."""
+    if connection.kind == "tracker":
+        with _open(connection, seconds) as link, contextlib.suppress(OSError, ValueError):
+            return max(1, _Tracker(link).keys().count(connection.key))
+    return 1

@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import importlib.metadata
 import json
+import shutil
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import tvm_ffi
 
@@ -49,7 +50,7 @@ class Contents:
     source: Callable[[], bytes] | None
 
 
-def _versions() -> dict[str, str]:
+def versions() -> dict[str, str]:
     tvm = {name: importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")}
     return {"tvm-ext": tvm_ext.__version__, **tvm}
 
@@ -58,7 +59,7 @@ def write(contents: Contents, path: PathLike, with_source: bool) -> None:
     manifest = {
         "format": FORMAT,
         "version": VERSION,
-        "built_with": _versions(),
+        "built_with": versions(),
         "target": contents.target,
         "platform": dataclasses.asdict(contents.platform),
         "signature": dataclasses.asdict(contents.signature),
@@ -107,7 +108,7 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
             f"has format version {manifest['version']}, "
             f"and this tvm-ext reads up to {VERSION}: upgrade it"
         )
-    built, installed = manifest["built_with"]["apache-tvm"], _versions()["apache-tvm"]
+    built, installed = manifest["built_with"]["apache-tvm"], versions()["apache-tvm"]
     if built.split(".")[:2] != installed.split(".")[:2]:
         raise Error(
             f"was compiled with TVM {built}, and {installed} is installed: compile it again"
@@ -127,7 +128,10 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
         for entry in manifest["programs"]
     ]
     for program in programs:
-        (program.binary if accept else program.module)()
+        if not accept:
+            program.module()
+    if accept and (damaged := archive.testzip()):
+        raise ValueError(f"{damaged} has a wrong checksum")
     source = functools.partial(archive.read, _SOURCE) if _SOURCE in names else None
     return Contents(
         _signature(manifest["signature"]), platform, manifest["target"], programs, source
@@ -144,12 +148,14 @@ def _signature(entry: dict[str, Any]) -> Signature:
 
 def _load_member(archive: zipfile.ZipFile, name: str) -> tvm_ffi.Module:
     # Reading verifies the checksum before any of the code runs.
-    return load_library(archive.read(name))
+    with archive.open(name) as member:
+        return load_library(member)
 
 
-def load_library(binary: bytes) -> tvm_ffi.Module:
+def load_library(binary: IO[bytes]) -> tvm_ffi.Module:
     library.load()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "program.so")
-        path.write_bytes(binary)
+        with path.open("wb") as file:
+            shutil.copyfileobj(binary, file)
         return tvm_ffi.load_module(path, keep_module_alive=False)

@@ -1,0 +1,87 @@
+"""Keeps compiled programs on disk, so that compiling the same model again needs no compiler."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import tvm_ext
+from tvm_ext.errors import Error
+from tvm_ext.runtime import artifact, host
+from tvm_ext.runtime.plugin import cache_folder
+
+_DEFAULT_BYTES = 2 << 30
+_ABANDONED_SECONDS = 3600
+_SOURCE_SUFFIXES = (".py", ".cc", ".h")
+# They change what the linker or nvcc makes.
+_SETTINGS = ("CXX", "CUDA_HOME", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
+
+
+def capacity() -> int:
+    setting = os.environ.get("TVM_EXT_CACHE_BYTES") or str(_DEFAULT_BYTES)
+    if not setting.isdecimal():
+        raise Error(f"TVM_EXT_CACHE_BYTES must be a number of bytes, not {setting!r}")
+    return int(setting)
+
+
+def is_usable() -> bool:
+    """A user's own implementation may change between compiles without a trace."""
+    strategies = sys.modules.get("tvm_ext.strategies")
+    return capacity() > 0 and (strategies is None or strategies.are_built_in())
+
+
+@functools.cache
+def _compiler_digest() -> str:
+    """The source counts as well as the version, since a checkout changes within one."""
+    digest, package = hashlib.sha256(repr(artifact.versions()).encode()), Path(tvm_ext.__path__[0])
+    beside = (Path(x, name) for x in tvm_ext.__path__[1:] for name in ("schedules", "strategies"))
+    for folder in (package, *beside):
+        for path in sorted(x for x in folder.rglob("*") if x.suffix in _SOURCE_SUFFIXES):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def entry(parts: Iterable[object]) -> Path:
+    """Where the program is kept that this compiler on this machine makes of `parts`."""
+    machine = (host.cpu_name(), sorted(host.features()), host.l2_bytes(), host.default_threads())
+    settings = [os.environ.get(name) for name in _SETTINGS]
+    key = repr((_compiler_digest(), machine, settings, *parts))
+    return cache_folder() / "models" / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.tvmx"
+
+
+def fetch(path: Path) -> artifact.Contents | None:
+    """A damaged entry, or one that another process evicts meanwhile, is a miss."""
+    try:
+        os.utime(path)
+        return artifact.read(path, lambda platform: None)
+    except (OSError, Error):
+        return None
+
+
+def store(path: Path, contents: artifact.Contents) -> None:
+    """Does nothing without a linker or a writable folder."""
+    with contextlib.suppress(OSError, Error):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        if sum(len(program.binary()) for program in contents.programs) < capacity():
+            artifact.write(contents, path, with_source=False)
+        _evict(path.parent)
+
+
+def _evict(folder: Path) -> None:
+    """The least recently used go first. A reader's open file outlives its name."""
+    found = []
+    for path in folder.iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.append((path.stat().st_mtime, path.stat().st_size, path))
+    total = 0
+    for used, size, path in sorted(found, reverse=True):
+        if path.suffix == ".tvmx":
+            total += size
+            if total > capacity():
+                path.unlink(missing_ok=True)
+        elif path.suffix == ".partial" and time.time() - used > _ABANDONED_SECONDS:
+            path.unlink(missing_ok=True)

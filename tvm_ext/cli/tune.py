@@ -1,0 +1,74 @@
+"""Search for each layer's quickest kernel on a device, and record every trial."""
+
+import argparse
+import dataclasses
+import logging
+import re
+from pathlib import Path
+
+import tvm_ext
+from tvm_ext import files
+from tvm_ext.cli import options
+from tvm_ext.cli.output import Outcome
+from tvm_ext.errors import Error
+
+_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="an ONNX file")
+    parser.add_argument("--trials", type=options.positive, help="new ones (default: 64 a layer)")
+    parser.add_argument("--time", type=_duration, help="of the search: 90, 10m or 2h")
+    options.add_shapes(parser, "the input shape at which to time layers with symbolic sizes")
+    parser.add_argument(
+        "--pin", action="store_true", help="tune for `compile` with the same --shape"
+    )
+    options.add_compiling(parser)
+    parser.add_argument("--threads", type=options.positive, help="default: the device's")
+    parser.add_argument("--search", choices=["xgboost", "random"], default="xgboost")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument(
+        "--timeout", type=_duration, default=60, help="for a candidate that hangs (default 60 s)"
+    )
+    parser.add_argument("--plot", metavar="FILE", help="default: the records' path, ending in .svg")
+
+
+def _duration(text: str) -> float:
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?([a-z]*)", text.strip())
+    if not found or found[2] not in _UNITS or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time like 90, 10m or 2h")
+    return float(found[1]) * _UNITS[found[2]]
+
+
+def execute(args: argparse.Namespace) -> Outcome:
+    from tvm_ext.tuning.report import plot_format
+
+    if len(args.records) != 1:
+        raise Error("name one file for the trials, with --records FILE")
+    (records,) = args.records
+    for path, others in ((records, [args.model]), (args.plot, [args.model, records])):
+        if path is not None:
+            files.check_destination(path, others)
+    plot = args.plot or f"{Path(records).with_suffix('')}{'.plot' * records.endswith('.svg')}.svg"
+    plot_format(plot)
+    files.existing_file(args.model)
+    options.load_plugins(args)
+    for stage in ("compiler", "building"):
+        logging.getLogger(f"tvm_ext.{stage}").setLevel(logging.WARNING)
+    result = tvm_ext.tune(
+        args.model,
+        args.target,
+        device=options.remote(args),
+        trials=args.trials,
+        seconds=args.time,
+        shapes=dict(args.shape),
+        pin=args.pin,
+        threads=args.threads,
+        search=args.search,
+        seed=args.seed,
+        timeout=args.timeout,
+        **options.choosing(args) | {"records": records},
+    )
+    result.plot(plot)
+    data = dataclasses.asdict(result) | {"records": records, "plot": plot}
+    return Outcome(data, f"{result}\nwrote {records} and {plot}")

@@ -1,0 +1,113 @@
+"""`compile`: from the cache if it can, and only otherwise through the compiler."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tvm_ext import cache as disk
+from tvm_ext import onnx_file
+from tvm_ext.errors import NeedsStaticSizes, Warnings
+from tvm_ext.options import Options
+from tvm_ext.records import Sources
+from tvm_ext.runtime import host
+from tvm_ext.runtime.artifact import Contents
+from tvm_ext.runtime.executor import Executor, InProcess
+from tvm_ext.runtime.model import Model
+from tvm_ext.runtime.signature import Shapes, Signature
+
+if TYPE_CHECKING:
+    import tvm
+
+    from tvm_ext.compiler import Job
+    from tvm_ext.targets import TargetLike
+
+_MAX_PROTO_BYTES = 2**31 - 1
+
+
+def compile(
+    model: "onnx_file.Source | tvm.IRModule",
+    target: "TargetLike" = "cpu",
+    *,
+    shapes: Shapes | None = None,
+    force: Mapping[str, str] | None = None,
+    records: Sources | None = None,
+    winograd: bool = True,
+    threads: int | None = None,
+    memory_limit: int | None = None,
+    cache: bool = True,
+) -> Model:
+    """Compiles a model. Symbolic sizes stay symbolic unless `shapes` pins them.
+
+    Args:
+        model: A path to an ONNX file, an `onnx.ModelProto`, or a Relax module with a `main`.
+        target: "cpu" for this host, "opencl", "adreno", "cuda", or a TVM target.
+        shapes: Input shapes by name.
+        force: The implementation to use, by operator or by node name.
+        records: A file of tuning records, or a list of them.
+        winograd: Whether convolutions may trade a little accuracy for fewer multiplications.
+        threads: How many threads a run uses. The default is one for each physical core.
+        memory_limit: Bytes that a run may allocate. The default is the machine's memory.
+        cache: Whether to use the compile cache.
+    """
+    options = Options(force, records, winograd)
+    return Order(model, target, options, memory_limit, (), cache).model(
+        shapes, threads, InProcess()
+    )
+
+
+class Order:
+    """A model and its options, with the compiler loaded only when the cache lacks a program."""
+
+    def __init__(
+        self,
+        model: Any,
+        target: "TargetLike",
+        options: Options,
+        memory_limit: int | None,
+        linker: Sequence[str],
+        cache: bool,
+    ) -> None:
+        is_relax = type(model).__name__ == "IRModule"
+        self._model = model if is_relax else onnx_file.read(model)
+        self._arguments = (target, options, host.memory_limit(memory_limit), tuple(linker))
+        self._source: Callable[[], bytes] | None = None
+        self._signature = self._job.signature if is_relax else onnx_file.signature(self._model)
+        self._key: tuple[object, ...] | None = None
+        if not is_relax:
+            self._source = self._model.SerializeToString
+            if cache and disk.is_usable() and self._model.ByteSize() < _MAX_PROTO_BYTES:
+                digest = hashlib.sha256(self._model.SerializeToString()).hexdigest()
+                self._key = (digest, str(target), options.key(), *self._arguments[2:])
+
+    @functools.cached_property
+    def _job(self) -> "Job":
+        from tvm_ext.compiler import Job
+
+        return Job(self._model, *self._arguments)
+
+    def model(self, shapes: Shapes | None, threads: int | None, executor: Executor) -> Model:
+        signature = self._signature.pin(shapes or {})
+        contents = self._contents(signature)
+        contents.source = self._source
+        specialise = None if signature.is_static else lambda x: self._contents(x).programs[0]
+        return Model(contents, executor, threads, self._arguments[2], specialise)
+
+    def _contents(self, signature: Signature) -> Contents:
+        """It holds no program if the model has to be compiled for each size."""
+        entry = disk.entry([*self._key, signature]) if self._key and disk.is_usable() else None
+        if entry and (found := disk.fetch(entry)):
+            return found
+        job, warned = self._job, Warnings.count
+        try:
+            programs = [job.build(signature)]
+        except NeedsStaticSizes:
+            if signature.is_static:
+                raise
+            programs = []
+        contents = Contents(signature, job.platform, str(job.target), programs, None)
+        if entry and Warnings.count == warned:
+            disk.store(entry, contents)
+            # Running what was linked saves generating the machine code a second time.
+            return disk.fetch(entry) or contents
+        return contents

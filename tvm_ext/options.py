@@ -1,0 +1,28 @@
+"""What a user may say about the choice of kernels. Nothing here needs TVM."""
+
+from collections.abc import Mapping
+
+from tvm_ext.errors import Error
+from tvm_ext.records import Records, Sources
+
+
+class Options:
+    def __init__(
+        self,
+        force: Mapping[str, str] | None = None,
+        records: Sources | Records | None = None,
+        winograd: bool = True,
+    ) -> None:
+        if force is not None and not isinstance(force, Mapping):
+            raise Error(f"force is a dict such as {{'einsum': 'naive'}}, not {force!r}")
+        self.force = dict(force or {})
+        self.records = records if isinstance(records, Records) else Records(records)
+        self.off = () if winograd else ("winograd",)
+
+    def forced(self, node: str, operator: str) -> str | None:
+        return self.force.get(node, self.force.get(operator))
+
+    def key(self) -> str:
+        """Equal for options that lead to the same kernels."""
+        decisive = sorted(x.line() for x in self.records if x.status != "timed")
+        return repr((sorted(map(repr, self.force.items())), self.off, decisive))

@@ -1,0 +1,75 @@
+"""Chooses each problem's implementation: as forced, from a tuning record, or by priority."""
+
+import dataclasses
+import functools
+import json
+
+from tvm.target import Target
+
+from tvm_ext import problems, records
+from tvm_ext.errors import Error, Warnings
+from tvm_ext.machine import Machine
+from tvm_ext.options import Options
+from tvm_ext.problems import Problem
+from tvm_ext.strategies import table
+
+
+def target_key(target: Target) -> str:
+    return records.canonical(json.loads(str(target)))
+
+
+class Chooser:
+    def __init__(self, machine: Machine, options: Options) -> None:
+        self.machine, self.options = machine, options
+        self._target = target_key(Target.current())
+        self._select = functools.cache(table.select)
+        self._recorded = functools.cache(self._look_up)
+        for operator in set(options.force) & set(table.OPERATORS):
+            table.find(operator, options.force[operator], machine)
+
+    def by_rule(self, node: str, problem: Problem) -> table.Selection:
+        forced = self.options.forced(node, problem.operator)
+        try:
+            return self._select(problem, self.machine, forced, self.options.off)
+        except Error as error:
+            raise Error(f"node {node!r}: {error}") from None
+
+    def allowed(self, node: str, problem: Problem) -> tuple[table.Implementation, ...]:
+        """The implementations that may take a problem which has absorbed its neighbours."""
+        return tuple(
+            entry
+            for entry in table.table(problem.operator, self.machine)
+            if self.options.forced(node, problem.operator) == entry.name
+            or not (self.options.forced(node, problem.operator) or entry.name in self.options.off)
+            if entry.fuses or not problems.is_fused(problem)
+        )
+
+    def tuned(self, node: str, problem: Problem, usual: table.Selection) -> table.Selection:
+        """`usual`, unless a record has a better choice."""
+        found, notes = self._recorded(problem, self.allowed(node, problem))
+        for note in notes:
+            Warnings.warn(f"node {node!r}: a tuning record is passed over: {note}")
+        remarks = {"the tuning record": notes[0]} if notes else {}
+        if found is None:
+            return dataclasses.replace(usual, passed_over=usual.passed_over | remarks)
+        entry, record = found
+        reason = f"tuning record: {record.ms:.3g} ms, {1 / record.ratio:.2f}x the default's speed"
+        return table.Selection(entry, reason, remarks, record.choice)
+
+    def _look_up(
+        self, problem: Problem, allowed: tuple[table.Implementation, ...]
+    ) -> tuple[tuple[table.Implementation, records.Record] | None, list[str]]:
+        held, notes = self.options.records, []
+        known = {entry.name: entry for entry in table.table(problem.operator, self.machine)}
+        if not held.trials(problem, self._target) and (others := held.trials(problem)):
+            notes.append(f"it is for another target, {others[0].target}")
+        for record in records.winners(held.trials(problem, self._target)):
+            entry = known.get(record.implementation)
+            if entry is None:
+                notes.append(f"the implementation {record.implementation!r} no longer exists")
+            elif entry in allowed:
+                # A choice from a file reaches a kernel only if the implementation offers it.
+                if any(x == record.choice for _, x in table.space(entry, problem, self.machine)):
+                    return (entry, record), notes[:1]
+                notes.append(f"{entry.name!r} does not offer its parameters {record.choice}")
+        return None, notes[:1]

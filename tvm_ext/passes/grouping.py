@@ -1,0 +1,58 @@
+"""Cuts a block into groups: a matched operator with the neighbours that its kernel absorbs."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from tvm_ext.passes import neighbours
+from tvm_ext.passes.choosing import Chooser
+from tvm_ext.passes.graph import Graph, Var
+from tvm_ext.passes.matching import CONVOLUTIONS, Match, match
+from tvm_ext.problems import Convolution
+from tvm_ext.strategies import table
+from tvm_ext.tensors import Expr
+
+
+@dataclass
+class Group:
+    """A match with its neighbours absorbed, and the rule's implementation for each stage."""
+
+    node: str
+    match: Match
+    selections: list[table.Selection]
+    members: list[Var]
+    operands: list[Expr]  # of the last stage's epilogue
+
+
+def groups(graph: Graph, chooser: Chooser) -> dict[Var, Group]:
+    """By the variable that each computes."""
+    matches = {b.var: found for b in graph.bindings if (found := match(graph, b.var))}
+    absorbed = {var for found in matches.values() for var in found.absorbed}
+    claimed, found_groups = set(absorbed), {}
+    for var, found in matches.items():
+        if var not in absorbed:
+            group = _group(graph, chooser, var, found, claimed)
+            found_groups[group.members[-1]] = group
+    return found_groups
+
+
+def _group(graph: Graph, chooser: Chooser, var: Var, found: Match, claimed: set[Var]) -> Group:
+    node = graph.names[var]
+    selections = [chooser.by_rule(node, problem) for problem, _ in found.stages]
+    group = Group(node, found, selections, [*found.absorbed, var], [])
+    problem, sources = found.stages[-1]
+    if not (selections[-1].implementation.fuses and hasattr(problem, "epilogue")):
+        return group
+    changes = {}
+    if isinstance(problem, Convolution):
+        before = neighbours.prologue(
+            graph, found.inputs[0], claimed, lambda user: graph.op(user) in CONVOLUTIONS
+        )
+        changes["prologue"] = neighbours.program(graph, before, found.names)[0]
+        found.inputs[0] = before.source
+        group.members[:0] = before.members
+    after = neighbours.epilogue(graph, var, claimed)
+    changes["epilogue"], group.operands = neighbours.program(graph, after, found.names)
+    found.stages[-1] = (dataclasses.replace(problem, **changes), sources)  # type: ignore[arg-type]
+    claimed.update(after.members)
+    group.members += after.members
+    return group

@@ -1,0 +1,116 @@
+"""One kernel's problem in NumPy and float64, with arguments on which it is well conditioned."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import opt_einsum
+
+from tvm_ext import problems
+from tvm_ext.problems import Elementwise, Problem, TensorSpec
+from tvm_ext.reference import operators
+from tvm_ext.runtime.signature import dtype_called
+
+Array = np.ndarray
+
+_IGNORED_SHARE = 0.1
+_erf = np.vectorize(math.erf, [np.float64])
+_STEPS: dict[str, Callable[..., Array]] = {
+    **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "negative")},
+    **{name: getattr(np, name) for name in ("maximum", "minimum", "abs", "exp", "tanh")},
+    "relu": lambda x: np.maximum(x, 0),
+    "leakyrelu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "erf": _erf,
+    "gelu": lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+}
+
+
+def arguments(problem: Problem, shape: Callable[[TensorSpec], list[int]]) -> list[Array]:
+    """The problem's inputs, then its epilogue's operands."""
+    random, arrays = np.random.default_rng(0), []
+    outputs = math.prod(shape(problem.output))
+    terms = math.prod(shape(TensorSpec(problem.work, ""))) / 2 / max(1, outputs)
+    for n, spec in enumerate([*problem.inputs, *problems.operands(problem)]):
+        values: Array
+        if n == 1 and isinstance(problem, problems.Loss):
+            values = random.integers(0, shape(problem.scores)[1], shape(spec))
+            ignored = problem.ignore_index
+            if ignored is not None and values.size > 1:
+                values.ravel()[1 :: round(1 / _IGNORED_SHARE)] = ignored
+        elif "float" not in spec.dtype:
+            values = random.integers(0, 4, shape(spec))
+        elif n > 1 or outputs == 1:
+            # A divisor near zero, or a lone sum that cancels, would magnify rounding.
+            values = random.uniform(0.5, 1.5, shape(spec)) / (terms if n == 0 else 1)
+        else:
+            values = random.standard_normal(shape(spec)) / (math.sqrt(max(1, terms)) if n else 1)
+        arrays.append(np.asarray(values).astype(dtype_called(spec.dtype)))
+    return arrays
+
+
+def evaluate(problem: Problem, arrays: Sequence[Array], shape: Sequence[int]) -> Array:
+    """The output, of `shape`."""
+    wide = [x.astype(np.float64 if "float" in x.dtype.name else np.int64) for x in arrays]
+    inputs, extras = wide[: len(problem.inputs)], wide[len(problem.inputs) :]
+    with np.errstate(all="ignore"):
+        result = np.reshape(_compute(problem, inputs, shape), shape)
+        result = _apply(getattr(problem, "epilogue", Elementwise()), result, extras)
+        return np.asarray(result).astype(dtype_called(problem.output.dtype))
+
+
+def _compute(problem: Problem, inputs: Sequence[Array], shape: Sequence[int]) -> Array:
+    if isinstance(problem, problems.Convolution):
+        return _convolution(problem, _apply(problem.prologue, inputs[0]), inputs[1], shape)
+    if isinstance(problem, problems.Contraction):
+        return _contraction(problem, inputs)
+    if isinstance(problem, problems.Softmax):
+        logs = operators.log_softmax(inputs[0], problem.axis)
+        return logs if problem.log else np.exp(logs)
+    scores = operators.log_softmax(inputs[0]) if problem.from_logits else inputs[0]
+    return operators.negative_log_likelihood(
+        scores, *inputs[1:], ignore_index=problem.ignore_index, reduction=problem.reduction
+    )
+
+
+def _contraction(problem: problems.Contraction, inputs: Sequence[Array]) -> Array:
+    kept = "".join(label for label in problem.result if label in "".join(problem.terms))
+    return np.asarray(opt_einsum.contract(f"{','.join(problem.terms)}->{kept}", *inputs))
+
+
+def _apply(program: Elementwise, value: Array, operands: Sequence[Array] = ()) -> Array:
+    values = [value]
+    for step in program.steps:
+        sources = {"value": values, "operand": operands}
+        args = (x if kind == "constant" else sources[kind][int(x)] for kind, x in step.args)
+        values.append(_STEPS[step.op](*args))
+    return values[-1]
+
+
+def _convolution(
+    problem: problems.Convolution, data: Array, weights: Array, shape: Sequence[int]
+) -> Array:
+    groups, result = problem.groups, np.zeros(shape)
+    small, large = (data, result) if problem.transposed else (result, data)
+    weights = weights.reshape(groups, -1, *weights.shape[1:])
+    for tap in np.ndindex(*problem.kernel):
+        near, far = [slice(None)] * 2, [slice(None)] * 2
+        for axis, stride in enumerate(problem.strides):
+            reach = tap[axis] * problem.dilations[axis] - problem.pads[axis]
+            first = max(0, -(reach // stride))
+            end = max(
+                first, min(small.shape[2 + axis], -((reach - large.shape[2 + axis]) // stride))
+            )
+            near.append(slice(first, end))
+            far.append(slice(first * stride + reach, end * stride + reach, stride))
+        source, target = (near, far) if problem.transposed else (far, near)
+        part, matrices = data[tuple(source)], weights[(..., *tap)]
+        if part.size and result[tuple(target)].size:
+            matrices = np.ascontiguousarray(
+                matrices.swapaxes(1, 2) if problem.transposed else matrices
+            )
+            sums = matrices @ part.reshape(len(data), groups, problem.group_inputs, -1)
+            result[tuple(target)] += sums.reshape(len(data), -1, *part.shape[2:])
+    return result

@@ -1,0 +1,1 @@
+"""Searches implementations and their parameters on a device."""

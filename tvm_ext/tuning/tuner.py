@@ -1,0 +1,184 @@
+"""`tune`: finds the layers, runs the trials, and holds the tuned model against the default."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import math
+import os
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tvm_ext import files, targets
+from tvm_ext import records as stored
+from tvm_ext.compiler import Job
+from tvm_ext.errors import Error, choices
+from tvm_ext.options import Options
+from tvm_ext.passes.choosing import target_key
+from tvm_ext.reference import inputs as generated
+from tvm_ext.rpc.config import Device, DeviceLike
+from tvm_ext.rpc.remote import Remote, connect, connection_of
+from tvm_ext.rpc.session import pool_size
+from tvm_ext.runtime import host
+from tvm_ext.runtime.signature import Shapes
+from tvm_ext.tuning import layers
+from tvm_ext.tuning.campaign import Campaign
+from tvm_ext.tuning.report import Tuning
+from tvm_ext.tuning.search import STRATEGIES, Search
+from tvm_ext.tuning.trial import MARGIN, Rig, in_turns
+from tvm_ext.tuning.worker import Worker
+
+_log = logging.getLogger(__name__)
+
+_TRIALS_A_LAYER = 64
+_MODEL_TURNS, _MODEL_TURN_SECONDS = 9, 0.05
+_MIN_BUILD_SECONDS = 10
+
+
+def tune(
+    model: Any,
+    target: targets.TargetLike | None = None,
+    *,
+    records: files.PathLike,
+    device: DeviceLike | Remote | None = None,
+    trials: int | None = None,
+    seconds: float | None = None,
+    shapes: Shapes | None = None,
+    pin: bool = False,
+    force: Mapping[str, str] | None = None,
+    winograd: bool = True,
+    threads: int | None = None,
+    search: str = "xgboost",
+    seed: int = 0,
+    timeout: float = 60,
+) -> Tuning:
+    """Searches each layer's implementations and parameters, and adds every trial to `records`.
+
+    Args:
+        model, force, winograd, threads: As for `compile`.
+        target: What to tune for on this machine, if there is no `device`. By default "cpu".
+        records: The file. Trials that it holds already are not repeated.
+        device: A device file's name or path, or a `Remote`.
+        trials, seconds: Stop after so many new trials, or so long. By default 64 trials a layer.
+        shapes: The input shapes at which layers with symbolic sizes are timed.
+        pin: Tune for a compile that is given the same `shapes`.
+        search: "xgboost" or "random".
+        timeout: Seconds for building one candidate, and for each step of running it.
+    """
+    _check_arguments(trials, seconds, search, seed, timeout)
+    if device is not None and target is not None:
+        raise Error("a device has its own target: give one or the other")
+    files.check_destination(records, [model] if isinstance(model, str | os.PathLike) else [])
+    exists, start = os.path.exists(records), time.monotonic()
+    held = stored.Records(records if exists else None)
+    if exists and not stored.is_utf8(records):
+        raise Error(f"{records}: is not in UTF-8, so trials cannot be added: save it again as that")
+    with contextlib.ExitStack() as stack:
+        local = Device(str(target or "cpu"), target or "cpu")
+        remote = (
+            device if isinstance(device, Remote) else stack.enter_context(connect(device or local))
+        )
+        remote.release()
+        job = Job(
+            model, remote.target, Options(force, None, winograd), None, remote.device.cross_compiler
+        )
+        sizes = generated.concrete_shapes(job.signature, shapes or {})
+        if guessed := [
+            x.name for x in job.signature.pin(shapes or {}).inputs if x.shape != sizes[x.name]
+        ]:
+            listed = ", ".join(f"{name}={list(sizes[name])}" for name in guessed)
+            _log.warning("timing at %s, which is a guess: give the sizes that you will run", listed)
+        found, machine = layers.of(job, sizes, pin), targets.machine(remote.target)
+        if not found:
+            raise Error("the model has no layer with a choice of kernels")
+        searches = [Search(x, machine, search, [seed, n]) for n, x in enumerate(found)]
+        campaign = Campaign(found, searches, target_key(remote.target), held, records)
+        if trials is None and seconds is None:
+            trials = _TRIALS_A_LAYER * len(found)
+        _search(campaign, remote, host.checked_threads(threads), timeout, trials, seconds)
+        options = {"force": force, "winograd": winograd, "threads": threads}
+        verdict = _whole_model(
+            campaign,
+            remote,
+            job,
+            model,
+            sizes,
+            records,
+            options | {"shapes": sizes if pin else None},
+        )
+    elapsed = time.monotonic() - start
+    return Tuning(campaign.trials, elapsed, campaign.results(), campaign.history, *verdict)
+
+
+def _check_arguments(
+    trials: int | None, seconds: float | None, search: str, seed: int, timeout: float
+) -> None:
+    if search not in STRATEGIES:
+        raise Error(f"no search is called {search!r}: {choices(str(search), STRATEGIES)}")
+    if trials is not None and (not isinstance(trials, int) or trials < 1):
+        raise Error(f"trials must be a positive integer, not {trials!r}")
+    if not isinstance(seed, int) or seed < 0:
+        raise Error(f"the seed must be a whole number, not {seed!r}")
+    for name, value in (("the time", seconds), ("the timeout", timeout)):
+        if value is not None and not (isinstance(value, int | float) and 0 < value < 1e9):
+            raise Error(f"{name} must be a positive number of seconds, not {value!r}")
+
+
+def _search(
+    campaign: Campaign,
+    remote: Remote,
+    threads: int | None,
+    timeout: float,
+    trials: int | None,
+    seconds: float | None,
+) -> None:
+    connection, limits = connection_of(remote), remote.device.timeouts
+    device = dataclasses.replace(
+        remote.device, timeouts=dataclasses.replace(limits, run=min(limits.run, timeout))
+    )
+    rig = functools.partial(Rig, campaign.layers, device, connection, threads)
+    count = pool_size(connection, limits.connect)
+    _log.info("tuning %d distinct layers on %d device(s)", len(campaign.layers), count)
+    workers = [Worker(rig, max(timeout, _MIN_BUILD_SECONDS)) for _ in range(count)]
+    try:
+        campaign.run(workers, trials or math.inf, seconds or math.inf)
+    finally:
+        for worker in workers:
+            worker.stop()
+
+
+def _whole_model(
+    campaign: Campaign,
+    remote: Remote,
+    job: Job,
+    model: Any,
+    sizes: Shapes,
+    records: files.PathLike,
+    options: Mapping[str, Any],
+) -> tuple[float | None, float | None, list[str]]:
+    """A kernel that wins alone, with its data in cache, can still lose among its neighbours."""
+    if not campaign.has_gains:
+        return None, None, ["no candidate beat the defaults"]
+    if campaign.has_broken_default:
+        return None, None, ["a default does not work, so the whole models were not compared"]
+    _log.info("timing the whole model, tuned and by default")
+    feeds: Mapping[str, np.ndarray] = generated.generate(job.signature, job.proto, sizes)
+    try:
+        models = [remote.compile(model, records=x, **options) for x in (records, None)]
+        tuned, default = (functools.partial(x.time, feeds, _MODEL_TURN_SECONDS) for x in models)
+        ms, usual = in_turns(tuned, default, _MODEL_TURNS, math.inf)
+    except Error as error:
+        return None, None, [f"the whole model could not be timed: {error}"]
+    finally:
+        remote.release()
+    if ms * MARGIN <= usual:
+        return usual, ms, []
+    campaign.withdraw_gains()
+    return (
+        usual,
+        usual,
+        [f"the winners made the model {ms / usual:.2f}x as slow, and are withdrawn"],
+    )
