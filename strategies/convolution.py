@@ -3,11 +3,13 @@
 from tvm_ext.machine import Machine
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules import naive
-from tvm_ext.schedules.cpu import conv_channels, conv_spatial
+from tvm_ext.schedules.cpu import conv_channels, conv_spatial, conv_winograd, winograd_plan
 from tvm_ext.schedules.cpu.conv_geometry import Geometry
 from tvm_ext.strategies.table import THREADING, UNROLLING, Implementation, ranked, slower_than
 
 _MAX_PHASES = 16
+# Winograd rounds more, so it has to be clearly quicker.
+_WORTH_ROUNDING = 0.9
 
 
 def _not_for_lanes(problem: Convolution, machine: Machine) -> str | None:
@@ -20,10 +22,29 @@ def _not_for_channel_lanes(problem: Convolution, machine: Machine) -> str | None
     return _not_for_lanes(problem, machine)
 
 
+def _saves_too_little(problem: Convolution, machine: Machine) -> str | None:
+    own, *direct = (
+        x.estimates(problem, machine)[0][0] for x in (winograd_plan, conv_channels, conv_spatial)
+    )
+    share = own / max(1, min(direct))
+    return f"estimated {share:.2f}x the time of the direct sum" if share > _WORTH_ROUNDING else None
+
+
 IMPLEMENTATIONS = [
     implementation
     for operator in ("conv", "conv_transpose")
     for implementation in (
+        Implementation(
+            operator,
+            "winograd",
+            conv_winograd.build,
+            priority=40,
+            condition=winograd_plan.objection,
+            avoid=_saves_too_little,
+            choices=ranked(winograd_plan.estimates),
+            fuses=True,
+            knobs=THREADING | UNROLLING,
+        ),
         Implementation(
             operator,
             "channel_lanes",

@@ -14,7 +14,11 @@ from tvm_ext.machine import Machine
 from tvm_ext.problems import Problem
 from tvm_ext.schedules.kernel import Choice, Kernel
 
-OPERATORS = ("conv", "conv_transpose", "einsum", "loss", "softmax")
+OPERATORS: tuple[str, ...] = ("conv", "conv_transpose", "einsum", "loss", "softmax")
+# Each stands for several operators, which stay apart on a target that has no implementation.
+OPERATORS += ("attention", "linear_loss", "normalisation")
+
+USERS_PRIORITY = 100
 
 # Knobs that `Builder` honours.
 THREADING = {"threaded": (0, 1)}
@@ -30,7 +34,7 @@ class Implementation:
     """One way to compute an operator on one kind of target.
 
     Attributes:
-        operator: "conv", "conv_transpose", "einsum" (MatMul too), "loss" or "softmax".
+        operator: One of `OPERATORS`. "einsum" covers MatMul too.
         name: Unique within the operator and target kind.
         build: From problem, machine and choice to a `PrimFunc` of the problem's inputs and output.
             One not marked `tirx.is_scheduled` gets the default schedule.
@@ -49,7 +53,7 @@ class Implementation:
     build: Callable[[Any, Machine, Choice], Kernel | tirx.PrimFunc]
     _: KW_ONLY
     target_kind: str = "llvm"
-    priority: int = 100
+    priority: int = USERS_PRIORITY
     condition: Objection = lambda problem, machine: None
     avoid: Objection = lambda problem, machine: None
     choices: Callable[[Any, Machine], Sequence[Choice]] = lambda problem, machine: [{}]

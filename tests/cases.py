@@ -190,3 +190,118 @@ def batch_last_product(seed):
     result = case.Einsum(*operands, equation=equation)
     case.trailing_steps(result, [sizes[x] for x in equation.partition("->")[2]])
     return case
+
+
+def winograd(seed, op_type):
+    case = Case(seed)
+    case.dtype = case.pick(["float32"] * 6 + ["float16", "bfloat16"])
+    rank, (inputs, outputs) = (
+        case.pick([1, 2, 2, 3]),
+        (case.pick([8, 16, 19, 40, 70]) for _ in "io"),
+    )
+    strides = [case.pick([1, 2, 2, 3][: 1 if op_type == "Conv" else 4]) for _ in range(rank)]
+    dilations = [case.pick([1, 1, 2, 5]) if stride == 1 else 1 for stride in strides]
+    kernel = [stride * case.pick([2, 3]) - case.chance(0.2 * (stride > 1)) for stride in strides]
+    kernel[0] += case.pick([0, 0, 2, 8][: 4 if rank == 1 else 3]) * (strides[0] == 1)
+    spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations)]
+    sizes = case.between(1, case.pick([4, [900, 45, 9][rank - 1]]), rank)
+    attributes = {"strides": strides, "dilations": dilations}
+    if op_type == "Conv":
+        attributes["pads"] = pads = case.between(0, 3, 2 * rank)
+        sizes = [
+            n + max(0, x - pads[a] - pads[rank + a]) for a, (n, x) in enumerate(zip(sizes, spans))
+        ]
+    else:
+        attributes |= _transposed_borders(case, sizes, spans, strides, dilations)
+    shape = [case.pick([1, 1, 2, 5]), inputs, *sizes]
+    x = case.input(case.values(*shape), case.declared(shape, ["n", "", "d", "h", "w"]))
+    if case.dtype == "float32" and case.chance(0.3):
+        x = case.LeakyRelu(case.Add(x, np.float32(0.5)))
+    weights = case.values(*[outputs, inputs][:: 1 if op_type == "Conv" else -1], *kernel)
+    if case.dtype == "float32":
+        weights /= np.float32(math.sqrt(weights.size / outputs))  # a sigmoid may follow
+    result = getattr(case, op_type)(x, weights, case.operand(outputs), **attributes)
+    case.trailing_steps(result, [1, outputs, *[1] * rank])
+    return case
+
+
+def attention(seed):
+    """Any order of axes, keys shared among heads, and masks that hide some keys or whole rows."""
+    case = Case(seed)
+    case.dtype = case.pick(["float32"] * 4 + ["float64"])
+    ranges = {"b": (1, 3), "h": (2, 3), "q": (16, 90), "k": (2, 220), "d": (2, 40), "e": (2, 40)}
+    sizes = {label: case.between(*bounds) for label, bounds in ranges.items()}
+    declared = dict(zip(sizes, case.declared(sizes.values(), ["b", "", "q", "k", "", ""])))
+    heads = case.pick(["h", "h", ""])
+    terms = ["bqhd", f"bk{heads}d", f"bk{heads}e", "bhqk", "bqhe"]
+    *terms, both, result = (
+        "".join(case.random.permutation([*x])) if case.chance(0.3) else x for x in terms
+    )
+
+    def tensor(term, values, labels="bhqkde"):
+        shape = [sizes[x] if x in labels else 1 for x in term]
+        return case.input(values(*shape), [declared[x] if x in labels else 1 for x in term])
+
+    def mask(*shape):
+        return np.where(case.random.random(shape) < 0.4, -np.inf, case.values(*shape)).astype(
+            case.dtype
+        )
+
+    q, k, v = (tensor(term, case.values) for term in terms)
+    scores = case.Einsum(k, q, equation=f"{terms[1]},{terms[0]}->{both}")
+    scores = case.Mul(scores, np.array(0.25, case.dtype))
+    if case.chance(0.7):
+        scores = case.Add(scores, tensor(both, mask, case.pick(["bk", "qk", "bhqk", "q"])))
+    shares = case.Softmax(scores, axis=both.index("k"))
+    mixed = case.Einsum(shares, v, equation=f"{both},{terms[2]}->{result}")
+    case.trailing_steps(mixed, [sizes[label] for label in result])
+    return case
+
+
+def linear_loss(seed):
+    case = Case(seed)
+    case.dtype = case.pick(["float32"] * 4 + ["float64"])
+    batch, length, depth, classes = map(case.between, (2, 24, 2, 256), (4, 150, 70, 600))
+    form = case.pick(["reshape", "transpose", "einsum", "gemm"])
+    rows = [batch * length] if form == "gemm" else [batch, length]
+    declared = case.declared(rows, ["n", "t"])
+    x, bias = case.input(case.values(*rows, depth), [*declared, depth]), case.operand(classes)
+    if form == "gemm":
+        logits = case.Gemm(x, case.operand(classes, depth), bias, transB=1)
+    elif form == "einsum":
+        logits = case.Einsum(case.operand(classes, depth), x, equation="vd,btd->bvt")
+    else:
+        logits = case.Add(case.MatMul(x, case.operand(depth, classes)), bias)
+    ignored = case.random.random(rows) < case.pick([0, 0.1, 0.85, 0.85, 1])
+    targets = np.where(ignored, -100, case.random.integers(0, classes, rows))
+    targets = case.input(targets.astype(case.pick(["int32", "int64"])), declared)
+    if form == "reshape":
+        logits = case.Reshape(logits, np.int64([-1, classes]))
+        targets = case.Reshape(targets, np.int64([-1]))
+    elif form == "transpose":
+        logits = case.Transpose(logits, perm=[0, 2, 1])
+    weights = [np.abs(case.values(classes))] if case.chance(0.4) else []
+    reduction = case.pick(["mean", "sum", "none"])
+    case.SoftmaxCrossEntropyLoss(logits, targets, *weights, ignore_index=-100, reduction=reduction)
+    return case
+
+
+def normalisation(seed):
+    case = Case(seed)
+    # ONNX defines the other two in float32, whatever their type.
+    case.dtype = case.pick(["float32", "float64"]) if seed % 3 == 1 else "float32"
+    shape = [case.between(1, 3), 6, case.between(1, 9), case.between(8, case.pick([20, 900]))]
+    x, declared = case.values(*shape) + 3, case.declared(shape, ["n", "", "h", "w"])
+    kind = ["LayerNormalization", "InstanceNormalization", "GroupNormalization"][seed % 3]
+    if kind == "LayerNormalization":
+        axis = case.pick([2, 3])
+        x, sizes = case.input(x, [*declared[:axis], *shape[axis:]]), shape[axis:]
+        result = case.LayerNormalization(
+            x, case.operand(*sizes), case.operand(*sizes), axis=axis, epsilon=2**-16
+        )
+    else:
+        groups = 3 if kind == "GroupNormalization" else None
+        arguments = case.input(x, declared), case.operand(6), case.operand(6)
+        result = getattr(case, kind)(*arguments, num_groups=groups, epsilon=2**-16)
+    case.trailing_steps(result, [1, 6, 1, 1])
+    return case

@@ -13,7 +13,7 @@ def prefer(monkeypatch, random, name):
 
     def shuffled(entry):
         def choices(problem, machine):
-            listed = entry.choices(problem, machine)
+            listed = [x for _, x in table.space(entry, problem, machine) if "threads" not in x]
             return listed[random.integers(len(listed)) if random.random() < 0.5 else 0 :]
 
         changes = {"priority": 99, "avoid": lambda *_: None} if entry.name == name else {}
@@ -23,11 +23,12 @@ def prefer(monkeypatch, random, name):
     monkeypatch.setattr(table, "_TABLES", tables)
 
 
-def verify_case(case):
-    model = case.compile()
+def verify_case(case, rtol=None):
+    """Winograd rounds more, so it takes part only where a tolerance is given."""
+    model = case.compile(winograd=bool(rtol))
     outputs = model.run(case.feeds)
     try:
-        assert_agrees(outputs, case.expected())
+        assert_agrees(outputs, case.expected(), rtol)
     except AssertionError:
         # The terms of a sum of few outputs can cancel, which `check` allows for.
         assert outputs[0].size < 100 or case.dtype != "float32"

@@ -197,7 +197,87 @@ class Softmax:
         return (5, *self.output.shape)
 
 
-Problem = Convolution | Contraction | Loss | Softmax
+@dataclass(frozen=True)
+class Normalisation:
+    """Gives the elements of the axes from `axis` on a mean of 0 and a variance of 1."""
+
+    output: TensorSpec
+    axis: int
+    epsilon: float
+    epilogue: Elementwise = Elementwise()
+
+    operator = "normalisation"
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return (self.output,)
+
+    @property
+    def work(self) -> Shape:
+        return (6, *self.output.shape)
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`scores` of queries and keys, a softmax over the label `key`, then `mixing` with values.
+
+    The two share their labels, and the first term of `mixing` is the result of `scores`.
+    """
+
+    scores: Contraction
+    key: str
+    mixing: Contraction
+
+    operator = "attention"
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return (*self.scores.inputs, *self.scores.epilogue.operands, self.mixing.inputs[1])
+
+    @property
+    def epilogue(self) -> Elementwise:
+        return self.mixing.epilogue
+
+    @property
+    def output(self) -> TensorSpec:
+        return self.mixing.output
+
+    @property
+    def work(self) -> Shape:
+        sizes = self.scores.sizes | self.mixing.sizes
+        depths = (
+            nominal(size, 0) for label, size in sizes.items() if label not in self.scores.result
+        )
+        return (2 * sum(depths), *self.scores.output.shape)
+
+
+@dataclass(frozen=True)
+class LinearLoss:
+    """The cross-entropy of `logits`, which is "rd,cd->rc" or "rd,dc->rc"."""
+
+    logits: Contraction
+    loss: Loss
+
+    operator = "linear_loss"
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return (*self.logits.inputs, *self.logits.epilogue.operands, *self.loss.inputs[1:])
+
+    @property
+    def constant(self) -> tuple[bool, ...]:
+        return (False, self.logits.constant[1], *[False] * (len(self.inputs) - 2))
+
+    @property
+    def output(self) -> TensorSpec:
+        return self.loss.output
+
+    @property
+    def work(self) -> Shape:
+        return self.logits.work
+
+
+Problem = Convolution | Contraction | Loss | Softmax | Normalisation | Attention | LinearLoss
 
 
 def operands(problem: Problem) -> tuple[TensorSpec, ...]:

@@ -20,12 +20,36 @@ from tvm_ext.schedules.kernel import Choice, Kernel
 
 # Raising an error returns without freeing scratch, so all scratch outside the threads must fit the
 # stack's 1 KiB: the partial sums, and the blocks of a problem too small for threads.
-_PARTS = 120
+PARTS = 120
 _UNTHREADED_POSITIONS = 96
 
 
 def build(problem: Loss, machine: Machine, choice: Choice) -> Kernel:
     return _LossKernel(problem, machine, choice).build()
+
+
+class Targets:
+    def __init__(self, k: Builder, problem: Loss, memory: Memory) -> None:
+        self._k, self._problem, self._memory = k, problem, memory
+        self._classes = k.size(problem.scores.shape[1])
+
+    def read(self, position: Index) -> tuple[Expr, Expr, Expr]:
+        """A target, whether it counts, and whether it is an error."""
+        ignore = self._problem.ignore_index
+        target = self._k.let(cast(self._memory[position], "int64"))
+        in_range = cast(target, "uint64") < cast(as_expr(self._classes), "uint64")
+        if ignore is None:
+            return target, in_range, tirx.Not(in_range)
+        wanted = target != as_expr(ignore)
+        return target, in_range & wanted, tirx.Not(in_range) & wanted
+
+    def refuse_invalid(self) -> None:
+        """Raises an error that names the first target out of range, if there is one."""
+        k, problem = self._k, self._problem
+        for position in k.loop(product(k.sizes(problem.inputs[1].shape))):
+            target, _, is_error = self.read(position)
+            for _ in k.when(is_error):
+                fail(k, bad_target(problem.node, target, position, self._classes))
 
 
 class _LossKernel:
@@ -34,9 +58,8 @@ class _LossKernel:
         self.k = k = Builder()
         self.dtype = accumulator_dtype(problem.scores.dtype)
         self.width = machine.lanes(self.dtype)
-        source, self.targets, *self.weights = (
-            k.parameter("input", spec) for spec in problem.inputs
-        )
+        source, targets, *self.weights = (k.parameter("input", spec) for spec in problem.inputs)
+        self.targets = Targets(k, problem, targets)
         self.output = k.parameter("output", problem.output)
         work = product(k.sizes(problem.work))
         is_large = not isinstance(work, int) or work > THREADING_CYCLES
@@ -56,9 +79,9 @@ class _LossKernel:
         k, scores, problem = self.k, self.scores, self.problem
         for _ in k.when(scores.classes < 1):
             fail(k, [problem.node, ": the scores have no classes"])
-        totals = [k.scratch(_PARTS, "float64") for _ in range(2)]
-        invalid = k.scratch(_PARTS, "int64")
-        parts = k.let(minimum(scores.blocks, _PARTS))
+        totals = [k.scratch(PARTS, "float64") for _ in range(2)]
+        invalid = k.scratch(PARTS, "int64")
+        parts = k.let(minimum(scores.blocks, PARTS))
         for (part,) in k.parallel([parts], self.threaded):
             sums, flag = [k.variable(constant(0, "float64")) for _ in totals], k.variable(0)
             first, end = (k.let(scores.blocks * (part + n) // parts) for n in (0, 1))
@@ -74,22 +97,12 @@ class _LossKernel:
             weight.add(totals[1][part])
             flag.add(invalid[part])
         for _ in k.when(flag.value > 0):
-            self._name_invalid_target()
+            self.targets.refuse_invalid()
         if problem.reduction != "none":
             self.output[0] = (
                 loss.value / weight.value if problem.reduction == "mean" else loss.value
             )
         return Kernel(k.finish())
-
-    def _target(self, position: Index) -> tuple[Expr, Expr, Expr]:
-        """A target, whether it counts, and whether it is an error."""
-        k, ignore = self.k, self.problem.ignore_index
-        target = k.let(cast(self.targets[position], "int64"))
-        in_range = cast(target, "uint64") < cast(as_expr(self.scores.classes), "uint64")
-        if ignore is None:
-            return target, in_range, tirx.Not(in_range)
-        wanted = target != as_expr(ignore)
-        return target, in_range & wanted, tirx.Not(in_range) & wanted
 
     def _gather(self, block: Block, flag: Variable) -> tuple[Memory, Memory, Memory]:
         """For each position: its target's score, 1 or 0 as it counts or not, and its weight."""
@@ -98,7 +111,7 @@ class _LossKernel:
         weights = k.scratch(scores.capacity, self.dtype) if self.weights else kept
         classes = k.scratch(scores.capacity, "int32" if self.may_sweep else "int64")
         for n in k.loop(block.count):
-            target, counts, is_error = self._target(block.first + n)
+            target, counts, is_error = self.targets.read(block.first + n)
             classes[n] = tirx.Select(counts, target, like(target, 0))
             kept[n] = cast(counts, self.dtype)
             flag.add(cast(is_error, "int64"))
@@ -152,10 +165,3 @@ class _LossKernel:
                 partial[1].add(weight)
         for total, lanes_sum in zip(sums, partial):
             total.add(cast(across_lanes(k, lanes_sum.value, operator.add), "float64"))
-
-    def _name_invalid_target(self) -> None:
-        k, problem = self.k, self.problem
-        for position in k.loop(product(k.sizes(problem.inputs[1].shape))):
-            target, _, is_error = self._target(position)
-            for _ in k.when(is_error):
-                fail(k, bad_target(problem.node, target, position, self.scores.classes))

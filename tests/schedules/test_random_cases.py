@@ -5,6 +5,7 @@ import dataclasses
 import cases
 import numpy as np
 import pytest
+from graphs import RTOL
 from random_choices import prefer, verify_case
 
 import tvm_ext
@@ -29,9 +30,13 @@ def verify(monkeypatch, seed):
     )
     monkeypatch.setattr(targets, "machine", lambda target: machine)
 
-    def verify(case, preferred=None):
+    def verify(case, preferred=None, rtol=None, kernel=None):
         prefer(monkeypatch, random, preferred)
-        verify_case(case)
+        verify_case(case, rtol)
+        if kernel:
+            listed = case.kernels()
+            is_used = kernel in [f"{x.operator}.{x.implementation}" for x in listed]
+            assert is_used or (machine.l2_bytes < 20_000 and "no form" in str(listed))
 
     return verify
 
@@ -73,3 +78,25 @@ def test_loss(seed, verify):
 @cases.seeds(10)
 def test_softmax(seed, verify):
     verify(cases.softmax(seed))
+
+
+@cases.seeds(20)
+def test_winograd(seed, verify):
+    op_type, operator = [("Conv", "conv"), ("ConvTranspose", "conv_transpose")][seed % 2]
+    case = cases.winograd(seed, op_type)
+    verify(case, "winograd", max(6e-5, RTOL[case.dtype]), f"{operator}.winograd")
+
+
+@cases.seeds(12)
+def test_attention(seed, verify):
+    verify(cases.attention(seed), kernel="attention.online")
+
+
+@cases.seeds(12)
+def test_linear_loss(seed, verify):
+    verify(cases.linear_loss(seed), kernel="linear_loss.online")
+
+
+@cases.seeds(10)
+def test_normalisation(seed, verify):
+    verify(cases.normalisation(seed), kernel="normalisation.rows")

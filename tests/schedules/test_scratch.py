@@ -12,7 +12,7 @@ from tvm_ext.machine import item_bytes
 from tvm_ext.tensors import dims_of, dtype_of, op_name
 
 THREADS = 2
-WORKLOADS = [workload for suite in workloads.SUITES for workload in workloads.select(suite)]
+WORKLOADS = [*workloads.select("standard"), *workloads.select("varied")]
 
 
 def size(tensor):

@@ -1,4 +1,4 @@
-"""The built-in workloads, each as a model of one operator."""
+"""The built-in workloads: models of one operator, and whole ones."""
 
 import json
 import math
@@ -11,10 +11,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from tvm_ext.bench import models, random_shapes
 from tvm_ext.errors import Error, choices
 
-SUITES = ("standard", "varied")
-_OPSET, _IR_VERSION = 17, 8  # old enough for every peer
+SUITES = ("standard", "varied", "random", "models")
 
 Entry = dict[str, Any]
 
@@ -30,12 +30,13 @@ class Workload:
         return _FAMILIES[self.family](self.entry)
 
 
-def select(suite: str, only: Sequence[str] = ()) -> list[Workload]:
+def select(suite: str, only: Sequence[str] = (), seed: int = 0) -> list[Workload]:
     """A suite's workloads. `only` names families of that suite, or workloads of any."""
     every = []
     for name in SUITES:
-        listed = json.loads(resources.files(__package__).joinpath(f"{name}.json").read_text())
-        every += [Workload(x["name"], key, name, x) for key in _FAMILIES for x in listed[key]]
+        file = resources.files(__package__).joinpath(f"{name}.json")
+        listed = random_shapes.draw(seed) if name == "random" else json.loads(file.read_text())
+        every += [Workload(x["name"], f, name, x) for f in _FAMILIES for x in listed.get(f, [])]
     known = [*_FAMILIES, *(workload.name for workload in every)]
     for name in only:
         if name not in known:
@@ -56,8 +57,8 @@ def _model(
         [helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, None)],
         [numpy_helper.from_array(x.astype(np.float32), name) for name, x in constants.items()],
     )
-    opsets = [helper.make_opsetid("", _OPSET)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+    opsets = [helper.make_opsetid("", models.OPSET)]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=models.IR_VERSION)
 
 
 def _conv_transpose(entry: Entry) -> onnx.ModelProto:
@@ -104,8 +105,14 @@ def _einsum(entry: Entry) -> onnx.ModelProto:
     return _model([node], inputs, {})
 
 
+def _whole(entry: Entry) -> onnx.ModelProto:
+    arguments = {key: value for key, value in entry.items() if key not in ("name", "builder")}
+    return models.BUILDERS[entry["builder"]](**arguments)
+
+
 _FAMILIES: dict[str, Callable[[Entry], onnx.ModelProto]] = {
     "conv_transpose": _conv_transpose,
     "loss": _loss,
     "einsum": _einsum,
+    "model": _whole,
 }

@@ -19,7 +19,16 @@ Result = dict[str, Any]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", nargs="?", help="an ONNX file (default: the built-in workloads)")
-    parser.add_argument("--suite", choices=["standard", "varied"], default="standard")
+    suite = parser.add_mutually_exclusive_group()
+    suite.add_argument(
+        "--suite",
+        choices=["standard", "varied", "random", "models"],
+        default="standard",
+        help="random draws 30 shapes a family, from --seed",
+    )
+    suite.add_argument(
+        "--models", dest="suite", action="store_const", const="models", help="time whole models"
+    )
     parser.add_argument(
         "--only",
         type=_names,
@@ -94,17 +103,24 @@ def _models(args: argparse.Namespace) -> Iterator[tuple[str, str, Any]]:
     if args.model:
         if args.only:
             raise Error("--only picks built-in workloads, so it cannot go with a model")
-        yield args.model, "model", onnx_file.read(args.model)
+        yield args.model, "file", onnx_file.read(args.model)
         return
     if args.input or args.shape:
         raise Error("--input and --shape need a model")
-    selected = workloads.select(args.suite, args.only)
+    selected = workloads.select(args.suite, args.only, args.seed)
     stages = [logging.getLogger(f"tvm_ext.{name}") for name in ("compiler", "building", "checking")]
     for logger in stages:
         logger.setLevel(logging.WARNING)
     for n, workload in enumerate(selected, 1):
         _log.info("%s (%d of %d)", workload.name, n, len(selected))
-        yield workload.name, workload.family, workload.model()
+        try:
+            model = workload.model()
+        except Error as error:
+            if len(selected) == 1:
+                raise
+            _log.warning("%s is left out: %s", workload.name, error)
+            continue
+        yield workload.name, workload.family, model
 
 
 def _peer_versions(args: argparse.Namespace) -> dict[str, str]:
@@ -149,7 +165,7 @@ def _report(data: dict[str, Any]) -> str:
             ]
         )
         faults += [f"{result['name']}: {k}: {x['fault']}" for k, x in engines.items() if x["fault"]]
-        if result["family"] == "model":
+        if result["family"] == "file":
             faults.append(f"inputs: {result['shapes']}")
     means = ", ".join(f"{family} {mean:.2f}x" for family, mean in data["geometric_means"].items())
     peers = "".join(f"; {name} {version}" for name, version in data["peers"].items())

@@ -27,6 +27,9 @@ class Chooser:
         for operator in set(options.force) & set(table.OPERATORS):
             table.find(operator, options.force[operator], machine)
 
+    def covers(self, operator: str) -> bool:
+        return bool(table.table(operator, self.machine))
+
     def by_rule(self, node: str, problem: Problem) -> table.Selection:
         forced = self.options.forced(node, problem.operator)
         try:

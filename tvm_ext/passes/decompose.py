@@ -21,6 +21,8 @@ from tvm_ext.tensors import Expr, along, constant, dims_of, dtype_of, has_shape,
 
 Builder: TypeAlias = relax.BlockBuilder
 
+_COUNT = "tvm_ext_count"
+
 
 def decompose(mod: tvm.IRModule) -> tvm.IRModule:
     return rewrite(mod, _start)
@@ -79,9 +81,22 @@ def _average(bb: Builder, data: Expr, axes: Sequence[int], keepdims: bool = True
         count = bb.emit_te(
             lambda x: te.compute((), lambda: product(x.shape[n] for n in axes).astype(dtype)),
             data,
-            primfunc_name_hint="count",
+            primfunc_name_hint=_COUNT,
         )
     return bb.emit(op.divide(op.sum(data, list(axes), keepdims), count))
+
+
+def is_average(graph: Graph, quotient: Var) -> bool:
+    """Whether a sum over some axes is divided by their number of elements."""
+    total, count = graph.value(quotient).args
+    data, axes = graph.value(total).args[0], graph.value(total).attrs.axis
+    if axes is None or not has_shape(data):
+        return False
+    size = math.prod(dims_of(data)[int(axis)] for axis in axes)
+    if (value := value_of(count)) is not None:
+        return isinstance(size, int) and value.size == 1 and bool(value.item() == size)
+    # Only `_average` calls a function of this name, and for the sum beside it.
+    return graph.op(count) == "call_tir" and graph.value(count).args[0].name_hint.startswith(_COUNT)
 
 
 def _centred(bb: Builder, data: Expr, axes: Sequence[int]) -> Expr:
@@ -135,8 +150,10 @@ def _group_norm(bb: Builder, call: Expr) -> Expr | None:
     grouped = bb.emit(
         op.reshape(data, [batch, attrs.num_groups, channels // attrs.num_groups, *spatial])
     )
-    result = op.reshape(_standardised(bb, grouped, range(2, len(dims) + 1), attrs.epsilon), dims)
-    return _affine(call, result, lambda x: along(x, 1, len(dims)))
+    result = _standardised(bb, grouped, range(2, len(dims) + 1), attrs.epsilon)
+    # Scaling before the groups are merged keeps that step in the normalisation's kernel.
+    shape = [*dims_of(grouped)[1:3], *[1] * len(spatial)]
+    return op.reshape(_affine(call, result, lambda x: reshape(x, shape)), dims)
 
 
 def _global_pool(bb: Builder, call: Expr) -> Expr | None:

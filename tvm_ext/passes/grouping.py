@@ -21,11 +21,13 @@ class Group:
     selections: list[table.Selection]
     members: list[Var]
     operands: list[Expr]  # of the last stage's epilogue
+    joined: tuple[str, ...] = ()  # the nodes of the groups that it was made from
 
 
 def groups(graph: Graph, chooser: Chooser) -> dict[Var, Group]:
     """By the variable that each computes."""
     matches = {b.var: found for b in graph.bindings if (found := match(graph, b.var))}
+    matches = {var: x for var, x in matches.items() if chooser.covers(x.stages[-1][0].operator)}
     absorbed = {var for found in matches.values() for var in found.absorbed}
     claimed, found_groups = set(absorbed), {}
     for var, found in matches.items():

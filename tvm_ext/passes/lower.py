@@ -9,7 +9,7 @@ from tvm.target import Target
 
 from tvm_ext import problems
 from tvm_ext.errors import Error, choices
-from tvm_ext.passes import grouping, notes
+from tvm_ext.passes import chains, notes
 from tvm_ext.passes.choosing import Chooser
 from tvm_ext.passes.graph import OPAQUE, Graph, Rewriter, Var, rewrite
 from tvm_ext.passes.grouping import Group
@@ -17,7 +17,7 @@ from tvm_ext.passes.textures import Textures
 from tvm_ext.problems import Problem, TensorSpec
 from tvm_ext.schedules.kernel import Kernel
 from tvm_ext.strategies import table
-from tvm_ext.tensors import Expr, conformed, constant, reshape
+from tvm_ext.tensors import Expr, conformed, constant, dims_of, reshape
 
 
 def lower(mod: tvm.IRModule, chooser: Chooser) -> tvm.IRModule:
@@ -44,8 +44,8 @@ class _Lowering:
         self._kernel = functools.cache(table.kernel)
 
     def start(self, graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
-        groups = grouping.groups(graph, self._chooser)
-        self.nodes += [group.node for group in groups.values()]
+        groups = chains.joined(graph, self._chooser)
+        self.nodes += [node for group in groups.values() for node in (group.node, *group.joined)]
         return lambda var: self._emit(graph, bb, groups[var], var) if var in groups else None
 
     def _emit(self, graph: Graph, bb: relax.BlockBuilder, group: Group, var: Var) -> Expr:
@@ -71,10 +71,13 @@ class _Lowering:
                 work=_work(problem),
             )
             ty = relax.TensorType(found.names.dims(problem.output.shape), problem.output.dtype)
-            result = var if is_last else relax.Var("stage", ty)
+            is_final = is_last and ty.ndim == var.ty.ndim
+            result = var if is_final else relax.Var("stage", ty)
             call = call_kernel(bb, self.textures, kernel, note, args, result)
-            values.append(call if is_last else bb.emit(call))
-        return values[-1]
+            if is_final:
+                return call
+            values.append(bb.emit(call))
+        return reshape(values[-1], dims_of(var))
 
 
 def call_kernel(

@@ -9,6 +9,7 @@ from tvm import relax
 from tvm_ext.equation import Equation, parse, spare_labels
 from tvm_ext.errors import Error
 from tvm_ext.losses import NO_IGNORE_INDEX
+from tvm_ext.passes import normalisations
 from tvm_ext.passes.einsum_plan import plan
 from tvm_ext.passes.graph import Graph, Var, inputs_of
 from tvm_ext.problems import (
@@ -112,7 +113,13 @@ def _softmax(graph: Graph, var: Var, call: Expr) -> Match | None:
     return Match(names, [call.args[0]], [(problem, [0])])
 
 
-def _permutation(call: Expr) -> list[int]:
+def _normalisation(graph: Graph, var: Var, call: Expr) -> Match | None:
+    names = SizeNames()
+    found = normalisations.recognise(graph, var, names)
+    return found and Match(names, [found.data], [(found.problem, [0])], found.parts)
+
+
+def permutation(call: Expr) -> list[int]:
     rank = call.args[0].ty.ndim
     axes = call.attrs.axes
     return list(reversed(range(rank))) if axes is None else [int(axis) % rank for axis in axes]
@@ -133,7 +140,7 @@ def _contraction(
         # A transpose of an operand is only another order of its labels.
         while graph.op(found.inputs[n]) == "permute_dims" and graph.has_one_user(found.inputs[n]):
             call = graph.value(found.inputs[n])
-            terms[n] = "".join(label for _, label in sorted(zip(_permutation(call), terms[n])))
+            terms[n] = "".join(label for _, label in sorted(zip(permutation(call), terms[n])))
             found.absorbed.append(found.inputs[n])
             found.inputs[n] = call.args[0]
     constant = [graph.is_constant(tensor) for tensor in found.inputs]
@@ -193,7 +200,7 @@ def _sum(graph: Graph, var: Var, call: Expr) -> Match | None:
 
 def _permute(graph: Graph, var: Var, call: Expr) -> Match | None:
     """Only one that moves the innermost axis; the default schedule copies the others well."""
-    order, labels = _permutation(call), _labels(call.args[0])
+    order, labels = permutation(call), _labels(call.args[0])
     if not order or order[-1] == len(order) - 1 or graph.is_constant(var):
         return None
     return _contraction(
@@ -205,6 +212,7 @@ CONVOLUTIONS = [f"nn.conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("
 
 _MATCHERS: dict[str, Callable[[Graph, Var, Expr], Match | None]] = {
     **dict.fromkeys(CONVOLUTIONS, _convolution),
+    "divide": _normalisation,
     "einsum": _einsum,
     "matmul": _matmul,
     "nn.log_softmax": _softmax,

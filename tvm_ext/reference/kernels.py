@@ -13,7 +13,7 @@ from tvm_ext.runtime.signature import dtype_called
 
 Array = np.ndarray
 
-_IGNORED_SHARE = 0.1
+_IGNORED_EVERY = 10
 _erf = np.vectorize(math.erf, [np.float64])
 _STEPS: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "negative")},
@@ -31,15 +31,19 @@ _STEPS: dict[str, Callable[..., Array]] = {
 def arguments(problem: Problem, shape: Callable[[TensorSpec], list[int]]) -> list[Array]:
     """The problem's inputs, then its epilogue's operands."""
     random, arrays = np.random.default_rng(0), []
-    outputs = math.prod(shape(problem.output))
-    terms = math.prod(shape(TensorSpec(problem.work, ""))) / 2 / max(1, outputs)
+    loss = getattr(problem, "loss", problem)
+    first = getattr(
+        problem, "logits", problem.scores if isinstance(problem, problems.Attention) else problem
+    )
+    outputs = math.prod(shape(first.output))
+    terms = math.prod(shape(TensorSpec(first.work, ""))) / 2 / max(1, outputs)
+    terms = 1 if isinstance(problem, problems.Loss) else terms
     for n, spec in enumerate([*problem.inputs, *problems.operands(problem)]):
         values: Array
-        if n == 1 and isinstance(problem, problems.Loss):
-            values = random.integers(0, shape(problem.scores)[1], shape(spec))
-            ignored = problem.ignore_index
-            if ignored is not None and values.size > 1:
-                values.ravel()[1 :: round(1 / _IGNORED_SHARE)] = ignored
+        if isinstance(loss, problems.Loss) and "float" not in spec.dtype:
+            values = random.integers(0, shape(loss.scores)[1], shape(spec))
+            if loss.ignore_index is not None:
+                values.ravel()[1::_IGNORED_EVERY] = loss.ignore_index
         elif "float" not in spec.dtype:
             values = random.integers(0, 4, shape(spec))
         elif n > 1 or outputs == 1:
@@ -66,6 +70,20 @@ def _compute(problem: Problem, inputs: Sequence[Array], shape: Sequence[int]) ->
         return _convolution(problem, _apply(problem.prologue, inputs[0]), inputs[1], shape)
     if isinstance(problem, problems.Contraction):
         return _contraction(problem, inputs)
+    if isinstance(problem, problems.Normalisation):
+        axes = tuple(range(problem.axis, len(shape)))
+        centred = inputs[0] - inputs[0].mean(axes, keepdims=True)
+        return np.asarray(centred / np.sqrt(centred.var(axes, keepdims=True) + problem.epsilon))
+    if isinstance(problem, problems.Attention):
+        scores = _apply(
+            problem.scores.epilogue, _contraction(problem.scores, inputs[:2]), inputs[2:-1]
+        )
+        logs = operators.log_softmax(scores, problem.scores.result.index(problem.key))
+        return _contraction(problem.mixing, [np.exp(logs), inputs[-1]])
+    if isinstance(problem, problems.LinearLoss):
+        program = problem.logits.epilogue
+        logits = _apply(program, _contraction(problem.logits, inputs[:2]), inputs[2:])
+        return _compute(problem.loss, [logits, *inputs[2 + len(program.operands) :]], shape)
     if isinstance(problem, problems.Softmax):
         logs = operators.log_softmax(inputs[0], problem.axis)
         return logs if problem.log else np.exp(logs)
@@ -77,7 +95,8 @@ def _compute(problem: Problem, inputs: Sequence[Array], shape: Sequence[int]) ->
 
 def _contraction(problem: problems.Contraction, inputs: Sequence[Array]) -> Array:
     kept = "".join(label for label in problem.result if label in "".join(problem.terms))
-    return np.asarray(opt_einsum.contract(f"{','.join(problem.terms)}->{kept}", *inputs))
+    result = opt_einsum.contract(f"{','.join(problem.terms)}->{kept}", *inputs)
+    return np.expand_dims(result, [n for n, x in enumerate(problem.result) if x not in kept])
 
 
 def _apply(program: Elementwise, value: Array, operands: Sequence[Array] = ()) -> Array:

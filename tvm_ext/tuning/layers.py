@@ -10,7 +10,7 @@ from tvm import relax, tirx
 from tvm_ext import passes, records, targets
 from tvm_ext.compiler import Job, blaming_tvm
 from tvm_ext.errors import Error, NeedsStaticSizes
-from tvm_ext.passes import grouping
+from tvm_ext.passes import chains
 from tvm_ext.passes.choosing import Chooser
 from tvm_ext.passes.graph import Graph, Rewriter, rewrite
 from tvm_ext.passes.lower import require_known
@@ -74,8 +74,8 @@ def _collect(job: Job, mod: tvm.IRModule, shapes: Shapes) -> list[Layer]:
         return int(known) if isinstance(known, tirx.IntImm) else None
 
     def start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
-        for group in grouping.groups(graph, chooser).values():
-            nodes.append(group.node)
+        for group in chains.joined(graph, chooser).values():
+            nodes.extend([group.node, *group.joined])
             sizes = {name: value(dim) for name, dim in group.match.names.items()}
             if any(size is not None and size < 1 for size in sizes.values()):
                 raise Error(f"node {group.node!r} would be empty at these sizes: give larger ones")

@@ -34,7 +34,9 @@ class Search:
         self._strategy, self._random = strategy, np.random.default_rng(seed)
         self._features = _features(self.candidates)
         # Trees correct this guess: the estimate's order is roughly right, and knobs rarely help.
-        self._prior = np.array([0.04 * math.log1p(x.rank) + 0.06 * x.knobs for x in self.candidates])
+        self._prior = np.array(
+            [0.04 * math.log1p(x.rank) + 0.06 * x.knobs for x in self.candidates]
+        )
         self._untried = np.ones(len(self.candidates), bool)
         self._scores: dict[int, float] = {}
         self.trials: list[Record] = []
@@ -95,7 +97,9 @@ def _candidates(entry: table.Implementation, layer: Layer, machine: Machine) -> 
     except Exception:
         # A user's implementation that cannot list its choices costs the one trial that says so.
         listed = [(0, {})]
-    return [Candidate(entry.name, x, rank, len(x.keys() & entry.knobs.keys())) for rank, x in listed]
+    return [
+        Candidate(entry.name, x, rank, len(x.keys() & entry.knobs.keys())) for rank, x in listed
+    ]
 
 
 def _features(candidates: Sequence[Candidate]) -> np.ndarray:

@@ -107,13 +107,12 @@ class Rig:
         """Every argument, those that are not constants, and the right result."""
         layer = self._layers[number]
         arrays = reference.arguments(layer.problem, layer.shape)
-        inputs = [x for x, is_constant in zip(arrays, _constant(layer)) if not is_constant]
         expected = reference.evaluate(layer.problem, arrays, layer.shape(layer.problem.output))
-        return arrays, inputs, expected
+        return arrays, varying(layer, arrays), expected
 
     def _build(self, layer: Layer, candidate: Candidate, arrays: list[np.ndarray]) -> Program:
         with self._target:
-            mod = _module(layer, candidate, arrays, self._target)
+            mod = module(layer, candidate, arrays, self._target)
         job = Job(mod, self._target, linker=self._device.cross_compiler)
         program = job.build(job.signature, mod)
         program.binary()
@@ -139,7 +138,11 @@ def _constant(layer: Layer) -> list[bool]:
     return [*flags, *[False] * len(problems.operands(layer.problem))]
 
 
-def _module(
+def varying(layer: Layer, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    return [x for x, is_constant in zip(arrays, _constant(layer)) if not is_constant]
+
+
+def module(
     layer: Layer, candidate: Candidate, arrays: list[np.ndarray], target: Target
 ) -> tvm.IRModule:
     problem, machine, bb = layer.problem, targets.machine(target), relax.BlockBuilder()

@@ -1,0 +1,275 @@
+"""Einsum, softmax, einsum, with the scores never leaving the cache.
+
+Queries lie along the lanes, so keys and values are broadcast from where they are, in any layout,
+and the softmax needs no sum across lanes. Keys come in blocks, under a running maximum.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tvm import tirx
+
+from tvm_ext.machine import Machine
+from tvm_ext.problems import Attention, nominal
+from tvm_ext.schedules import vector_math
+from tvm_ext.schedules.builder import Builder, Lanes, Memory, constant, like
+from tvm_ext.schedules.cpu import panels
+from tvm_ext.schedules.cpu.registers import (
+    THREADING_CYCLES,
+    busiest_share,
+    interleave,
+    run_cycles,
+    step_cycles,
+)
+from tvm_ext.schedules.elementwise import Epilogue
+from tvm_ext.schedules.index import (
+    Index,
+    as_expr,
+    ceil_div,
+    dot,
+    minimum,
+    product,
+    round_up,
+    row_major_strides,
+)
+from tvm_ext.schedules.kernel import Choice, Kernel
+from tvm_ext.schedules.register_tile import RegisterTile
+
+_ASSUMED_SIZE = 256
+_MAX_DEPTH = 512
+
+
+class _Labels:
+    """Each is a string of the labels in that role; a kernel needs one in all but `batch`."""
+
+    def __init__(self, problem: Attention) -> None:
+        scores, mixing, self.key = problem.scores, problem.mixing, problem.key
+        self.sizes = scores.sizes | mixing.sizes
+        queries, keys, values, both, result = self.terms = [
+            "".join(x for x in term if self.sizes[x] != 1)
+            for term in (*scores.terms, mixing.terms[1], scores.result, mixing.result)
+        ]
+        self.depth = "".join(x for x in queries if x not in both)
+        self.value = "".join(x for x in values if x not in both)
+        own = [x for x in both if x not in keys + values]
+        self.query = max(own, key=self.nominal, default="")
+        self.batch = "".join(x for x in both if x not in (self.key, self.query))
+        self.fits = (
+            len(self.depth) == len(self.value) == len(self.query) == 1
+            and all(len(set(term)) == len(term) for term in self.terms)
+            and {*keys} - {*both} == {self.depth}
+            and {*result} == {*self.batch, self.query, self.value}
+            and self.key in values
+            and self.key not in queries
+        )
+
+    def nominal(self, label: str) -> int:
+        return nominal(self.sizes[label], _ASSUMED_SIZE)
+
+
+def objection(problem: Attention, machine: Machine) -> str | None:
+    labels = _Labels(problem)
+    if not labels.fits or 0 in labels.sizes.values():
+        return "it needs one axis each of queries, keys, depth and values"
+    if any(spec.dtype not in ("float32", "float64") for spec in problem.inputs):
+        return "it takes float32 and float64"
+    if any(
+        nominal(labels.sizes[x], _MAX_DEPTH + 1) > _MAX_DEPTH for x in labels.depth + labels.value
+    ):
+        return f"a head's sizes must be static and at most {_MAX_DEPTH}"
+    lanes = machine.lanes(problem.output.dtype)
+    return None if labels.nominal(labels.query) >= lanes else "too few queries to fill the lanes"
+
+
+def choices(problem: Attention, machine: Machine) -> list[Choice]:
+    labels, width = _Labels(problem), machine.lanes(problem.output.dtype)
+    queries, keys, depth, values = map(
+        labels.nominal, [labels.query, labels.key, labels.depth, labels.value]
+    )
+
+    def cycles(tile: tuple[int, int]) -> float:
+        rows, vectors = tile
+        items = ceil_div(queries, vectors * width) * product(
+            nominal(labels.sizes[x], 1) for x in labels.batch
+        )
+        scoring, mixing = (
+            run_cycles(count, rows, lambda n: step_cycles(n, vectors, 2), True)
+            for count in (keys, values)
+        )
+        return float(
+            items
+            * busiest_share(items, machine.cores)
+            * (scoring * depth + mixing * keys + 14 * keys * vectors)
+        )
+
+    return [
+        {"rows": rows, "vectors": vectors, "keys": keys}
+        for rows, vectors in sorted(panels.tiles(machine), key=cycles)
+        for keys in (96, 48, 192, 384)
+    ]
+
+
+def build(problem: Attention, machine: Machine, choice: Choice) -> Kernel:
+    return _Kernel(problem, machine, choice).build()
+
+
+class _Kernel:
+    def __init__(self, problem: Attention, machine: Machine, choice: Choice) -> None:
+        self.k = k = Builder(choice)
+        self.problem, self.labels, self.choice = problem, _Labels(problem), choice
+        self.dtype = problem.output.dtype
+        self.width, self.vectors = machine.lanes(self.dtype), choice["vectors"]
+        self.whole, self.panel = Lanes(self.width), self.vectors * self.width
+        self.queries, self.keys = (k.parameter("input", spec) for spec in problem.scores.inputs)
+        self.masks = Epilogue(k, problem.scores.epilogue)
+        self.values = k.parameter("values", problem.mixing.inputs[1])
+        self.epilogue = Epilogue(k, problem.epilogue)
+        self.output = k.parameter("output", problem.output)
+        self.size = {label: k.size(size) for label, size in self.labels.sizes.items()}
+
+    def _strides(self, term: str, given: Sequence[Index] | None = None) -> dict[str, Index]:
+        strides = row_major_strides([self.size[x] for x in term]) if given is None else given
+        return dict.fromkeys(self.size, 0) | dict(zip(term, strides))
+
+    def _corner(self, strides: dict[str, Index]) -> Index:
+        """Where the work item's batch element and first query lie."""
+        return self.k.let(dot(self._place.values(), [strides[label] for label in self._place]))
+
+    def build(self) -> Kernel:
+        k, labels, panel, zero = (
+            self.k,
+            self.labels,
+            self.panel,
+            constant(0, self.dtype, self.width),
+        )
+        depth, length, block = self.size[labels.depth], self.size[labels.key], self.choice["keys"]
+        work, queries = product(k.sizes(self.problem.work)), self.size[labels.query]
+        grid = [*(self.size[x] for x in labels.batch), k.let(ceil_div(queries, panel))]
+        threaded = not isinstance(work, int) or work / (4 * self.width) > THREADING_CYCLES
+        strides = self._strides(self.problem.scores.terms[0])
+        for *batch, number in k.parallel(grid, threaded):
+            self._place = dict(zip([*labels.batch, labels.query], [*batch, k.let(number * panel)]))
+            self._count = k.piece(queries, panel, number * panel)
+            packed, scores = (
+                k.scratch(depth * panel, self.dtype),
+                k.scratch(block * panel, self.dtype),
+            )
+            rows = round_up(self.size[labels.value], self.width)
+            mixed, state = k.scratch(rows * panel, self.dtype), k.scratch(3 * panel, self.dtype)
+            corner = self._corner(strides)
+            panels.pack(
+                k,
+                self.queries,
+                lambda lane: corner + minimum(lane, self._count - 1) * strides[labels.query],  # noqa: B023
+                (depth, strides[labels.depth]),
+                packed,
+                0,
+                (self.vectors, self.width),
+            )
+            for at in k.loop(rows * self.vectors):
+                mixed[at * self.width] = zero
+            # For each query: the maximum, the sum, and the factor by which the maximum shrank it.
+            for at in range(0, panel, self.width):
+                state[at], state[panel + at] = like(zero, -math.inf), zero
+            for part in k.loop(ceil_div(length, block)):
+                first, count = k.let(part * block), k.piece(length, block, part * block)
+                self._score(packed, scores, first, count)
+                self._exponentiate(scores, state, first, count)
+                self._mix(scores, state, mixed, first, count)
+            self._write(mixed, state)
+        return Kernel(k.finish())
+
+    def _line(self, memory: Memory, row: Index) -> list[tirx.Expr]:
+        return [
+            memory.load(row * self.panel + at, self.whole)
+            for at in range(0, self.panel, self.width)
+        ]
+
+    def _score(self, packed: Memory, scores: Memory, first: Index, count: Index) -> None:
+        k, labels, strides = self.k, self.labels, self._strides(self.problem.scores.terms[1])
+        corner, pitch = self._corner(strides), k.let(strides[labels.key])
+        for key, rows in k.runs(count, self.choice["rows"]):
+            start = k.let(corner + (first + key) * pitch)
+            registers = RegisterTile(k, rows, self.vectors, self.width, self.dtype)
+            for step in k.steps(self.size[labels.depth]):
+                here = start + step * strides[labels.depth]
+                registers.step(
+                    [self.keys[here + n * pitch] for n in range(rows)], self._line(packed, step)
+                )
+            for row, column, value in registers:
+                scores[(key + row) * self.panel + column * self.width] = value
+
+    def _exponentiate(self, scores: Memory, state: Memory, first: Index, count: Index) -> None:
+        k, labels, panel, width = self.k, self.labels, self.panel, self.width
+        masks = [self._strides(self.problem.scores.result, x) for x in self.masks.strides]
+        corners, steps = [self._corner(x) for x in masks], [x[labels.query] for x in masks]
+        before = [k.let(x) for x in self._line(state, 0)]
+        tops = [k.variable(x) for x in before]
+        starts = [k.let(minimum(at, self._count - 1)) for at in range(0, panel, width)]
+        for key in k.loop(count):
+            for n, (score, top) in enumerate(zip(self._line(scores, key), tops)):
+                lanes = Lanes(width, as_expr(minimum(self._count - starts[n], width)))
+                offsets = [
+                    corner + (first + key) * x[labels.key] + starts[n] * x[labels.query]
+                    for corner, x in zip(corners, masks)
+                ]
+                score = k.let(self.masks.apply(score, lanes, offsets, steps))
+                scores[key * panel + n * width] = score
+                top.set(tirx.max(top.value, score))
+        shifts = [k.let(panels.finite_or_zero(top.value)) for top in tops]
+        totals = [k.variable(like(shift, 0)) for shift in shifts]
+        for key in k.loop(count):
+            for n, score in enumerate(self._line(scores, key)):
+                term = k.let(vector_math.exp_nonpositive(score - shifts[n]))
+                scores[key * panel + n * width] = term
+                totals[n].add(term)
+        for n, total in enumerate(self._line(state, 1)):
+            decay = k.let(vector_math.exp_nonpositive(before[n] - shifts[n]))
+            state[panel + n * width] = total * decay + totals[n].value
+            state[n * width], state[2 * panel + n * width] = tops[n].value, decay
+
+    def _mix(
+        self, scores: Memory, state: Memory, mixed: Memory, first: Index, count: Index
+    ) -> None:
+        k, labels, strides = self.k, self.labels, self._strides(self.problem.mixing.terms[1])
+        corner, pitch = self._corner(strides), k.let(strides[labels.value])
+        for value, rows in k.runs(self.size[labels.value], self.choice["rows"]):
+            start = k.let(corner + first * strides[labels.key] + value * pitch)
+            registers = RegisterTile(k, rows, self.vectors, self.width, self.dtype)
+            for key in k.steps(count):
+                here = start + key * strides[labels.key]
+                registers.step(
+                    [self.values[here + n * pitch] for n in range(rows)], self._line(scores, key)
+                )
+            decays = self._line(state, 2)
+            for row, column, added in registers:
+                cell = (value + row) * self.panel + column * self.width
+                mixed[cell] = mixed.load(cell, self.whole) * decays[column] + added
+
+    def _write(self, mixed: Memory, state: Memory) -> None:
+        k, labels, width, result = self.k, self.labels, self.width, self.problem.mixing.result
+        tensors = [self._strides(result, x) for x in (*self.epilogue.strides, None)]
+        corners, size = [self._corner(x) for x in tensors], self.size[labels.value]
+        pitch, steps = round_up(size, width), [x[labels.value] for x in tensors]
+        rows = k.scratch(width * pitch, self.dtype)
+        for vector in k.loop(ceil_div(self._count, width)):
+            total = k.let(state.load(self.panel + vector * width, self.whole))
+            # With no keys the sum is empty, and so zero.
+            has_keys = as_expr(self.size[labels.key]) > 0
+            scale = k.let(tirx.Select(has_keys, like(total, 1) / total, total))
+            for square in k.loop(pitch // width):
+                cells = ((square * width + n) * self.panel + vector * width for n in range(width))
+                for n, row in enumerate(
+                    interleave(k, [mixed.load(x, self.whole) * scale for x in cells])
+                ):
+                    rows[n * pitch + square * width] = row
+            for lane in k.loop(k.piece(self._count, width, vector * width)):
+                for at, lanes in k.vectors(size, width):
+                    place = [vector * width + lane, at]
+                    offsets = [
+                        c + dot(place, [x[labels.query], x[labels.value]])
+                        for c, x in zip(corners, tensors)
+                    ]
+                    value = rows.load(lane * pitch + at, self.whole)
+                    value = self.epilogue.apply(value, lanes, offsets[:-1], steps[:-1])
+                    self.output.store(offsets[-1], value, lanes, steps[-1])

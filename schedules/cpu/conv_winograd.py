@@ -1,0 +1,355 @@
+"""Convolution with fewer multiplications, and channels along the vector lanes.
+
+A thread transposes a box of the input and transforms its tiles. For each point of the transform,
+tiles by channels times channels by outputs is then a matrix product. The sums are transformed back
+and transposed into rows.
+
+A transform would spread an infinity or a NaN over its tile, so an output that is not finite is
+computed again from the definition.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from tvm import te, tirx
+
+from tvm_ext.machine import Machine
+from tvm_ext.problems import Convolution, TensorSpec
+from tvm_ext.schedules import winograd
+from tvm_ext.schedules.builder import Builder, Lanes, Memory, constant, like
+from tvm_ext.schedules.cpu.registers import across_lanes, interleave
+from tvm_ext.schedules.cpu.winograd_plan import Plan
+from tvm_ext.schedules.elementwise import Epilogue, evaluate
+from tvm_ext.schedules.index import (
+    Expr,
+    Index,
+    as_expr,
+    both,
+    ceil_div,
+    clamp,
+    dot,
+    maximum,
+    minimum,
+    product,
+    row_major_strides,
+)
+from tvm_ext.schedules.kernel import Choice, Kernel, Packing
+from tvm_ext.schedules.register_tile import RegisterTile
+
+_DTYPE = "float32"
+_CHANNELS_AHEAD = 4
+
+
+def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
+    plan = Plan(problem, machine, choice)
+    tables = tuple(axis.weights(size) for axis, size in zip(plan.axes, problem.kernel))
+    packing = Packing(lambda *tensors: _pack(problem, plan, *tensors), tables)
+    return Kernel(_Kernel(problem, plan, choice).build(), {1: packing}, keeps=(1,))
+
+
+def _pack(problem: Convolution, plan: Plan, weights: te.Tensor, *factors: te.Tensor) -> te.Tensor:
+    """Transforms in float64, so that each weight is rounded once."""
+    width, sizes = plan.width, [axis.points for axis in plan.axes]
+    taps = [te.reduce_axis((0, size)) for size in problem.kernel]
+
+    def unravel(flat: Expr, extents: Sequence[int]) -> list[Expr]:
+        return [flat // stride % n for stride, n in zip(row_major_strides(extents), extents)]
+
+    def element(part: Expr, point: Expr, panel: Expr, step: Expr, lane: Expr) -> Expr:
+        *phase, block = unravel(part, [*plan.outer_phases, plan.blocks])
+        vector, inner = unravel(panel * plan.vectors + lane // width, [plan.block, plan.phases])
+        piece, source = unravel(step, [plan.pieces, plan.in_vectors * width])
+        target = (block * plan.block + vector) * width + lane % width
+        pair = (source, target) if problem.transposed else (target, source)
+        exists = tirx.all(source < problem.in_channels, target < problem.out_channels)
+        term = tirx.if_then_else(
+            exists, weights[(*pair, *taps)].astype(_DTYPE), constant(0, _DTYPE)
+        )
+        places = zip([*phase, inner], [piece, 0, 0], unravel(point, sizes), taps)
+        return te.sum(
+            math.prod((x[at] for x, at in zip(factors, places)), start=term.astype("float64")), taps
+        )
+
+    exact = te.compute(plan.packed_shape, element, name="transformed")
+    return te.compute(plan.packed_shape, lambda *index: exact[index].astype(_DTYPE), name="packed")
+
+
+class _Kernel:
+    def __init__(self, problem: Convolution, plan: Plan, choice: Choice) -> None:
+        self.problem, self.plan, self.width = problem, plan, plan.width
+        self.k = k = Builder(choice)
+        self.whole, self.zero = Lanes(plan.width), constant(0, _DTYPE, plan.width)
+        self.data = k.parameter("data", problem.inputs[0])
+        self.packed = k.parameter("packed", TensorSpec(plan.packed_shape, _DTYPE))
+        self.epilogue = Epilogue(k, problem.epilogue)
+        self.weights = k.parameter("weights", problem.inputs[1])
+        self.output = k.parameter("output", problem.output)
+        self.in_sizes, self.out_sizes = k.sizes(problem.in_size), k.sizes(problem.out_size)
+        self.in_strides, self.out_strides = (
+            [k.let(x) for x in row_major_strides(k.sizes(spec.shape))]
+            for spec in (problem.inputs[0], problem.output)
+        )
+        # In elements. An odd number of vectors spreads a tile's points over all cache sets.
+        self.block_stride = (plan.room + plan.extra) * plan.width
+        self.tiles_stride = (plan.in_vectors * (plan.room + plan.extra) | 1) * plan.width
+        self.sums_stride = (plan.columns * plan.room | 1) * plan.width
+
+    def build(self) -> tirx.PrimFunc:
+        k, plan, width = self.k, self.plan, self.width
+        totals = [k.size(self.problem.batch)]
+        totals += [k.let(axis.spans(size)) for axis, size in zip(plan.axes, self.out_sizes)]
+        box = [plan.images, *plan.box]
+        counts = [k.let(ceil_div(*pair)) for pair in zip(totals, box)]
+        for worker in k.workers(True):
+            self.tiles = k.scratch(plan.points * self.tiles_stride, _DTYPE)
+            self.sums = k.scratch(plan.points * self.sums_stride, _DTYPE)
+            self.passes = [k.scratch(plan.points * width, _DTYPE) for _ in plan.axes[1:]]
+            filled = k.variable(-1)
+            for number, part in k.share(worker, [k.let(product(counts)), plan.parts]):
+                self.first = [k.let(n * size) for n, size in zip(k.unravel(number, counts), box)]
+                self.extent = [k.piece(*cut) for cut in zip(totals, box, self.first)]
+                spans = zip(self.extent[1:], plan.axes)
+                self.grid = [self.extent[0], *(k.let(n * axis.dilation) for n, axis in spans)]
+                for _ in k.when(filled.value != as_expr(number)):
+                    self._fill()
+                    filled.set(number)
+                self._multiply(part)
+                self._write(part)
+        return k.finish()
+
+    def _transform(
+        self,
+        side: int,
+        read: Callable[[list[Index]], Expr],
+        write: Callable[[list[Index], Expr], None],
+    ) -> None:
+        """Applies one of the matrices along each axis in turn."""
+        k, axes = self.k, self.plan.axes
+        sizes = [axis.points for axis in axes]
+        strides = [stride * self.width for stride in row_major_strides(sizes)]
+        active = [n for n, size in enumerate(sizes) if size > 1]
+        for turn, n in enumerate(active):
+            matrix = winograd.matrices(axes[n].outputs, axes[n].piece)[side]
+            for others in k.grid([*sizes[:n], *sizes[n + 1 :]]):
+                places = [[*others[:n], at, *others[n:]] for at in range(sizes[n])]
+                values = [
+                    self.passes[turn - 1].load(dot(place, strides), self.whole)
+                    if turn
+                    else read(place)
+                    for place in places
+                ]
+                for place, value in zip(places, winograd.combine(matrix, values, k.let)):
+                    if n == active[-1]:
+                        write(place, value)
+                    else:
+                        self.passes[turn][dot(place, strides)] = value
+            sizes[n] = len(matrix)
+
+    def _fill(self) -> None:
+        k, plan, width = self.k, self.plan, self.width
+        *outer, inner = (axis.reach(n) for axis, n in zip(plan.axes, plan.box))
+        # A row's last square of lanes runs over.
+        strides = [x * width for x in row_major_strides([*outer, inner + width - 1 | 1])]
+        window = k.scratch([*outer, inner + width][0] * strides[0], _DTYPE)
+        steps = [stride * axis.dilation for stride, axis in zip(strides, plan.axes)]
+        points = [x * self.tiles_stride for x in row_major_strides([a.points for a in plan.axes])]
+        grid = [k.let(self.grid[1] + (plan.pieces - 1) * plan.axes[0].dilation), *self.grid[2:]]
+        count = k.let(product(grid))
+        for vector in k.loop(plan.in_vectors):
+            for image in k.loop(self.extent[0]):
+                self._gather(window, strides, self.first[0] + image, vector)
+                for tile in k.grid(grid):
+                    source = k.let(dot([x.start(n) for x, n in zip(plan.axes, tile)], strides))
+                    number = image * count + dot(tile, row_major_strides(grid))
+                    target = k.let(vector * self.block_stride + number * width)
+                    self._transform(
+                        2,
+                        lambda at: window.load(source + dot(at, steps), self.whole),  # noqa: B023
+                        lambda at, x: self.tiles.store(target + dot(at, points), x, self.whole),  # noqa: B023
+                    )
+            # The last register tile reads on, and a stale subnormal there would be slow.
+            used = k.let(self.extent[0] * count)
+            for spare in k.loop(-product(self.grid) % plan.rows):
+                for point in k.loop(plan.points):
+                    corner = point * self.tiles_stride + vector * self.block_stride
+                    self.tiles[corner + (used + spare) * width] = self.zero
+
+    def _gather(self, window: Memory, strides: Sequence[int], image: Index, vector: Index) -> None:
+        """A vector of channels at each position that the box reads, padded and transposed."""
+        k, plan, width, problem = self.k, self.plan, self.width, self.problem
+        *rows, length = (k.let(axis.reach(n)) for axis, n in zip(plan.axes, self.extent[1:]))
+        corner = [k.let(n * axis.span + axis.origin) for n, axis in zip(self.first[1:], plan.axes)]
+        left = k.let(clamp(-corner[-1], 0, length))
+        right = k.let(clamp(self.in_sizes[-1] - corner[-1], left, length))
+        present = k.piece(problem.in_channels, width, vector * width)
+        for row in k.grid(rows):
+            place, start = [c + r for c, r in zip(corner, row)], k.let(dot(row, strides))
+            inside: Expr = True
+            for position, size in zip(place, self.in_sizes):
+                inside = both(inside, (as_expr(position) >= 0) & (as_expr(position) < size))
+            end = k.let(tirx.Select(inside, as_expr(right), as_expr(left)) if row else right)
+            source = k.let(dot([image, vector * width, *place, corner[-1] + left], self.in_strides))
+            for at, lanes in k.vectors(end - left, width):
+                offsets = [
+                    k.let(source + at + minimum(n, present - 1) * self.in_strides[1])
+                    for n in range(width)
+                ]
+                for offset in offsets if plan.in_vectors > 1 else []:
+                    self.data.prefetch(offset + width * self.in_strides[1], level=2)
+                lines = [evaluate(k, problem.prologue, self.data.load(x, lanes)) for x in offsets]
+                for n, value in enumerate(interleave(k, lines)):
+                    window[start + (left + at + n) * width] = value
+            for first, count in ((0, left), (end, length - end)):
+                for n in k.loop(count):
+                    window[start + (first + n) * width] = self.zero
+
+    def _multiply(self, part: Index) -> None:
+        k, plan, width, rows = self.k, self.plan, self.width, self.plan.rows
+        _, _, panels, depth, panel = plan.packed_shape
+        turns = k.let(ceil_div(product(self.grid), rows))
+        shift = k.let(plan.axes[0].dilation * product(self.grid[2:]) * width)
+        pace = k.let(ceil_div(panel, turns))
+        for point, number in k.grid([plan.points, panels]):
+            start = k.let(((part * plan.points + point) * panels + number) * depth * panel)
+            # The next panel is fetched, at an even pace, while this one is in use.
+            ahead = k.variable(start + depth * panel)
+            for turn in k.loop(turns):
+                registers = RegisterTile(k, rows, plan.vectors, width, _DTYPE)
+                weights = k.variable(start)
+                for piece, vector in k.grid([plan.pieces, plan.in_vectors]):
+                    corner = point * self.tiles_stride + vector * self.block_stride
+                    source = k.let(corner + piece * shift + turn * rows * width)
+                    for lane in k.steps(width):
+                        self.packed.prefetch(ahead.value, level=2)
+                        ahead.add(pace)
+                        here = k.let(weights.value)
+                        registers.step(
+                            [self.tiles[source + row * width + lane] for row in range(rows)],
+                            [
+                                self.packed.load(here + n * width, self.whole)
+                                for n in range(plan.vectors)
+                            ],
+                        )
+                        weights.add(panel)
+                corner = k.let(
+                    point * self.sums_stride
+                    + (number * plan.vectors * plan.room + turn * rows) * width
+                )
+                for row, column, value in registers:
+                    self.sums[corner + (column * plan.room + row) * width] = value
+
+    def _write(self, part: Index) -> None:
+        """Each row of tiles is transformed back, and its rows of outputs are stored."""
+        k, plan, width = self.k, self.plan, self.width
+        *outer, last = plan.axes
+        *phase, block = k.unravel(part, [*plan.outer_phases, plan.blocks])
+        pitch = (plan.box[-1] * last.span * plan.phases + width) | 1
+        sizes = [axis.outputs for axis in outer]
+        results = k.scratch(math.prod(sizes) * pitch * width, _DTYPE)
+        steps = [x * pitch * width for x in row_major_strides(sizes)]
+        steps.append(last.dilation * plan.phases * width)
+        points = [x * self.sums_stride for x in row_major_strides([a.points for a in plan.axes])]
+        origin = k.let(self.first[-1] * last.span * plan.phases - last.crop)
+        begin = k.let(maximum(origin, 0))
+        end = k.let(minimum(origin + self.extent[-1] * last.span * plan.phases, self.out_sizes[-1]))
+        vectors = ceil_div(self.problem.out_channels, width)
+        for vector in k.loop(k.piece(vectors, plan.block, block * plan.block)):
+            channel = k.let((block * plan.block + vector) * width)
+            for image, *line in k.grid(self.grid[:-1]):
+                for tile, inner in k.grid([self.grid[-1], plan.phases]):
+                    number = dot([image, *line, tile], row_major_strides(self.grid))
+                    source = k.let(((vector * plan.phases + inner) * plan.room + number) * width)
+                    target = k.let((last.start(tile) * plan.phases + inner) * width)
+                    self._transform(
+                        0,
+                        lambda at: self.sums.load(source + dot(at, points), self.whole),  # noqa: B023
+                        lambda at, x: results.store(target + dot(at, steps), x, self.whole),  # noqa: B023
+                    )
+                for row in k.grid(sizes):
+                    place, exists = [], as_expr(end) > as_expr(begin)
+                    for n, axis in enumerate(outer):
+                        q = (
+                            self.first[n + 1] * axis.span
+                            + axis.start(line[n])
+                            + row[n] * axis.dilation
+                        )
+                        place.append(k.let(q * axis.stride + phase[n] - axis.crop))
+                        exists = (
+                            exists
+                            & (as_expr(place[n]) >= 0)
+                            & (as_expr(place[n]) < self.out_sizes[n])
+                        )
+                    for _ in k.when(exists):
+                        first = [self.first[0] + image, channel, *place, begin]
+                        start = k.let(dot(row, steps) + (begin - origin) * width)
+                        self._store(results, start, first, k.let(end - begin), pitch)
+
+    def _store(
+        self, results: Memory, start: Index, first: Sequence[Index], length: Index, pitch: int
+    ) -> None:
+        """Transposes one row of a vector of channels, applies the epilogue and stores it."""
+        k, width, epilogue = self.k, self.width, self.epilogue
+        stride = (ceil_div(pitch, width) | 1) * width
+        lines, poison = k.scratch(width * stride, _DTYPE), k.variable(self.zero)
+        for square in k.loop(ceil_div(length, width)):
+            at = square * width
+            cells = [
+                k.let(results.load(start + (at + n) * width, self.whole)) for n in range(width)
+            ]
+            for n, line in enumerate(transposed := interleave(k, cells)):
+                lines[n * stride + at] = line
+            total = _tree_sum(k, transposed)
+            poison.add(Lanes(width, minimum(length - at, width)).keep(total, 0))
+        present = k.piece(self.problem.out_channels, width, first[1])
+        for _ in k.when(_is_not_finite(across_lanes(k, poison.value, operator.add))):
+            for lane, at in k.grid([present, length]):
+                for _ in k.when(_is_not_finite(lines[lane * stride + at])):
+                    place = [first[0], first[1] + lane, *first[2:-1], first[-1] + at]
+                    lines[lane * stride + at] = self._by_definition(place)
+        steps = [operand[-1] for operand in epilogue.strides]
+        for lane in k.loop(present):
+            place = [first[0], first[1] + lane, *first[2:]]
+            target = k.let(dot(place, self.out_strides))
+            offsets = [k.let(dot(place, operand)) for operand in epilogue.strides]
+            for at, lanes in k.vectors(length, width):
+                here = [offset + at * step for offset, step in zip(offsets, steps)]
+                value = epilogue.apply(
+                    lines.load(lane * stride + at, self.whole), lanes, here, steps
+                )
+                self.output.prefetch(target + at + _CHANNELS_AHEAD * self.out_strides[1])
+                self.output.store(target + at, value, lanes)
+
+    def _by_definition(self, place: Sequence[Index]) -> Expr:
+        k, problem = self.k, self.problem
+        image, channel, *outputs = (k.let(x) for x in place)
+        first, second, *strides = row_major_strides(problem.inputs[1].shape)
+        source_stride, target_stride = (first, second) if problem.transposed else (second, first)
+        total = k.variable(constant(0, _DTYPE))
+        for taps in k.grid(problem.kernel):
+            positions, exists = [], tirx.Not(tirx.isnan(total.value))
+            for n, (at, tap) in enumerate(zip(outputs, taps)):
+                reach, stride = (
+                    as_expr(tap * problem.dilations[n] - problem.pads[n]),
+                    problem.strides[n],
+                )
+                spread = k.let(at - reach if problem.transposed else at + reach)
+                positions.append(as_expr(k.let(spread // stride)))
+                exists = exists & tirx.EQ(positions[n] * stride, as_expr(spread))
+                exists = exists & (positions[n] >= 0) & (positions[n] < self.in_sizes[n])
+            for _ in k.when(exists):
+                for source in k.loop(problem.in_channels):
+                    value = self.data[dot([image, source, *positions], self.in_strides)]
+                    at = dot([source, channel, *taps], [source_stride, target_stride, *strides])
+                    total.add(evaluate(k, problem.prologue, value) * self.weights[at])
+        return total.value
+
+
+def _tree_sum(k: Builder, values: Sequence[Expr]) -> Expr:
+    while len(values) > 1:
+        values = [k.let(a + b) for a, b in zip(values[::2], values[1::2])]
+    return values[0]
+
+
+def _is_not_finite(value: Expr) -> Expr:
+    return tirx.isnan(value) | (tirx.abs(value) >= like(value, math.inf))

@@ -1,0 +1,29 @@
+"""Implementations that each stand for a chain of operators."""
+
+from tvm_ext.schedules.cpu import attention, linear_loss, normalisation
+from tvm_ext.strategies.table import THREADING, UNROLLING, Implementation
+
+IMPLEMENTATIONS = [
+    Implementation(
+        "attention",
+        "online",
+        attention.build,
+        priority=20,
+        condition=attention.objection,
+        choices=attention.choices,
+        fuses=True,
+        knobs=THREADING | UNROLLING,
+    ),
+    Implementation(
+        "linear_loss",
+        "online",
+        linear_loss.build,
+        priority=20,
+        condition=linear_loss.objection,
+        choices=linear_loss.choices,
+        knobs=UNROLLING,
+    ),
+    Implementation(
+        "normalisation", "rows", normalisation.build, priority=20, fuses=True, knobs=THREADING
+    ),
+]

@@ -1,0 +1,103 @@
+"""Kernels that stand for several operators, and Winograd: when they are used, and their corners."""
+
+import numpy as np
+import pytest
+from graphs import Graph, assert_agrees
+
+import tvm_ext
+from tvm_ext.reference.ort import onnx_runtime
+
+
+def attention(keys=40):
+    g = Graph()
+    q = g.input(g.normal(2, 32, 8))
+    k, v = (g.input(g.normal(2, keys, 8), [2, "keys", 8]) for _ in "kv")
+    shares = g.Softmax(g.MatMul(q, g.Transpose(k, perm=[0, 2, 1]), name="scores"), axis=-1)
+    return g, shares, g.MatMul(shares, v)
+
+
+def operators(g, *outputs, **options):
+    return [x.operator for x in g.kernels(*outputs, **options)]
+
+
+@pytest.mark.parametrize("keys", [0, 1, 500])
+def test_attention_written_with_matmul(keys):
+    g, _, _ = attention(keys)
+    assert operators(g) == ["attention"]
+    assert_agrees(g.run(), g.expected() if keys else [np.zeros((2, 32, 8), np.float32)])
+
+
+def test_attention_stays_apart_if_its_shares_are_an_output_or_a_part_is_forced():
+    g, shares, mixed = attention()
+    apart = ["einsum", "softmax", "einsum"]
+    assert operators(g, shares, mixed) == operators(g, force={"scores": "naive"}) == apart
+    g.verify(shares, mixed)
+
+
+def head(x, weights, targets, reduction="none"):
+    g = Graph()
+    logits = g.MatMul(g.input(np.float32(x), ["n", len(weights)]), np.float32(weights))
+    options = {"ignore_index": -100, "reduction": reduction, "name": "loss"}
+    g.SoftmaxCrossEntropyLoss(logits, g.input(np.int64(targets), ["n"]), **options)
+    assert operators(g) == ["linear_loss"]
+    return g
+
+
+def test_a_head_keeps_tiny_and_huge_losses_and_never_reads_an_ignored_row():
+    weights = np.zeros((1, 300))
+    weights[0, 7] = 1
+    g = head([[25], [25], [1e4], [np.nan], [np.nan], [0]], weights, [7, 8, 8, -100, 3, 299])
+    (losses,) = g.run()
+    tiny = 299 * np.exp(-25.0)
+    np.testing.assert_allclose(losses, [tiny, 25 + tiny, 1e4, 0, np.nan, np.log(300)], rtol=2e-6)
+
+
+def test_a_head_with_no_rows_or_a_bad_target():
+    model = head(np.ones((2, 3)), np.ones((3, 300)), [1, 2], "mean").compile()
+    assert np.isnan(model.run({"x0": np.ones((0, 3), np.float32), "x1": np.int64([])})[0])
+    with pytest.raises(tvm_ext.Error, match=r"'loss': target 300 at flat index 1 is outside"):
+        model.run({"x0": np.ones((2, 3), np.float32), "x1": np.int64([0, 300])})
+
+
+def test_a_head_needs_no_memory_for_its_logits():
+    rows, classes = 4000, 1000
+    g = head(np.ones((rows, 2)), np.ones((2, classes)), np.zeros(rows), "mean")
+    np.testing.assert_allclose(g.run(memory_limit=rows * classes)[0], np.log(classes), rtol=1e-6)
+
+
+def test_a_normalisation_spelt_out_is_one_kernel_unless_it_divides_by_something_else():
+    for divisor, fused in ((40, True), (39, False)):
+        g, axes = Graph(), np.int64([-1])
+        x = g.input(g.normal(5, 40) + 100)
+        centred = g.Sub(x, g.ReduceMean(x, axes))
+        variance = g.Div(g.ReduceSum(g.Pow(centred, np.float32(2)), axes), np.float32(divisor))
+        g.Div(centred, g.Sqrt(g.Add(variance, np.float32(1e-5))))
+        assert (operators(g) == ["normalisation"]) == fused
+        g.verify()
+
+
+def layer(op_type):
+    g = Graph(opset=17)
+    size, stride = (3, 1) if op_type == "Conv" else (4, 2)
+    x = g.input(g.normal(1, 64, 32, 32))
+    getattr(g, op_type)(x, g.normal(64, 64, size, size), pads=[1] * 4, strides=[stride] * 2)
+    return g
+
+
+@pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
+def test_winograd_keeps_an_infinity_or_a_nan_within_the_kernels_reach(op_type):
+    g = layer(op_type)
+    assert [x.implementation for x in g.kernels()] == ["winograd"]
+    g.feeds["x0"][0, [1, 5, 63], [0, 9, 31], [17, 9, 31]] = np.inf, np.nan, -np.inf
+    expected = onnx_runtime(g.model().SerializeToString())(g.feeds)
+    assert np.isinf(expected[0]).any() and np.isfinite(expected[0]).mean() > 0.95
+    assert_agrees(g.run(), expected, 6e-5)
+
+
+def test_winograd_can_be_turned_off():
+    g = layer("ConvTranspose")
+    (kernel,) = g.kernels(winograd=False)
+    assert kernel.passed_over["winograd"] == "turned off"
+    g.feeds["x0"][0, 0, 0, 0] = 1e12  # a transform would carry its rounding error over a tile
+    (far,), (expected,) = (x[0][:, :, 4:, 4:] for x in (g.run(winograd=False), g.expected()))
+    np.testing.assert_allclose(far, expected, atol=1e-4)

@@ -1,0 +1,113 @@
+"""The compile cache: what hits, what must miss, and that nothing in its folder can hurt."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import onnx
+import pytest
+import samples
+from graphs import Graph, assert_agrees
+from processes import python
+
+import tvm_ext
+from tvm_ext.compiler import Job
+from tvm_ext.schedules import naive
+
+
+@pytest.fixture
+def builds(tmp_path, monkeypatch):
+    """Turns the cache on, and lists the compiles that miss it."""
+    monkeypatch.setenv("TVM_EXT_CACHE", str(tmp_path))
+    monkeypatch.delenv("TVM_EXT_CACHE_BYTES")
+    made, build = [], Job.build
+    monkeypatch.setattr(Job, "build", lambda job, *x: made.append(job) or build(job, *x))
+    return made
+
+
+def product(seed=0):
+    g = Graph(seed=seed)
+    g.MatMul(g.input(g.normal(3, 4), ["n", 4]), g.normal(4, 5))
+    return g
+
+
+def entries(folder):
+    return sorted((folder / "models").iterdir())
+
+
+def test_only_the_same_model_target_and_options_hit(builds, tmp_path):
+    g, target = product(), {"kind": "llvm"}
+    variants = [{}, {"force": {"einsum": "naive"}}, {"shapes": {"x0": (3, 4)}}, {"target": target}]
+    for options in [*variants, *variants, {"threads": 1}]:
+        g.verify(**options)
+    assert len(builds) == len(variants)
+    product(seed=1).verify()
+    g.verify(cache=False)
+    assert len(builds) == len(variants) + 2
+    g.compile().save(tmp_path / "again.tvmx")
+    assert tvm_ext.check(tvm_ext.load(tmp_path / "again.tvmx"))
+
+
+def test_processes_share_it_and_a_hit_never_loads_the_compiler(builds, tmp_path):
+    onnx.save(samples.conv_transpose().model(), tmp_path / "m.onnx")
+    code = """
+        import sys
+        sys.modules["torch"] = None
+        import tvm_ext
+        print(bool(tvm_ext.check(sys.argv[1])), "tvm" in sys.modules)
+    """
+    with ThreadPoolExecutor() as pool:
+        racing = list(pool.map(python, [code] * 2, [tmp_path / "m.onnx"] * 2))
+    assert all(line.startswith("True") for line in racing) and len(entries(tmp_path)) == 1
+    assert python(code, tmp_path / "m.onnx") == "True False\n"
+
+
+def test_a_damaged_entry_is_replaced(builds, tmp_path):
+    g = product()
+    g.verify()
+    (entry,) = entries(tmp_path)
+    for damage in (lambda x: x[: len(x) // 2], lambda x: x[:4000] + bytes(4000) + x[8000:]):
+        data = damage(entry.read_bytes())
+        entry.unlink()
+        entry.write_bytes(data)
+        g.verify()
+    g.verify()
+    assert len(builds) == 3
+
+
+def test_the_least_recently_used_go_first_and_their_models_live_on(builds, tmp_path, monkeypatch):
+    product(0).compile()
+    (first,) = entries(tmp_path)
+    monkeypatch.setenv("TVM_EXT_CACHE_BYTES", str(first.stat().st_size * 5 // 2))
+    evicted = product(1).compile()
+    (second,) = set(entries(tmp_path)) - {first}
+    os.utime(second, (0, 0))
+    product(2).compile()
+    assert len(entries(tmp_path)) == 2 and first.exists() and not second.exists()
+    assert_agrees(evicted.run(product(1).feeds), product(1).expected())
+
+
+def test_compiling_works_without_a_folder_or_a_linker(builds, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    product().verify()
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("TVM_EXT_CACHE", str(tmp_path / "file"))
+    product().verify()
+
+
+def test_a_users_implementation_is_never_hidden(builds, own_tables):
+    product().verify()
+    used = []
+    build = lambda problem, *_: used.append(problem) or naive.contraction(problem)  # noqa: E731
+    tvm_ext.register(tvm_ext.Implementation("einsum", "mine", build))
+    product().verify()
+    assert used
+
+
+def test_a_warning_is_repeated(builds):
+    g = Graph()
+    g.ConvTranspose(
+        g.input(g.normal(1, 1, 3)), g.normal(1, 1, 1), strides=[2], auto_pad="SAME_UPPER"
+    )
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="SAME padding"):
+            g.compile()
