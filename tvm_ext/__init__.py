@@ -12,14 +12,17 @@ __all__ = [
     "Error",
     "Implementation",
     "Model",
+    "Predictor",
     "Remote",
     "backend",
     "check",
     "compile",
     "connect",
     "device",
+    "from_mxnet",
     "from_onnx",
     "load",
+    "load_ndarray_file",
     "memory_scopes",
     "pipeline",
     "register",
@@ -32,7 +35,10 @@ if TYPE_CHECKING:
     from tvm_ext.compiler import compile
     from tvm_ext.explaining import memory_scopes
     from tvm_ext.frontend import from_onnx
+    from tvm_ext.mxnet.convert import from_mxnet
+    from tvm_ext.mxnet.params import load_ndarray_file
     from tvm_ext.passes import pipeline
+    from tvm_ext.predictor import Predictor
     from tvm_ext.rpc.config import device
     from tvm_ext.rpc.remote import Remote, connect
     from tvm_ext.runtime.model import Model, load
@@ -43,13 +49,16 @@ if TYPE_CHECKING:
 _HOMES = {
     "Implementation": "strategies",
     "Model": "runtime.model",
+    "Predictor": "predictor",
     "Remote": "rpc.remote",
     "check": "checking",
     "compile": "compiler",
     "connect": "rpc.remote",
     "device": "rpc.config",
+    "from_mxnet": "mxnet.convert",
     "from_onnx": "frontend",
     "load": "runtime.model",
+    "load_ndarray_file": "mxnet.params",
     "memory_scopes": "explaining",
     "pipeline": "passes",
     "register": "strategies",

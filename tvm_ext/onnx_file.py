@@ -9,17 +9,23 @@ from google.protobuf.message import DecodeError
 
 from tvm_ext.errors import Error, cause
 from tvm_ext.files import PathLike, existing_file
-from tvm_ext.runtime.signature import DTYPES, Port, Signature
+from tvm_ext.mxnet.checkpoint import is_checkpoint
+from tvm_ext.mxnet.convert import from_mxnet
+from tvm_ext.runtime.signature import DTYPES, Port, Shapes, Signature
 
 Source = PathLike | onnx.ModelProto
 
 
-def read(source: Source) -> onnx.ModelProto:
-    """The model, with its external data loaded and its local functions inlined."""
+def read(source: Source, shapes: Shapes | None = None) -> onnx.ModelProto:
+    """The model, with its external data loaded and its local functions inlined.
+
+    An MXNet checkpoint is converted, for `shapes` if given: some graphs cannot be without them.
+    """
     if isinstance(source, onnx.ModelProto):
         model, name = source, "the model"
     elif isinstance(source, str | os.PathLike):
-        model, name = _parse(source), str(source)
+        model = from_mxnet(source, shapes=shapes) if is_checkpoint(source) else _parse(source)
+        name = str(source)
     else:
         raise Error(f"expected a path or an onnx.ModelProto, not {type(source).__name__}")
     if not model.graph.output:

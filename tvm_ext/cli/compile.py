@@ -1,4 +1,4 @@
-"""Compile an ONNX model to a file that runs without the compiler."""
+"""Compile an ONNX model or an MXNet checkpoint to a file that runs without the compiler."""
 
 import argparse
 import time
@@ -10,7 +10,7 @@ from tvm_ext.cli.output import Outcome
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an ONNX file")
+    parser.add_argument("model", help="an ONNX file, or either file of an MXNet checkpoint")
     parser.add_argument("-o", "--output", help="default: the model's path, ending in .tvmx")
     options.add_shapes(parser, "pin the shape of an input")
     options.add_compiling(parser)
@@ -20,10 +20,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
+    from tvm_ext import onnx_file
+    from tvm_ext.mxnet import checkpoint
+
     start, source = time.perf_counter(), files.existing_file(args.model)
-    path = Path(args.output or source.with_suffix(".tvmx"))
-    files.check_destination(path, [source])
-    model = options.build(args, source, shapes=dict(args.shape))
+    sources, stem, shapes = [source], source.stem, dict(args.shape)
+    if checkpoint.is_checkpoint(source):
+        sources, stem = list(checkpoint.locate(source)), checkpoint.prefix(source)
+    path = Path(args.output or source.with_name(f"{stem}.tvmx"))
+    files.check_destination(path, sources)
+    model = options.build(args, onnx_file.read(source, shapes), shapes=shapes)
     model.save(path, source=not args.no_source)
     seconds, size = time.perf_counter() - start, path.stat().st_size
     data = {

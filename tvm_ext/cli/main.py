@@ -13,13 +13,14 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import tvm_ext
-from tvm_ext.cli import bench, bundle, check, compile, devices, explain, run, serve
+from tvm_ext.cli import bench, bundle, check, compile, convert, devices, explain, run, serve
 from tvm_ext.errors import Error, cause
 
 MISMATCH, BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 1, 2, 3, 130
 
 _COMMANDS = {
     "compile": compile,
+    "convert": convert,
     "run": run,
     "check": check,
     "explain": explain,

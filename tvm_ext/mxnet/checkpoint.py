@@ -86,10 +86,12 @@ def _contents(path: Path, limit: int) -> bytes:
 
 def _arrays(contents: Bytes) -> dict[str, np.ndarray]:
     loaded = load_ndarray_file(contents)
-    if loaded and not isinstance(loaded, dict):
-        raise Error("it holds a list of arrays without names, so they are no checkpoint's")
+    if isinstance(loaded, list):
+        if loaded:
+            raise Error("it holds a list of arrays without names, which no layer can refer to")
+        return {}
     arrays: dict[str, np.ndarray] = {}
-    for key, array in dict(loaded or {}).items():
+    for key, array in loaded.items():
         name = re.sub(r"^(arg|aux):", "", key)
         if name in arrays:
             raise Error(f"two arrays are called {name!r}")

@@ -39,6 +39,11 @@ class Symbol:
     # Those that inference does not need too, such as labels.
     variables: frozenset[str]
 
+    @property
+    def labels(self) -> frozenset[str]:
+        """The variables that only training reads."""
+        return self.variables - {node.name for node in self.nodes.values() if node.is_variable}
+
 
 def parse(text: str | bytes) -> Symbol:
     document = _document(text)
@@ -74,7 +79,8 @@ def _document(text: str | bytes) -> dict[str, Any]:
 def _node(entry: Any, position: int, count: int) -> Node:
     if not isinstance(entry, dict) or not all(_is_name(entry.get(key)) for key in ("op", "name")):
         raise Error(f"node {position} needs an 'op' and a 'name', as printable text")
-    where, attributes = f"node {entry['name']!r}", {}
+    where = f"node {entry['name']!r}"
+    attributes: dict[str, str] = {}
     # Oldest first. Files from before 0.9 have both of the first two.
     for key in ("param", "attr", "attrs"):
         given = entry.get(key, {})

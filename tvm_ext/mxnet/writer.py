@@ -1,0 +1,223 @@
+"""Writes an ONNX graph node by node, knowing each tensor's type and what it can of its shape."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+import tvm_ext
+from tvm_ext.errors import Error, cause
+from tvm_ext.mxnet.attributes import MAX_SIZE
+from tvm_ext.mxnet.checkpoint import MAX_PARAMS_BYTES
+from tvm_ext.mxnet.params import MAX_RANK
+from tvm_ext.runtime.signature import Port, describe
+
+_OPSET, _IR_VERSION = 17, 8
+_OPSETS = [helper.make_opsetid("", _OPSET)]
+
+
+@dataclass(eq=False)
+class Tensor:
+    """None in `shape` is a size that is known only at run time."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...]
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{describe(['?' if n is None else n for n in self.shape])}"
+
+
+@dataclass(frozen=True)
+class Computed:
+    """A size that the graph computes, as a tensor of one element. Arithmetic adds nodes."""
+
+    writer: "Writer"
+    tensor: Tensor
+
+    def _apply(self, op_type: str, other: "Size") -> "Computed":
+        result = self.writer.node(op_type, self.tensor, self.writer.vector([other]))
+        return Computed(self.writer, result)
+
+    def __add__(self, other: "Size") -> "Computed":
+        return self._apply("Add", other)
+
+    def __sub__(self, other: "Size") -> "Computed":
+        return self._apply("Sub", other)
+
+    def __rsub__(self, other: int) -> "Computed":
+        return Computed(self.writer, self.writer.vector([other])) - self
+
+    def __mul__(self, other: "Size") -> "Computed":
+        return self._apply("Mul", other)
+
+    def __floordiv__(self, other: int) -> "Computed":
+        """Never below 0: a division whose sign is unknown takes TVM seconds to simplify."""
+        return self._apply("Max", 0)._apply("Div", other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Size: TypeAlias = int | Computed
+
+
+def known(sizes: Iterable[Size]) -> tuple[int | None, ...]:
+    return tuple(size if isinstance(size, int) else None for size in sizes)
+
+
+@dataclass
+class Step:
+    """A node. It refers to tensors and not to names, so that a layer can name its results last."""
+
+    name: str
+    op_type: str
+    inputs: Sequence[Tensor | None]
+    outputs: list[Tensor]
+    attributes: dict[str, Any]
+
+    def proto(self) -> onnx.NodeProto:
+        inputs = [x.name if x else "" for x in self.inputs]
+        outputs = [x.name for x in self.outputs]
+        return helper.make_node(self.op_type, inputs, outputs, self.name, **self.attributes)
+
+
+class Writer:
+    """`scope` starts the names of new nodes and tensors."""
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self.scope = ""
+        self.steps: list[Step] = []
+        self._constants: dict[Tensor, np.ndarray] = {}
+        self._sizes: dict[Tensor, list[Size]] = {}
+        self._uses = collections.Counter(set(reserved))
+
+    def unique(self, name: str) -> str:
+        """MXNet lets nodes share a name, and Gluon's often do."""
+        free = name
+        while self._uses[free]:
+            self._uses[name] += 1
+            free = f"{name}#{self._uses[name]}"
+        self._uses[free] += 1
+        return free
+
+    def constant(self, value: Any, dtype: str, name: str = "") -> Tensor:
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, dtype)
+        tensor = Tensor(name or self.unique(f"{self.scope}/constant"), dtype, array.shape)
+        self._constants[tensor] = array
+        return tensor
+
+    def sizes(self, tensor: Tensor) -> list[Size]:
+        if tensor not in self._sizes:
+            self._sizes[tensor] = [
+                size or Computed(self, self.node("Shape", tensor, start=n, end=n + 1))
+                for n, size in enumerate(tensor.shape)
+            ]
+        return list(self._sizes[tensor])
+
+    def vector(self, sizes: Sequence[Size]) -> Tensor:
+        if None not in known(sizes):
+            return self.constant(sizes, "int64")
+        parts = [self.vector([x]) if isinstance(x, int) else x.tensor for x in sizes]
+        return parts[0] if len(parts) == 1 else self.node("Concat", *parts, axis=0)
+
+    def node(
+        self,
+        op_type: str,
+        *inputs: Tensor | None,
+        result_shape: Sequence[int | None] | None = None,
+        **attributes: Any,
+    ) -> Tensor:
+        """`result_shape` is for where ONNX's inference knows less."""
+        return self.nodes(op_type, inputs, 1, attributes, result_shape)[0]
+
+    def nodes(
+        self,
+        op_type: str,
+        inputs: Sequence[Tensor | None],
+        outputs: int,
+        attributes: dict[str, Any],
+        result_shape: Sequence[int | None] | None = None,
+    ) -> list[Tensor]:
+        """A node with several outputs."""
+        name = self.unique(f"{self.scope}/{op_type}")
+        results = [Tensor(self.unique(f"{name}:{n}"), "", ()) for n in range(outputs)]
+        step = Step(name, op_type, inputs, results, attributes)
+        inferred = self._infer(step)
+        for result in results:
+            found = inferred[result.name].tensor_type
+            shape = [x.dim_value if x.HasField("dim_value") else None for x in found.shape.dim]
+            result.dtype = helper.tensor_dtype_to_np_dtype(found.elem_type).name
+            result.shape = tuple(shape if result_shape is None else result_shape)
+            check_shape(result, "its result")
+        self.steps.append(step)
+        return results
+
+    def _infer(self, step: Step) -> dict[str, onnx.TypeProto]:
+        given = [x for x in step.inputs if x]
+        types = {x.name: helper.make_tensor_type_proto(type_code(x.dtype), x.shape) for x in given}
+        values = {
+            x.name: numpy_helper.from_array(self._constants[x])
+            for x in given
+            if x in self._constants and self._constants[x].size <= 2 * MAX_RANK
+        }
+        schema = onnx.defs.get_schema(step.op_type, _OPSET)
+        try:
+            return onnx.shape_inference.infer_node_outputs(
+                schema, step.proto(), types, values, opset_imports=_OPSETS
+            )
+        except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+            operands = ", ".join(map(str, given[:8]))
+            raise Error(f"{step.op_type} cannot take {operands}: {cause(error)}") from None
+
+    def model(
+        self, inputs: Sequence[Port], outputs: Sequence[Tensor], notes: Mapping[str, str]
+    ) -> onnx.ModelProto:
+        """Leaves out what the outputs do not need."""
+        needed: set[Tensor | None] = set(outputs)
+        steps = []
+        for step in reversed(self.steps):
+            if needed.intersection(step.outputs):
+                needed.update(step.inputs)
+                steps.append(step)
+        constants = {x.name: array for x, array in self._constants.items() if x in needed}
+        if (size := sum(array.nbytes for array in constants.values())) > MAX_PARAMS_BYTES:
+            raise Error(f"the weights have {size:,} bytes, over the limit of {MAX_PARAMS_BYTES:,}")
+        graph = helper.make_graph(
+            [step.proto() for step in reversed(steps)], "mxnet", _infos(inputs), _infos(outputs)
+        )
+        model = helper.make_model(
+            graph,
+            opset_imports=_OPSETS,
+            ir_version=_IR_VERSION,
+            producer_name="tvm-ext",
+            producer_version=tvm_ext.__version__,
+        )
+        # One at a time and last, since each of the helpers above copies what it is given.
+        model.graph.initializer.extend(numpy_helper.from_array(x, n) for n, x in constants.items())
+        helper.set_model_props(model, dict(notes))
+        return model
+
+
+def type_code(dtype: str) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def check_shape(tensor: Tensor, what: str) -> None:
+    """The bound on sizes keeps ONNX's 64-bit shape arithmetic from overflowing."""
+    if tensor.rank > MAX_RANK or not all(n is None or 0 < n <= MAX_SIZE for n in tensor.shape):
+        raise Error(
+            f"{what} would be {tensor}: sizes go from 1 to {MAX_SIZE}, on at most {MAX_RANK} axes"
+        )
+
+
+def _infos(tensors: Sequence[Port] | Sequence[Tensor]) -> list[onnx.ValueInfoProto]:
+    return [helper.make_tensor_value_info(x.name, type_code(x.dtype), x.shape) for x in tensors]
