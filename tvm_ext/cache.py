@@ -66,7 +66,10 @@ def store(path: Path, contents: artifact.Contents) -> None:
     """Does nothing without a linker or a writable folder."""
     with contextlib.suppress(OSError, Error):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        if sum(len(program.binary()) for program in contents.programs) < capacity():
+        if (
+            sum(len(x.binary()) + sum(y.nbytes for y in x.weights()) for x in contents.programs)
+            < capacity()
+        ):
             artifact.write(contents, path, with_source=False)
         _evict(path.parent)
 

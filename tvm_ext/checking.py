@@ -112,7 +112,7 @@ def check(
         if proto is None and expected is None:
             raise Error("nothing was checked: the compiled model does not hold its ONNX source")
     else:
-        proto = onnx_file.read(model)
+        proto = onnx_file.read(model, shapes)
         signature = onnx_file.signature(proto)
     if inputs is None and isinstance(expected, str | os.PathLike) and os.path.isdir(expected):
         inputs = expected

@@ -5,6 +5,7 @@ import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import tvm
 from tvm import relax
 from tvm.target import Target
@@ -15,8 +16,9 @@ from tvm_ext.errors import Error, NeedsStaticSizes, cause
 from tvm_ext.frontend.importer import Importer
 from tvm_ext.options import Options
 from tvm_ext.passes import storage
+from tvm_ext.passes.weights import as_parameters
 from tvm_ext.rpc.config import Device
-from tvm_ext.runtime import host
+from tvm_ext.runtime import host, weights
 from tvm_ext.runtime.program import Platform, Program
 from tvm_ext.runtime.signature import Port, Signature
 from tvm_ext.tensors import dims_of, dtype_of, has_shape
@@ -78,13 +80,24 @@ class Job:
             return passes.scheduled(mod, self.target, self.options)
 
     def build(self, signature: Signature, lowered: tvm.IRModule | None = None) -> Program:
-        mod = self.lower(signature) if lowered is None else lowered
+        mod, large = self.lower(signature) if lowered is None else lowered, list[np.ndarray]()
         _log.info("building %d kernels", len(mod.functions) - 1)
         with blaming_tvm():
+            # A GPU's constants leave the host's memory when they are loaded.
+            if self.platform.device == "cpu":
+                mod, large = as_parameters(mod)
             built = Build(storage.to_virtual_machine(mod), self.target, self._linker)
         checked = tuple(str(check.var.name) for check in storage.size_checks(mod["main"]))
-        copied = storage.shared_outputs(mod["main"])
-        return Program(signature, self.platform.device, copied, checked, built.module, built.binary)
+        copied, held = storage.shared_outputs(mod["main"]), weights.gathered(large)
+        return Program(
+            signature,
+            self.platform.device,
+            copied,
+            checked,
+            built.module,
+            built.binary,
+            lambda: held,
+        )
 
 
 @contextmanager

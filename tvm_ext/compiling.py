@@ -51,9 +51,8 @@ def compile(
         cache: Whether to use the compile cache.
     """
     options = Options(force, records, winograd)
-    return Order(model, target, options, memory_limit, (), cache).model(
-        shapes, threads, InProcess()
-    )
+    order = Order(model, shapes, target, options, memory_limit, (), cache)
+    return order.model(threads, InProcess())
 
 
 class Order:
@@ -62,6 +61,7 @@ class Order:
     def __init__(
         self,
         model: Any,
+        shapes: Shapes | None,
         target: "TargetLike",
         options: Options,
         memory_limit: int | None,
@@ -69,7 +69,8 @@ class Order:
         cache: bool,
     ) -> None:
         is_relax = type(model).__name__ == "IRModule"
-        self._model = model if is_relax else onnx_file.read(model)
+        self._model = model if is_relax else onnx_file.read(model, shapes)
+        self._shapes = shapes or {}
         self._arguments = (target, options, host.memory_limit(memory_limit), tuple(linker))
         self._source: Callable[[], bytes] | None = None
         self._signature = self._job.signature if is_relax else onnx_file.signature(self._model)
@@ -86,8 +87,8 @@ class Order:
 
         return Job(self._model, *self._arguments)
 
-    def model(self, shapes: Shapes | None, threads: int | None, executor: Executor) -> Model:
-        signature = self._signature.pin(shapes or {})
+    def model(self, threads: int | None, executor: Executor) -> Model:
+        signature = self._signature.pin(self._shapes)
         contents = self._contents(signature)
         contents.source = self._source
         specialise = None if signature.is_static else lambda x: self._contents(x).programs[0]

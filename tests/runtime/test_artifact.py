@@ -43,6 +43,21 @@ def test_loading_and_running_never_loads_the_compiler(g, saved):
     assert python(code, saved).splitlines() == ["(1, 2, 7)", "set() False", "2.0"]
 
 
+def test_large_weights_survive_the_trip_and_damage_to_them_is_noticed(tmp_path):
+    g, path = Graph(), tmp_path / "m.tvmx"
+    table = g.Identity(g.normal(70, 300, dtype="bfloat16"))
+    product = g.MatMul(g.input(g.normal(3, 600)), g.normal(600, 500))
+    g.compile(product, table).save(path, source=False)
+    model = tvm_ext.load(path)
+    model.run(g.feeds)[1].fill(0)  # an output that is a weight is the caller's own copy
+    assert_agrees(model.run(g.feeds), g.expected(product, table))
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(tvm_ext.Error, match=r"is damaged.*weights-0"):
+        tvm_ext.load(path)
+
+
 def test_the_source_can_be_left_out(g, saved, tmp_path):
     tvm_ext.load(saved).save(tmp_path / "bare.tvmx", source=False)
     bare = tvm_ext.load(tmp_path / "bare.tvmx")

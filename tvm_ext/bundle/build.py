@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 VERSION = 1
 _NODE_TESTS = ("test_convtranspose", "test_nllloss", "test_sce", "test_einsum")
 _WHEELS = ("apache-tvm-ffi", "ml_dtypes", "onnx", "protobuf", "typing_extensions")
-_PACKAGES = ("", "bench", "bundle", "cli", "reference", "rpc", "runtime", "runtime/native")
+_PACKAGES = ("", "bench", "bundle", "cli", "mxnet", "reference", "rpc", "runtime", "runtime/native")
 
 
 def build(path: Path, target: str, python: str, only: Sequence[str]) -> dict[str, Any]:

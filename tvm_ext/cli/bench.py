@@ -103,7 +103,7 @@ def _models(args: argparse.Namespace) -> Iterator[tuple[str, str, Any]]:
     if args.model:
         if args.only:
             raise Error("--only picks built-in workloads, so it cannot go with a model")
-        yield args.model, "file", onnx_file.read(args.model)
+        yield args.model, "file", onnx_file.read(args.model, dict(args.shape))
         return
     if args.input or args.shape:
         raise Error("--input and --shape need a model")
@@ -125,7 +125,9 @@ def _models(args: argparse.Namespace) -> Iterator[tuple[str, str, Any]]:
 
 def _peer_versions(args: argparse.Namespace) -> dict[str, str]:
     versions, known = {}, [name for name in ENGINES if name != OURS]
-    for name in DEFAULT_PEERS if args.peers is None else args.peers:
+    # PyTorch reads no ONNX, and so has no whole model.
+    usual = [x for x in DEFAULT_PEERS if x != "pytorch" or args.suite != "models"]
+    for name in usual if args.peers is None else args.peers:
         if name not in known:
             raise Error(f"no peer is called {name!r}: {choices(name, known)}")
         distributions = importlib.metadata.packages_distributions().get(ENGINES[name].module)

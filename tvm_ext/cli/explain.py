@@ -9,7 +9,7 @@ from tvm_ext.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an ONNX file")
+    parser.add_argument("model", help="an ONNX file or an MXNet checkpoint")
     parser.add_argument(
         "--profile", action="store_true", help="time each kernel against the machine's limit"
     )
@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> Outcome:
     from tvm_ext import onnx_file
 
-    proto = onnx_file.read(args.model)
+    proto = onnx_file.read(args.model, dict(args.shape))
     inputs = options.given_inputs(args, [port.name for port in onnx_file.signature(proto).inputs])
     options.load_plugins(args)
     from tvm_ext.explaining import explain

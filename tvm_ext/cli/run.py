@@ -16,7 +16,7 @@ _log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a .tvmx or ONNX file")
+    parser.add_argument("model", help="a .tvmx or ONNX file, or an MXNet checkpoint")
     parser.add_argument("-o", "--output", metavar="FILE", help="save the outputs as a .npz file")
     options.add_running(parser)
     options.add_compiling(parser)
@@ -28,12 +28,14 @@ def execute(args: argparse.Namespace) -> Outcome:
     if args.output:
         if args.output.endswith(".npy"):
             raise Error(f"{args.output}: outputs are saved by name, so it must be a .npz file")
+        if args.output.endswith((".params", "-symbol.json")):
+            raise Error(f"{args.output}: is named like a part of a checkpoint: write to another")
         files.check_destination(args.output, [args.model, *args.input])
     model = options.compiled_model(args)
     if model is None:
         from tvm_ext import onnx_file
 
-        proto = onnx_file.read(args.model)
+        proto = onnx_file.read(args.model, dict(args.shape))
         signature = onnx_file.signature(proto)
         inputs = options.given_inputs(args, [port.name for port in signature.inputs])
         if args.input:

@@ -16,7 +16,7 @@ _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an ONNX file")
+    parser.add_argument("model", help="an ONNX file or an MXNet checkpoint")
     parser.add_argument("--trials", type=options.positive, help="new ones (default: 64 a layer)")
     parser.add_argument("--time", type=_duration, help="of the search: 90, 10m or 2h")
     options.add_shapes(parser, "the input shape at which to time layers with symbolic sizes")

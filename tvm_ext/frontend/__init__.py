@@ -15,6 +15,6 @@ def from_onnx(model: onnx_file.Source, *, shapes: Shapes | None = None) -> tvm.I
         model: A path or an `onnx.ModelProto`.
         shapes: Pins the symbolic sizes of inputs, by name.
     """
-    proto = onnx_file.read(model)
+    proto = onnx_file.read(model, shapes)
     signature = onnx_file.signature(proto).pin(shapes or {})
     return Importer(proto, signature, host.memory_limit()).convert()

@@ -25,6 +25,7 @@ class _Loaded:
     module: Any
     machine: VirtualMachine
     device: Any
+    weights: list[Any]
     inputs: Sequence[np.ndarray] | None = None
 
 
@@ -84,7 +85,7 @@ class RemoteExecutor:
             self._threads = threads
         # Calling `main` itself fails remotely when it returns a tuple.
         tensors = [tvm.runtime.tensor(array, loaded.device) for array in inputs]
-        loaded.machine.set_input("main", *tensors)
+        loaded.machine.set_input("main", *tensors, *loaded.weights)
         loaded.inputs = inputs
         loaded.machine.invoke_stateful("main")
 
@@ -124,6 +125,6 @@ def _load(remote: Any, program: Program, binary: bytes) -> _Loaded:
     remote.upload(bytearray(binary), name)
     module = remote.load_module(name)
     remote.remove(name)
-    return _Loaded(
-        program, module, VirtualMachine(module, list(map(remote.device, program.devices()))), device
-    )
+    machine = VirtualMachine(module, list(map(remote.device, program.devices())))
+    weights = [tvm.runtime.tensor(array, device) for array in program.weights()]
+    return _Loaded(program, module, machine, device, weights)

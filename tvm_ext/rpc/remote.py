@@ -46,8 +46,8 @@ class Remote:
         """Cross-compiles as `tvm_ext.compile` would. The model runs on the device."""
         self.release()
         options, linker = Options(force, records, winograd), self.device.cross_compiler
-        order = Order(model, self.target, options, memory_limit, linker, cache)
-        return order.model(shapes, threads, self._executor)
+        order = Order(model, shapes, self.target, options, memory_limit, linker, cache)
+        return order.model(threads, self._executor)
 
     def load(
         self, path: PathLike, *, threads: int | None = None, memory_limit: int | None = None

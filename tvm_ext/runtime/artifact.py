@@ -13,12 +13,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 import tvm_ffi
 
 import tvm_ext
 from tvm_ext.errors import Error, cause
 from tvm_ext.files import PathLike, atomic, existing_file
-from tvm_ext.runtime import library
+from tvm_ext.runtime import library, weights
 from tvm_ext.runtime.program import Platform, Program
 from tvm_ext.runtime.signature import Port, Signature
 
@@ -36,6 +37,7 @@ _DAMAGE = (
     OSError,
     NotImplementedError,
     RuntimeError,
+    MemoryError,
 )
 
 
@@ -69,6 +71,7 @@ def write(contents: Contents, path: PathLike, with_source: bool) -> None:
                 "signature": dataclasses.asdict(program.signature),
                 "copied_outputs": program.copied,
                 "checked_nodes": program.checked,
+                "weights": weights.layout_of(program.weights()),
             }
             for n, program in enumerate(contents.programs)
         ],
@@ -77,6 +80,8 @@ def write(contents: Contents, path: PathLike, with_source: bool) -> None:
         archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
         for n, program in enumerate(contents.programs):
             archive.writestr(f"program-{n}.so", program.binary())
+            with archive.open(f"weights-{n}.bin", "w", force_zip64=True) as member:
+                weights.write(program.weights(), member)
         if with_source and contents.source:
             archive.writestr(_SOURCE, contents.source())
 
@@ -124,14 +129,13 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
             tuple(entry["checked_nodes"]),
             functools.partial(_load_member, archive, entry["library"]),
             functools.partial(archive.read, entry["library"]),
+            functools.partial(_read_weights, archive, f"weights-{n}.bin", entry["weights"]),
         )
-        for entry in manifest["programs"]
+        for n, entry in enumerate(manifest["programs"])
     ]
     for program in programs:
-        if not accept:
-            program.module()
-    if accept and (damaged := archive.testzip()):
-        raise ValueError(f"{damaged} has a wrong checksum")
+        (program.binary if accept else program.module)()
+        program.weights()
     source = functools.partial(archive.read, _SOURCE) if _SOURCE in names else None
     return Contents(
         _signature(manifest["signature"]), platform, manifest["target"], programs, source
@@ -144,6 +148,14 @@ def _signature(entry: dict[str, Any]) -> Signature:
         for port in entry["inputs"]
     )
     return Signature(inputs, tuple(entry["outputs"]))
+
+
+def _read_weights(archive: zipfile.ZipFile, name: str, layout: weights.Layout) -> list[np.ndarray]:
+    size = weights.size_of(layout)
+    if size != archive.getinfo(name).file_size:
+        raise ValueError(f"{name} does not have the size that the manifest gives")
+    with archive.open(name) as member:
+        return weights.read(layout, member)
 
 
 def _load_member(archive: zipfile.ZipFile, name: str) -> tvm_ffi.Module:

@@ -64,7 +64,8 @@ class Platform:
 class Program:
     """`copied` lists the outputs that share memory with an input, a constant or another output.
 
-    `checked` has the node that each check of sizes belongs to.
+    `checked` has the node that each check of sizes belongs to. `main` takes `weights` after
+    the inputs.
     """
 
     signature: Signature
@@ -73,10 +74,13 @@ class Program:
     checked: tuple[str, ...]
     module: Callable[[], tvm_ffi.Module]
     binary: Callable[[], bytes]
+    weights: Callable[[], Sequence[np.ndarray]] = tuple
 
     def __post_init__(self) -> None:
         self._local = threading.local()
         self.module, self.binary = functools.cache(self.module), functools.cache(self.binary)
+        self.weights = weights = functools.cache(self.weights)
+        self._bound = functools.cache(lambda: [arrays.to_tensor(array) for array in weights()])
 
     def devices(self) -> list[str]:
         """The virtual machine's. OpenCL's buffers and its two kinds of image each count as one."""
@@ -128,6 +132,7 @@ class Program:
             self._local.main = self.machine()["main"]
         main = self._local.main if machine is None else machine["main"]
         tensors = [self._moved(arrays.to_tensor(array), self.device) for array in inputs]
+        tensors += self._bound()
 
         def on_gpu() -> Any:
             results = main(*tensors)

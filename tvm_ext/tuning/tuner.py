@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ext import files, targets
+from tvm_ext import files, onnx_file, targets
 from tvm_ext import records as stored
 from tvm_ext.compiler import Job
 from tvm_ext.errors import Error, choices
@@ -76,6 +76,8 @@ def tune(
     held = stored.Records(records if exists else None)
     if exists and not stored.is_utf8(records):
         raise Error(f"{records}: is not in UTF-8, so trials cannot be added: save it again as that")
+    if isinstance(model, str | os.PathLike):
+        model = onnx_file.read(model, shapes)
     with contextlib.ExitStack() as stack:
         local = Device(str(target or "cpu"), target or "cpu")
         remote = (
