@@ -24,6 +24,7 @@ from tvm_ext.tensors import (
     has_shape,
     require_equal,
     same_dim,
+    value_of,
 )
 
 # Exporters write the largest int32 or int64 for "to the end".
@@ -197,6 +198,11 @@ def slice_(node: Node) -> Expr | None:
         return relax.op.zeros(dims, dtype_of(data))
     if min(steps, default=1) > 0 and all(map(same_dim, dims, dims_of(data))):
         return data
+    if min(steps) > 0 and _all_static(*(x[n] for x in (dims_of(data), dims, firsts) for n in axes)):
+        # A transpose can be moved past Relax's own operator.
+        begins = [firsts[n] for n in axes]
+        stops = [firsts[n] + (dims[n] - 1) * strides[n] + 1 for n in axes]
+        return relax.op.strided_slice(data, axes, begins, stops, [strides[n] for n in axes])
 
     def compute(x: te.Tensor, shape: Sequence[Expr], origin: Sequence[Expr]) -> te.Tensor:
         return te.compute(
@@ -235,6 +241,10 @@ def pad(node: Node) -> Expr | None:
         dims[axis] = simplified(dims[axis] + before + after)
     if any(_all_static(dim) and dim < 0 for dim in dims):
         raise Error(f"the output would have the shape {describe(dims)}")
+    is_zero = (value := value_of(fill)) is not None and not any(value.tobytes())
+    if mode == "constant" and is_zero and _all_static(*pads) and min(pads) >= 0:
+        # A transpose can be moved past Relax's own operator.
+        return relax.op.nn.pad(data, [x for n in range(len(dims)) for x in borders.get(n, (0, 0))])
 
     def compute(
         x: te.Tensor, value: te.Tensor, shape: Sequence[Expr], flat: Sequence[Expr]

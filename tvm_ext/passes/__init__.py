@@ -13,6 +13,7 @@ from tvm_ext.passes.defaults import fuse_and_schedule_rest
 from tvm_ext.passes.graph import canonical
 from tvm_ext.passes.lower import lower
 from tvm_ext.passes.masked_losses import fuse_masked_losses
+from tvm_ext.passes.normal_form import to_normal_form
 
 # TVM would hand an unknown exception back from a pass as a RuntimeError.
 for _kind in (Error, NeedsStaticSizes):
@@ -34,7 +35,7 @@ def pipeline(
     machine = targets.machine(resolved)
 
     def transform(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
-        mod = indices.make_safe(fuse_masked_losses(canonical(mod)), machine)
+        mod = indices.make_safe(fuse_masked_losses(to_normal_form(canonical(mod))), machine)
         with resolved:
             mod = lower(decompose(mod), machine, force or {})
             return fuse_and_schedule_rest(mod, machine)

@@ -127,6 +127,7 @@ class _Evaluation:
         if reduction == "mean" and divisor != _Term(1, tuple(weights)):
             return None
         source, *vectors = (self._tables[n] for n in scores + weights)
+        source = self._unviewed(source)
         batch, classes, *rest = dims_of(source)
         if not all(same_dim(dims_of(x)[0], classes) for x in vectors):
             return None
@@ -138,6 +139,14 @@ class _Evaluation:
         if term.number != -1:
             result = relax.op.multiply(result, constant(-term.number, dtype_of(var)))
         return reshape(result, dims_of(var)) if var.ty.ndim or reduction == "none" else result
+
+    def _unviewed(self, scores: Expr) -> Expr:
+        """PyTorch gives a sequence's scores a fourth axis, between the softmax and the loss."""
+        source = self._graph.value(scores).args[0] if self._graph.op(scores) in RESHAPES else None
+        if source is None or not has_shape(source) or source.ty.ndim < 2:
+            return scores
+        is_same = all(map(same_dim, dims_of(source)[:2], dims_of(scores)))
+        return self._unviewed(source) if is_same else scores
 
     def _of(self, expr: Expr) -> _Cases:
         number = None if expr in self._cases else _uniform(self._graph, expr)

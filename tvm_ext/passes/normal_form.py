@@ -1,0 +1,90 @@
+"""Rewrites the forms that hand-written Relax and other frontends give our operators into ours."""
+
+from collections.abc import Callable
+
+import tvm
+from tvm import relax
+
+from tvm_ext.errors import Error
+from tvm_ext.passes import layouts, stock_einsum, transposes
+from tvm_ext.passes.graph import Graph, Rewriter, Var, canonical, inputs_of, rewrite
+from tvm_ext.passes.matching import CONVOLUTIONS
+from tvm_ext.tensors import Expr, dims_of, dtype_of, emit_named, has_shape, reshape
+
+
+def to_normal_form(mod: tvm.IRModule) -> tvm.IRModule:
+    for start in (stock_einsum.recover(mod), _operators, transposes.cancel, transposes.expose):
+        # Each leaves aliases, which would hide an operator's neighbours from the next.
+        mod = canonical(rewrite(mod, start))
+    return mod
+
+
+def _operators(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
+    def rewriter(var: Var) -> Expr | None:
+        rule = _RULES.get(graph.op(var))
+        if rule is None or not all(map(has_shape, [var, *inputs_of(graph.value(var))])):
+            return None
+        try:
+            return rule(graph, bb, var)
+        except Error as error:
+            raise type(error)(f"node {graph.names[var]!r}: {error}") from None
+
+    return rewriter
+
+
+def _in_type_of(bb: relax.BlockBuilder, tensor: Expr, result: Var) -> Expr:
+    """A float `out_dtype` is also the type that TVM multiplies in."""
+    dtype = dtype_of(result)
+    is_kept = dtype_of(tensor) == dtype or "float" not in dtype
+    return tensor if is_kept else bb.emit(relax.op.astype(tensor, dtype))
+
+
+def _convolution(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:
+    call, name = graph.value(var), graph.op(var).removeprefix("nn.")
+    attrs, transposed = call.attrs, name.endswith("transpose")
+    rank = len(attrs.strides)
+    *given, outgoing = layouts.of_convolution(
+        rank, transposed, attrs.data_layout, attrs.kernel_layout, attrs.out_layout
+    )
+    pads = list(map(int, attrs.padding))
+    for axis, extra in enumerate(attrs.output_padding if transposed else ()):
+        pads[rank + axis] -= int(extra)
+    data, weights = (_in_type_of(bb, x.read(bb, arg), var) for x, arg in zip(given, call.args))
+    plain = getattr(relax.op.nn, name)(
+        data,
+        weights,
+        strides=attrs.strides,
+        padding=pads,
+        dilation=attrs.dilation,
+        groups=attrs.groups,
+        out_dtype=dtype_of(var),
+    )
+    return outgoing.write(bb, emit_named(bb, plain, graph.names[var]))
+
+
+def _matmul(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:
+    factors = (_in_type_of(bb, arg, var) for arg in graph.value(var).args)
+    return relax.op.matmul(*factors, out_dtype=dtype_of(var))
+
+
+def _loss(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:
+    """One sample's scores become a batch of one."""
+    call = graph.value(var)
+    scores, target, *weights = call.args
+    if scores.ty.ndim != 1:
+        return None
+    row = [1, *dims_of(scores)]
+    if graph.op(scores) == "nn.log_softmax" and graph.has_one_user(scores):
+        logits = reshape(graph.value(scores).args[0], row)
+        batch = emit_named(bb, relax.op.nn.log_softmax(logits, 1), graph.names[scores])
+    else:
+        batch = reshape(scores, row)
+    loss = tvm.ir.Call(call.op, [batch, reshape(target, [1]), *weights], call.attrs)
+    return reshape(emit_named(bb, loss, graph.names[var]), [])
+
+
+_RULES: dict[str, Callable[[Graph, relax.BlockBuilder, Var], Expr | None]] = {
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
+    "matmul": _matmul,
+    "nn.nll_loss": _loss,
+}
