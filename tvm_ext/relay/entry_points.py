@@ -1,0 +1,102 @@
+"""The C++ at the root of an exported library.
+
+Scripts call `library["default"](device)` on what an RPC session loaded, so that function has to be
+in the library itself. The source has no includes, since a server compiles a `.tar` without TVM's.
+"""
+
+import json
+import string
+from collections.abc import Sequence
+
+import tvm_ffi
+
+from tvm_ext.relay import manifest
+
+_SOURCE = string.Template(r"""
+struct Value {  // TVMFFIAny, whose layout and type numbers are stable
+  int type, padding;
+  union { long long integer; const void* pointer; int device[2]; };
+};
+struct Header {  // TVMFFIObject, which a handle points to
+  unsigned long long references;
+  int type;
+};
+enum { INTEGER = 1, DEVICE = 6, STRING = 8, FUNCTION = 68, MODULE = 73, POOLED = 2, CPU = 1 };
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+extern "C" {
+int TVMFFIEnvModLookupFromImports(void* library, const char* name, void** function);
+int TVMFFIFunctionCall(const void* function, Value* arguments, int count, Value* result);
+int TVMFFIAnyViewToOwnedAny(const Value* view, Value* result);
+int TVMFFIObjectDecRef(const void* object);
+void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* message);
+__attribute__((weak, visibility("default"))) void* __tvm_ffi__library_ctx = 0;
+}
+
+static Value integer(int number) {
+  Value value = {INTEGER, 0, {number}};
+  return value;
+}
+
+static Value pointer(int type, const void* address) {
+  Value value = {type, 0, {0}};
+  value.pointer = address;
+  return value;
+}
+
+static int call(const char* name, Value* arguments, int count, Value* result) {
+  void* function;
+  if (TVMFFIEnvModLookupFromImports(__tvm_ffi__library_ctx, name, &function)) return -1;
+  return TVMFFIFunctionCall(function, arguments, count, result);
+}
+
+EXPORT int __tvm_ffi_$manifest_function(void*, Value*, int, Value* result) {
+  Value text = pointer(STRING, $manifest);
+  return TVMFFIAnyViewToOwnedAny(&text, result);
+}
+
+// The library imports the bytecode, so the bytecode's machine has to be shown the kernels.
+EXPORT int __tvm_ffi_vm_load_executable(void*, Value*, int, Value* machine) {
+  // The context is this library's module, whose header follows its pointer to virtual functions.
+  const Header* library = (const Header*)((void**)__tvm_ffi__library_ctx + 1);
+  if (library->type != MODULE) {
+    TVMFFIErrorSetRaisedFromCStr("RuntimeError", "the library is for another release of TVM");
+    return -1;
+  }
+  if (call("vm_load_executable", 0, 0, machine)) return -1;
+  Value modules[] = {*machine, pointer(MODULE, library)}, nothing = {};
+  return call("ffi.ModuleImportModule", modules, 2, &nothing);
+}
+
+EXPORT int __tvm_ffi_$name(void*, Value* given, int count, Value* machine) {
+  const int kinds[] = {$kinds}, length = sizeof kinds / sizeof *kinds;
+  if (count != 1 || given->type != DEVICE || given->device[0] != kinds[0]) {
+    TVMFFIErrorSetRaisedFromCStr("ValueError", "the model was compiled for one $device device");
+    return -1;
+  }
+  Value devices[3 * length], start = {}, nothing = {};
+  for (int n = 0; n < length; ++n) {
+    devices[3 * n] = integer(kinds[n]);
+    devices[3 * n + 1] = integer(kinds[n] == CPU ? 0 : given->device[1]);
+    devices[3 * n + 2] = integer(POOLED);
+  }
+  if (__tvm_ffi_vm_load_executable(0, 0, 0, machine)) return -1;
+  Value wanted[] = {*machine, pointer(STRING, "vm_initialization"), integer(0)};
+  if (call("ffi.ModuleGetFunction", wanted, 3, &start)) return -1;
+  int status = TVMFFIFunctionCall(start.pointer, devices, 3 * length, &nothing);
+  TVMFFIObjectDecRef(start.pointer);
+  return status;
+}
+""")
+
+
+def source(about: manifest.Manifest, devices: Sequence[str]) -> str:
+    """`devices` are the virtual machine's."""
+    return _SOURCE.substitute(
+        name=about.name,
+        manifest_function=manifest.FUNCTION,
+        # ASCII in quotes reads the same in both languages, once it can hold no trigraph.
+        manifest=json.dumps(about.text()).replace("?", r"\?"),
+        kinds=", ".join(str(tvm_ffi.device(name).dlpack_device_type()) for name in devices),
+        device=about.platform.device,
+    )

@@ -1,0 +1,172 @@
+"""A compiled model: building it, exporting it as a shared library, and loading it back."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from tvm_ext import files
+from tvm_ext.building import Build
+from tvm_ext.compiler import Job
+from tvm_ext.errors import Error, NeedsStaticSizes, cause, choices
+from tvm_ext.passes import storage
+from tvm_ext.relay import entry_points, graph_json, target
+from tvm_ext.relay.function import main_of
+from tvm_ext.relay.machine import Machine, program_of
+from tvm_ext.relay.manifest import Manifest
+
+
+class Library:
+    """What `load_module` gives: `library["default"](device)` starts the model there."""
+
+    def __init__(self, about: Manifest, module: Callable[[], Any]) -> None:
+        self.about, self._module = about, module
+
+    @staticmethod
+    def of(given: Any) -> "Library":
+        """From one of ours, or from the module that TVM or an RPC session loaded."""
+        return given if isinstance(given, Library) else Library(Manifest.of(given), lambda: given)
+
+    def start(self, device: Any) -> Machine:
+        return Machine.start(self.about, self._module, device)
+
+    def __getitem__(self, name: str) -> Callable[[Any], Machine]:
+        if name != self.about.name:
+            raise Error(
+                f"the library has no model {name!r}: {choices(str(name), [self.about.name])}"
+            )
+        return self.start
+
+    def get_graph_json(self) -> str:
+        return self.about.graph
+
+
+class _Build(Build):
+    def parts(self) -> list[tvm.runtime.Module]:
+        """The kernels, and the bytecode without its imports."""
+        kernels, bytecode = list(self._built.mod.imports), relax.ExecBuilder()
+        for module in kernels if self._is_cuda else ():
+            self._assemble(module)
+        relax.vm_build._vmcodegen(bytecode, self._final)
+        return [*kernels, bytecode.get().mod]
+
+
+class Built(Library):
+    """What `relay.build` and `relay.vm.compile` give."""
+
+    def __init__(
+        self, mod: Any, goal: Any, host: Any, params: Mapping[str, Any] | None, name: str
+    ) -> None:
+        if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
+            raise Error(f"mod_name must be an identifier, not {name!r}")
+        function = main_of(mod)
+        resolved = target.resolve(goal, host)
+        job = Job(function.source(function.weights(params)), resolved, None)
+        try:
+            lowered = job.lower(job.signature)
+        except NeedsStaticSizes as error:
+            if job.signature.is_static:
+                raise
+            raise Error(f"{error}: give every size of {job.signature.describe()}") from None
+        main, inputs = lowered["main"], {port.name for port in job.signature.inputs}
+        try:
+            self._build = _Build(storage.to_virtual_machine(lowered), job.target, ())
+        except (RuntimeError, ValueError, TypeError, tvm.error.InternalError) as error:
+            raise Error(f"TVM cannot compile the model: {cause(error)}") from error
+        about = Manifest(
+            name,
+            job.signature,
+            job.platform,
+            tuple(str(check.var.name) for check in storage.size_checks(main)),
+            tuple(key for key in params or () if key not in inputs),
+            isinstance(main.ret_ty, relax.TupleType),
+            graph_json.describe(lowered),
+        )
+        super().__init__(about, self._build.module)
+        self.lib = self.mod = self.module = self
+        self.graph_json = about.graph
+
+    def get_lib(self) -> "Built":
+        return self
+
+    def get_params(self) -> dict[str, Any]:
+        """None is left to set: the weights are inside the library."""
+        return {}
+
+    def __iter__(self) -> Iterator[Any]:
+        """Older scripts unpack `graph, lib, params`."""
+        return iter((self.graph_json, self, {}))
+
+    @property
+    def virtual_devices(self) -> str:
+        """The host, then each memory scope in use, as Relay's virtual machine listed them."""
+        kind = tvm_ffi.device(self.about.platform.device).dlpack_device_type()
+        scopes = json.loads(self.graph_json)["attrs"]["storage_scope"][1]
+        pairs = dict.fromkeys([(1, ""), *((int(kind), scope) for scope in scopes)])
+        return "".join(
+            f"VM VirtualDevice[{n}]: device type {number}, id 0 and mem_scope {scope}\n"
+            for n, (number, scope) in enumerate(pairs)
+        )
+
+    def _get_virtual_devices(self) -> str:
+        return self.virtual_devices
+
+    def export_library(
+        self,
+        file_name: files.PathLike,
+        fcompile: Callable[..., Any] | None = None,
+        addons: Sequence[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Writes a shared library, or for a name that ends in `.tar` the files to link."""
+        files.check_destination(file_name, ())
+        code = entry_points.source(self.about, program_of(self.about, self._module).devices())
+        root = tvm_ffi.get_global_func("runtime.CSourceModuleCreate")(code, "cc", [], [])
+        for part in self._build.parts():
+            root.import_module(part)
+        with tempfile.TemporaryDirectory() as folder:
+            linked = Path(folder, f"library{Path(file_name).suffix}")
+            options = {"workspace_dir": folder, "addons": list(addons or ()), **kwargs}
+            try:
+                root.export_library(str(linked), fcompile=fcompile, **options)
+            except (RuntimeError, ValueError, TypeError, OSError) as error:
+                raise Error(
+                    f"{file_name}: linking failed; it needs the target's C++ compiler, from CXX, "
+                    f"cc= or fcompile=: {cause(error)}"
+                ) from None
+            with files.atomic(file_name) as partial:
+                shutil.copy(linked, partial)
+
+
+def load_module(path: files.PathLike, fmt: str = "") -> Library:
+    """Opens what `export_library` wrote. It is native code: load only what you trust."""
+    source = files.existing_file(path)
+    # The loader would hand back an earlier library of the same path.
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder, "library.tar" if source.suffix == ".tar" else "library.so")
+        shutil.copy(source, copy)
+        try:
+            if copy.suffix == ".so":
+                _refuse_truncated(copy.read_bytes())
+            return Library.of(tvm.runtime.load_module(str(copy)))
+        except Error as error:
+            raise Error(f"{source}: {error}") from None
+        except (RuntimeError, ValueError, OSError) as error:
+            raise Error(f"{source}: cannot be loaded: {cause(error)}") from None
+
+
+def _refuse_truncated(binary: bytes) -> None:
+    """The loader maps the missing part, and the process ends when it is read."""
+    if not binary.startswith(b"\x7fELF\x02\x01"):
+        return
+    start, size, count = (
+        int.from_bytes(binary[a:b], "little") for a, b in ((40, 48), (58, 60), (60, 62))
+    )
+    if len(binary) < start + size * count:  # the table of sections, which comes last
+        raise Error("is cut short")

@@ -1,0 +1,64 @@
+"""What a library says about itself, so that it can be run where its model is not known."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+
+from tvm_ext.errors import Error
+from tvm_ext.runtime.program import Platform
+from tvm_ext.runtime.signature import Port, Signature
+
+FUNCTION = "tvm_ext_manifest"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`bound` names the weights that became constants; `checked` is as in `Program`."""
+
+    name: str
+    signature: Signature
+    platform: Platform
+    checked: tuple[str, ...]
+    bound: tuple[str, ...]
+    returns_tuple: bool
+    graph: str
+
+    def text(self) -> str:
+        return json.dumps({"version": VERSION, "tvm": _release(), **dataclasses.asdict(self)})
+
+    @staticmethod
+    def of(module: Any) -> "Manifest":
+        """That of a loaded library or of its virtual machine, here or on a device."""
+        try:
+            read = module.get_function(FUNCTION, query_imports=True)
+        except (AttributeError, RuntimeError):
+            raise Error("this is not a library that tvm_ext.relay exported") from None
+        entries = json.loads(read())
+        if entries["version"] > VERSION:
+            raise Error(
+                f"the library has format version {entries['version']}, "
+                f"and this tvm-ext reads up to {VERSION}: upgrade it"
+            )
+        if entries["tvm"] != _release():
+            raise Error(
+                f"the library is for TVM {entries['tvm']}, not {_release()}: build it again"
+            )
+        signature, needs = entries["signature"], entries["platform"]
+        inputs = (Port(x["name"], x["dtype"], tuple(x["shape"])) for x in signature["inputs"])
+        return Manifest(
+            entries["name"],
+            Signature(tuple(inputs), tuple(signature["outputs"])),
+            Platform(needs["architecture"], tuple(needs["features"]), needs["device"]),
+            tuple(entries["checked"]),
+            tuple(entries["bound"]),
+            entries["returns_tuple"],
+            entries["graph"],
+        )
+
+
+def _release() -> str:
+    return ".".join(tvm.__version__.split(".")[:2])

@@ -1,0 +1,37 @@
+"""The builder calls outside `relay.nn`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from tvm import relax
+
+from tvm_ext import tensors
+from tvm_ext.errors import Error
+from tvm_ext.frontend import einsum as onnx_einsum
+from tvm_ext.frontend import shaping
+from tvm_ext.frontend.node import Node, common_dtype
+from tvm_ext.relay import missing, nn
+from tvm_ext.relay.expr import Call, Expr, Tuple
+from tvm_ext.runtime.signature import FLOATS, INTEGERS
+
+__all__ = ["add", "einsum", "nn"]
+__getattr__ = missing.refusing("relay.op", __all__)
+
+
+def add(lhs: Expr, rhs: Expr) -> Expr:
+    def convert(node: Node) -> Any:
+        common_dtype(node.inputs, FLOATS + INTEGERS)
+        return relax.op.add(*shaping.align(node))
+
+    return Call("add", [lhs, rhs], convert)
+
+
+def einsum(data: Sequence[Expr] | Tuple, equation: str) -> Expr:
+    def convert(node: Node) -> tensors.Expr:
+        return onnx_einsum.einsum(dataclasses.replace(node, attributes={"equation": equation}))
+
+    operands = data.fields if isinstance(data, Tuple) else data
+    if not isinstance(operands, Sequence) or not operands:
+        raise Error("einsum takes a list of tensors, and then the equation")
+    return Call("einsum", operands, convert)
