@@ -85,17 +85,18 @@ def test_workload(remote, name):
     assert_agrees([machine.get_outputs()[0].asnumpy()], [expected])
 
 
-def test_here_and_exported_afterwards(tmp_path):
-    skip_unless_usable("adreno")
+@tvm.testing.requires_opencl
+@tvm.testing.parametrize_targets(TARGET)
+def test_here_and_exported_afterwards(target, dev, tmp_path):
     function, params, data, expected = layer(
         {"x": (1, 3, 5, 4), "out_channels": 5, "kernel": (3, 3), "stride": 2, "pad": 1}
     )
-    library = relay.build(function, TARGET, params=params)
+    library = relay.build(function, target, params=params)
     for _ in range(2):
-        module = graph_executor.GraphModule(library["default"](tvm.cl()))
+        module = graph_executor.GraphModule(library["default"](dev))
         module.run(data=data)
         assert_agrees([module.get_output(0).numpy()], [expected])
-        assert module.benchmark(tvm.cl(), number=1, repeat=1).mean > 0
+        assert module.benchmark(dev, number=1, repeat=1).mean > 0
         if hasattr(library, "export_library"):
             library.export_library(tmp_path / "m.so")
             library = tvm.runtime.load_module(tmp_path / "m.so")

@@ -13,7 +13,7 @@ from processes import ROOT
 from relay_scripts import normal, upsampler
 
 import tvm_ext
-from tvm_ext import relay
+from tvm_ext import nvcc, relay
 from tvm_ext.relay import graph_executor, rpc, tvm, utils
 
 
@@ -147,6 +147,8 @@ def test_unusable_libraries(exported, tmp_path):
     binary, path = exported.read_bytes(), tmp_path / "bad.so"
     for contents, cause in [
         (binary[: len(binary) // 2], "cut short"),
+        (binary[:30], "cut short"),
+        (binary[:18] + bytes([62 + 183 - binary[18]]) + binary[19:], "and this machine is"),
         (b"text", "cannot be loaded"),
         (binary.replace(b'{"version": 1,', b'{"version": 9,'), "format version 9"),
     ]:
@@ -162,6 +164,17 @@ def test_a_failed_export_leaves_the_old_file(tmp_path):
     with pytest.raises(tvm_ext.Error, match="linking failed"):
         built.export_library(path, cc="false")
     assert [x.read_bytes() for x in tmp_path.iterdir()] == [b"old"]
+
+
+def test_cuda_is_exported_as_machine_code(tmp_path):
+    try:
+        nvcc.find()
+    except tvm_ext.Error as error:
+        pytest.skip(str(error))
+    built = relay.build(relay.nn.relu(relay.var("x", shape=[4])), "cuda -arch=sm_80")
+    for name in ("first.so", "second.so"):
+        built.export_library(tmp_path / name)
+        assert b"fatbin" in (tmp_path / name).read_bytes()
 
 
 def test_old_target_strings():
@@ -210,7 +223,17 @@ def test_tvm_itself_is_not_changed():
 
 def test_every_offered_name_is_documented():
     manual = (ROOT / "docs/relay.md").read_text()
-    modules = relay, relay.nn, relay.testing, relay.transform, rpc, tvm, tvm.nd, tvm.target
+    modules = (
+        relay,
+        relay.nn,
+        relay.testing,
+        relay.transform,
+        rpc,
+        tvm,
+        tvm.nd,
+        tvm.target,
+        tvm.testing,
+    )
     for module in modules:
         assert [x for x in module.__all__ if not re.search(rf"`[^`\n]*\b{x}\b", manual)] == []
         assert all(hasattr(module, name) for name in module.__all__)

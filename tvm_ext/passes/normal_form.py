@@ -50,6 +50,9 @@ def _convolution(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:
     for axis, extra in enumerate(attrs.output_padding if transposed else ()):
         pads[rank + axis] -= int(extra)
     data, weights = (_in_type_of(bb, x.read(bb, arg), var) for x, arg in zip(given, call.args))
+    is_kept = data.same_as(call.args[0]) and weights.same_as(call.args[1])
+    if is_kept and attrs.out_layout == attrs.data_layout and pads == list(map(int, attrs.padding)):
+        return None
     plain = getattr(relax.op.nn, name)(
         data,
         weights,
@@ -63,8 +66,8 @@ def _convolution(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:
 
 
 def _matmul(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:
-    factors = (_in_type_of(bb, arg, var) for arg in graph.value(var).args)
-    return relax.op.matmul(*factors, out_dtype=dtype_of(var))
+    call = graph.value(var)
+    return tvm.ir.Call(call.op, [_in_type_of(bb, arg, var) for arg in call.args], call.attrs)
 
 
 def _loss(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:

@@ -41,7 +41,7 @@ def _as_einsum(func: tirx.PrimFunc, tensors: list[Expr]) -> Expr | None:
         tensor = by_buffer.get(buffer)
         if tensor is None or dtype_of(tensor) != dtype_of(tensors[-1]):
             return None
-        term, dims = "", []
+        term, dims = "", list[Expr]()
         for index, size, dim in zip(indices, buffer.shape, dims_of(tensor)):
             if index in labels and same_dim(labels[index][0], size):
                 term, dims = term + labels[index][1], [*dims, dim]

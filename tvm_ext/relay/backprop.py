@@ -90,9 +90,12 @@ class _Layer:
             raise Error(f"the filter and out_backprop must have {len(layout)} axes, none empty")
         *kernel, in_channels, out_channels = shape
         channels = self._sizes.get("C", in_channels)
-        if channels % in_channels:
+        if channels < 1 or channels % in_channels:
             raise Error(f"the filter's {in_channels} input channels do not divide {channels}")
-        expected = {"N": self._sizes.get("N", dims_of(gradient)[0]), "C": out_channels}
+        expected: dict[str, Any] = {
+            "N": self._sizes.get("N", dims_of(gradient)[0]),
+            "C": out_channels,
+        }
         begins, ends = [], []
         layers = zip(self._axes, kernel, self._strides, self._dilations, self._pads)
         for axis, taps, stride, dilation, pads in layers:
@@ -108,7 +111,13 @@ class _Layer:
             ends.append(full - pads[0] - size)
         gradient = node.conform(gradient, [expected[axis] for axis in layout], "out_backprop")
         layer = Convolution(
-            *(len(kernel), True, self._strides, begins + ends, self._dilations),
-            *(channels // in_channels, None, None, layout, f"{self._axes}OI", None, None),
+            len(kernel),
+            transposed=True,
+            strides=self._strides,
+            padding=begins + ends,
+            dilation=self._dilations,
+            groups=channels // in_channels,
+            data_layout=layout,
+            kernel_layout=f"{self._axes}OI",
         )
         return layer.convert(dataclasses.replace(node, inputs=[gradient, weights]))

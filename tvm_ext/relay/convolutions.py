@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
@@ -28,74 +27,78 @@ def integers(role: str, given: Any, *counts: int) -> list[int]:
     return [int(x) for x in values]
 
 
-@dataclass
 class Convolution:
-    """Its fields are the arguments of Relay's calls."""
+    """Takes the arguments of Relay's calls."""
 
-    rank: int
-    transposed: bool
-    strides: Ints
-    padding: Ints
-    dilation: Ints
-    groups: int
-    channels: int | None
-    kernel_size: Ints | None
-    data_layout: str
-    kernel_layout: str
-    out_layout: str | None
-    out_dtype: str | None
-    output_padding: Ints = 0
-
-    def __post_init__(self) -> None:
-        rank, size = self.rank, self.kernel_size
-        if not isinstance(self.groups, Integral) or self.groups < 1:
-            raise Error(f"groups must be a positive whole number, not {self.groups!r}")
-        self._kernel = None if size is None else integers("kernel_size", size, rank)
-        pads = integers("padding", self.padding, rank, 2 * rank)
+    def __init__(
+        self,
+        rank: int,
+        transposed: bool,
+        *,
+        strides: Ints,
+        padding: Ints,
+        dilation: Ints,
+        groups: int,
+        data_layout: str,
+        kernel_layout: str,
+        channels: int | None = None,
+        kernel_size: Ints | None = None,
+        out_layout: str | None = None,
+        out_dtype: str | None = None,
+        output_padding: Ints = 0,
+    ) -> None:
+        (self._groups,) = integers("groups", groups, 1)
+        if self._groups < 1:
+            raise Error(f"groups must be at least 1, not {groups}")
+        self._rank, self._transposed = rank, transposed
+        self._channels, self._dtype = channels, out_dtype
+        self._kernel = None if kernel_size is None else integers("kernel_size", kernel_size, rank)
+        pads = integers("padding", padding, rank, 2 * rank)
         self._attributes = {
-            "dilations": integers("dilation", self.dilation, rank),
-            "group": int(self.groups),
-            "output_padding": integers("output_padding", self.output_padding, rank),
+            "dilations": integers("dilation", dilation, rank),
+            "group": self._groups,
+            "output_padding": integers("output_padding", output_padding, rank),
             "pads": pads * (2 * rank // len(pads)),
-            "strides": integers("strides", self.strides, rank),
+            "strides": integers("strides", strides, rank),
         }
-        names = self.data_layout, self.kernel_layout, self.out_layout or self.data_layout
-        self._data, self._weights, self._out = layouts.of_convolution(rank, self.transposed, *names)
+        self._data, self._weights, self._out = layouts.of_convolution(
+            rank, self._transposed, data_layout, kernel_layout, out_layout or data_layout
+        )
 
     def call(self, data: Expr, weight: Expr) -> Expr:
-        name = f"nn.conv{self.rank}d{'_transpose' * self.transposed}"
+        name = f"nn.conv{self._rank}d{'_transpose' * self._transposed}"
         return Call(name, [data, weight], self.convert, self._weight_shape)
 
     def _weight_shape(self, node: Node) -> list[int]:
-        if self.channels is None or self._kernel is None:
+        if self._channels is None or self._kernel is None:
             raise Error("a weight with no shape needs channels and kernel_size")
         data = self._data.read(node.builder, node.inputs[0])
-        (whole,), split = static(dims_of(data)[1:2], "number of channels"), int(self.channels)
-        if not self.transposed:
+        (whole,), split = static(dims_of(data)[1:2], "number of channels"), int(self._channels)
+        if not self._transposed:
             whole, split = split, whole
-        return self._weights.dims([whole, split // int(self.groups), *self._kernel])
+        return self._weights.dims([whole, split // self._groups, *self._kernel])
 
     def convert(self, node: Node) -> tensors.Expr:
         bb = node.builder
         data, weights = (x.read(bb, y) for x, y in zip((self._data, self._weights), node.inputs))
         first, second, *kernel = static(dims_of(weights), "shape of the weights")
-        if not self.transposed and 1 < self.groups == first == dims_of(data)[1]:
+        if not self._transposed and 1 < self._groups == first == dims_of(data)[1]:
             # Relay gives a depthwise layer's multiplier as the second axis.
             first, second = first * second, 1
             weights = bb.normalize(tensors.reshape(weights, [first, second, *kernel]))
-        channels = second * self.groups if self.transposed else first
-        if self.channels not in (None, channels) or self._kernel not in (None, kernel):
+        channels = second * self._groups if self._transposed else first
+        if self._channels not in (None, channels) or self._kernel not in (None, kernel):
             raise Error(
-                f"{self.kernel_layout} weights of shape {describe(dims_of(node.inputs[1]))} have "
+                f"weights of shape {describe(dims_of(node.inputs[1]))} have "
                 f"{channels} output channels and a kernel of {kernel}, not channels="
-                f"{self.channels} and kernel_size={self._kernel}"
+                f"{self._channels} and kernel_size={self._kernel}"
             )
         inputs = [data, weights]
-        if self.out_dtype:
-            dtype = nd.dtype_name(self.out_dtype)
+        if self._dtype:
+            dtype = nd.dtype_name(self._dtype)
             inputs = [
                 x if dtype_of(x) == dtype else bb.emit(relax.op.astype(x, dtype)) for x in inputs
             ]
-        emit = convolution.conv_transpose if self.transposed else convolution.conv
+        emit = convolution.conv_transpose if self._transposed else convolution.conv
         result = emit(dataclasses.replace(node, inputs=inputs, attributes=self._attributes))
         return self._out.write(bb, bb.emit(result))

@@ -30,7 +30,8 @@ class _OnnxFunction(Function):
             self.params.append(expr.var(port.name, shape=shape, dtype=port.dtype))
 
     def __getattr__(self, name: str) -> Any:
-        return missing.refusing("an imported model's function", ())(name)
+        advice = "it stays an ONNX graph: see `params` and `ret_type`, or use tvm_ext.from_onnx"
+        raise missing.NoAttribute(f"an imported model's function has no {name}, since {advice}")
 
     def source(self, weights: Weights) -> onnx.ModelProto:
         model = _copy(self._model) if weights else self._model

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import struct
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,6 +21,11 @@ from tvm_ext.relay import entry_points, graph_json, target
 from tvm_ext.relay.function import main_of
 from tvm_ext.relay.machine import Machine, program_of
 from tvm_ext.relay.manifest import Manifest
+from tvm_ext.runtime import host
+
+# Of a 64-bit ELF file: its architecture; where its sections are listed, in what size, how many.
+_HEADER = struct.Struct("<18xH20xQ10xHH")
+_ARCHITECTURES = {62: "x86_64", 183: "aarch64"}
 
 
 class Library:
@@ -48,6 +54,14 @@ class Library:
 
 
 class _Build(Build):
+    _is_assembled = False
+
+    def _assemble(self, kernels: tvm.runtime.Module) -> None:
+        """Running and each export all ask for it, and it replaces the source."""
+        if not self._is_assembled:
+            super()._assemble(kernels)
+            self._is_assembled = True
+
     def parts(self) -> list[tvm.runtime.Module]:
         """The kernels, and the bytecode without its imports."""
         kernels, bytecode = list(self._built.mod.imports), relax.ExecBuilder()
@@ -61,12 +75,12 @@ class Built(Library):
     """What `relay.build` and `relay.vm.compile` give."""
 
     def __init__(
-        self, mod: Any, goal: Any, host: Any, params: Mapping[str, Any] | None, name: str
+        self, mod: Any, goal: Any, driver: Any, params: Mapping[str, Any] | None, name: str
     ) -> None:
         if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
             raise Error(f"mod_name must be an identifier, not {name!r}")
         function = main_of(mod)
-        resolved = target.resolve(goal, host)
+        resolved = target.resolve(goal, driver)
         job = Job(function.source(function.weights(params)), resolved, None)
         try:
             lowered = job.lower(job.signature)
@@ -153,7 +167,7 @@ def load_module(path: files.PathLike, fmt: str = "") -> Library:
         shutil.copy(source, copy)
         try:
             if copy.suffix == ".so":
-                _refuse_truncated(copy.read_bytes())
+                _check_header(copy.read_bytes())
             return Library.of(tvm.runtime.load_module(str(copy)))
         except Error as error:
             raise Error(f"{source}: {error}") from None
@@ -161,12 +175,12 @@ def load_module(path: files.PathLike, fmt: str = "") -> Library:
             raise Error(f"{source}: cannot be loaded: {cause(error)}") from None
 
 
-def _refuse_truncated(binary: bytes) -> None:
-    """The loader maps the missing part, and the process ends when it is read."""
+def _check_header(binary: bytes) -> None:
+    """The loader calls a foreign library missing, and crashes on a truncated one."""
     if not binary.startswith(b"\x7fELF\x02\x01"):
         return
-    start, size, count = (
-        int.from_bytes(binary[a:b], "little") for a, b in ((40, 48), (58, 60), (60, 62))
-    )
+    kind, start, size, count = _HEADER.unpack_from(binary.ljust(_HEADER.size, b"\xff"))
     if len(binary) < start + size * count:  # the table of sections, which comes last
         raise Error("is cut short")
+    if (built := _ARCHITECTURES.get(kind)) not in (None, host.architecture()):
+        raise Error(f"was compiled for {built}, and this machine is {host.architecture()}")

@@ -30,7 +30,7 @@ _NAMES = {
 }
 
 
-class _NoAttribute(Error, AttributeError):
+class NoAttribute(Error, AttributeError):
     """`hasattr` still works."""
 
 
@@ -47,7 +47,7 @@ def refusing(place: str, offered: Iterable[str]) -> Callable[[str], Any]:
             raise _NoModule(f"{message}: {_MODULES[name]}")
         near = difflib.get_close_matches(name, list(offered), 1, 0.85)
         advice = _NAMES.get(name) or (f"did you mean {place}.{near[0]}?" if near else _EXPORT)
-        raise _NoAttribute(f"{message}: {advice} (docs/relay.md lists what is offered)")
+        raise NoAttribute(f"{message}: {advice} (docs/relay.md lists what is offered)")
 
     return refuse
 

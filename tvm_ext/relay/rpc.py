@@ -26,10 +26,8 @@ class _Session:
 
     def upload(self, data: files.PathLike | bytearray, target: str | None = None) -> None:
         if not isinstance(data, bytearray):
-            data, target = (
-                bytearray(files.existing_file(data).read_bytes()),
-                target or os.path.basename(data),
-            )
+            path = files.existing_file(data)
+            data, target = bytearray(path.read_bytes()), target or path.name
         if target and target.endswith((".so", ".tar")):
             # A server keeps each library loaded, and would hand back the earlier one.
             self._stored[target] = uuid.uuid4().hex + os.path.splitext(target)[1]

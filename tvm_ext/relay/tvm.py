@@ -25,7 +25,8 @@ __all__ = [
     "transform",
 ]
 
-_ON_DEMAND = {"relay": "tvm_ext.relay", "testing": "tvm.testing"}
+# The first imports this module, and the second needs pytest.
+_ON_DEMAND = {"relay": "tvm_ext.relay", "testing": "tvm_ext.relay.markers"}
 _inherited = missing.namespace("tvm", _real)
 
 cl, gpu = _real.opencl, _real.cuda
