@@ -75,6 +75,17 @@ def test_through_tvms_own_server_and_session(graph, built, exported):
         del remote, library
 
 
+def test_through_a_tracker(graph, exported):
+    with (
+        servers.serve("--tracker") as tracker,
+        servers.serve(f"--join=127.0.0.1:{tracker.port}", "--key=pool"),
+    ):
+        remote = rpc.connect_tracker("127.0.0.1", tracker.port).request("pool", priority=0)
+        remote.upload(exported)
+        verify(graph, remote.load_module("deploy.so"), remote.cpu(0))
+        del remote
+
+
 def test_a_name_can_be_used_for_a_second_library(exported):
     folder, remote = utils.tempdir(), rpc.LocalSession()
     path, second = (
