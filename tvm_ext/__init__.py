@@ -26,12 +26,13 @@ __all__ = [
     "memory_scopes",
     "pipeline",
     "register",
+    "relay",
     "target",
     "tune",
 ]
 
 if TYPE_CHECKING:
-    from tvm_ext import backend
+    from tvm_ext import backend, relay
     from tvm_ext.checking import check
     from tvm_ext.compiling import compile
     from tvm_ext.explaining import memory_scopes
@@ -74,8 +75,8 @@ if not os.path.isdir(os.path.join(__path__[0], "schedules")):
 
 
 def __getattr__(name: str) -> Any:
-    if name == "backend":
-        return importlib.import_module("tvm_ext.backend")
+    if name in ("backend", "relay"):
+        return importlib.import_module(f"tvm_ext.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tvm_ext' has no attribute {name!r}")
     return getattr(importlib.import_module(f"tvm_ext.{_HOMES[name]}"), name)

@@ -42,16 +42,24 @@ class Build:
     def device_modules(self) -> list[tvm.runtime.Module]:
         return [module for host in self._built.mod.imports for module in host.imports]
 
-    def _link(self) -> bytes:
-        _log.info("generating machine code and linking")
+    def parts(self) -> list[tvm.runtime.Module]:
+        """The kernels, and last the bytecode without its imports."""
         # Bytecode that has run makes TVM print a warning for each constant, on saving and loading.
         bytecode = relax.ExecBuilder()
         relax.vm_build._vmcodegen(bytecode, self._final)
-        executable = bytecode.get()
-        for kernels in self._built.mod.imports:
-            if self._is_cuda:
-                self._assemble(kernels)
-            executable.mod.import_module(kernels)
+        return [*self._kernels, bytecode.get().mod]
+
+    @functools.cached_property
+    def _kernels(self) -> list[tvm.runtime.Module]:
+        for kernels in self._built.mod.imports if self._is_cuda else ():
+            self._assemble(kernels)
+        return list(self._built.mod.imports)
+
+    def _link(self) -> bytes:
+        _log.info("generating machine code and linking")
+        *parts, executable = self.parts()
+        for kernels in parts:
+            executable.import_module(kernels)
         options = {"cc": self._linker[0], "options": list(self._linker[1:])} if self._linker else {}
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "program.so"

@@ -1,12 +1,11 @@
 """Conv and ConvTranspose. Every way of giving the output's size becomes signed pads."""
 
-import warnings
 from dataclasses import dataclass
 
 from tvm import relax
 
 from tvm_ext import padding
-from tvm_ext.errors import Error
+from tvm_ext.errors import Error, Warnings
 from tvm_ext.frontend.node import Node, common_dtype, static
 from tvm_ext.runtime.signature import FLOATS
 from tvm_ext.tensors import Dim, Expr, along, describe, dims_of
@@ -128,10 +127,9 @@ def conv_transpose(node: Node) -> Expr:
             excess = padding.span(kernel, dilation) + extra - stride
             begin, end = padding.crop(excess, layer.auto_pad == "SAME_UPPER")
             if excess < 0:
-                warnings.warn(
+                Warnings.warn(
                     "ConvTranspose with SAME padding and a kernel shorter than the stride: the "
                     "output has the specification's size, input * stride; ONNX Runtime's is less",
-                    stacklevel=1,
                 )
         pads.append((begin, end - extra))
         out_sizes.append(full - begin - end)

@@ -16,6 +16,7 @@ from tvm_ext.passes.defaults import fuse_and_schedule_rest
 from tvm_ext.passes.graph import canonical
 from tvm_ext.passes.lower import lower
 from tvm_ext.passes.masked_losses import fuse_masked_losses
+from tvm_ext.passes.normal_form import to_normal_form
 from tvm_ext.records import Sources
 
 # TVM would hand an unknown exception back from a pass as a RuntimeError.
@@ -47,7 +48,7 @@ def pipeline(
 def prepared(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """The module as kernels are matched in it."""
     machine = targets.machine(target)
-    mod = indices.make_safe(fuse_masked_losses(canonical(mod)), machine)
+    mod = indices.make_safe(fuse_masked_losses(to_normal_form(canonical(mod))), machine)
     with target:
         return decompose(mod)
 
