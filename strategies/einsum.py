@@ -5,7 +5,7 @@ from tvm_ext.problems import Contraction
 from tvm_ext.schedules import naive
 from tvm_ext.schedules.cpu import einsum_batched, einsum_gemm, einsum_stream, einsum_transpose
 from tvm_ext.schedules.einsum_nest import Nest
-from tvm_ext.strategies.table import THREADING, UNROLLING, Implementation, ranked, slower_than
+from tvm_ext.strategies.table import ROLLING, THREADING, Implementation, ranked, slower_than
 
 
 def not_a_product(problem: Contraction, machine: Machine) -> str | None:
@@ -59,7 +59,7 @@ IMPLEMENTATIONS = [
         avoid=slower_than(einsum_gemm.estimates, einsum_stream.estimates, "stream"),
         choices=ranked(einsum_gemm.estimates),
         fuses=True,
-        knobs=THREADING | UNROLLING,
+        knobs=THREADING | ROLLING,
     ),
     Implementation(
         "einsum",

@@ -1,7 +1,7 @@
 """Implementations that each stand for a chain of operators."""
 
 from tvm_ext.schedules.cpu import attention, linear_loss, normalisation
-from tvm_ext.strategies.table import THREADING, UNROLLING, Implementation
+from tvm_ext.strategies.table import ROLLING, THREADING, Implementation
 
 IMPLEMENTATIONS = [
     Implementation(
@@ -12,7 +12,7 @@ IMPLEMENTATIONS = [
         condition=attention.objection,
         choices=attention.choices,
         fuses=True,
-        knobs=THREADING | UNROLLING,
+        knobs=THREADING | ROLLING,
     ),
     Implementation(
         "linear_loss",
@@ -21,7 +21,7 @@ IMPLEMENTATIONS = [
         priority=20,
         condition=linear_loss.objection,
         choices=linear_loss.choices,
-        knobs=UNROLLING,
+        knobs=ROLLING,
     ),
     Implementation(
         "normalisation", "rows", normalisation.build, priority=20, fuses=True, knobs=THREADING

@@ -23,6 +23,7 @@ USERS_PRIORITY = 100
 # Knobs that `Builder` honours.
 THREADING = {"threaded": (0, 1)}
 UNROLLING = {"unroll": (2, 4)}
+ROLLING = {"unroll": (1, 2)}  # for kernels that unroll by four unless told otherwise
 
 # Gives None to accept a problem, or the reason not to.
 Objection = Callable[[Any, Machine], str | None]

@@ -115,7 +115,7 @@ def build(problem: Attention, machine: Machine, choice: Choice) -> Kernel:
 
 class _Kernel:
     def __init__(self, problem: Attention, machine: Machine, choice: Choice) -> None:
-        self.k = k = Builder(choice)
+        self.k = k = Builder({"unroll": 4, **choice})
         self.problem, self.labels, self.choice = problem, _Labels(problem), choice
         self.dtype = problem.output.dtype
         self.width, self.vectors = machine.lanes(self.dtype), choice["vectors"]

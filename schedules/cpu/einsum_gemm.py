@@ -1,11 +1,13 @@
 """A contraction of two operands as a packed, batched matrix product.
 
 One operand is cut into panels a few vectors wide, packed at compile time if it is constant and
-otherwise by each thread, a block that fits L2 at a time. The other is broadcast element by element
-from where it lies. Any order of axes is absorbed by the packing and by the store.
+otherwise by each thread, a block that fits L2 at a time, unless too few rows would use them. The
+other is broadcast element by element from where it lies. Any order of axes is absorbed by the
+packing and by the store.
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 
 from tvm import te, tirx
@@ -45,10 +47,12 @@ _VECTOR_COST = 2.5
 # Each row holds an address in a general register.
 _MAX_ROWS = 8
 _FEW_ROWS = 48
+# So few register tiles do not repay packing, if a row of the operand has at most so many elements.
+_FEW_TILES, _DENSE_ROW = 4, 512
 # When the depth takes several blocks, this many register tiles share each packing of a block.
 _TILES_PER_PACKING = 48
-# Steps of the sum between two rounds of prefetches.
-_STRETCH = 32
+# Steps of the sum in one turn of its loop, which has one round of prefetches.
+_UNROLL = 4
 
 Span = tuple[Index, Index]  # the first turn of a loop, and how many
 
@@ -70,6 +74,16 @@ class Roles:
         # The depth loop to transpose away, if the packed operand is contiguous along one.
         self.transposed = next(
             (n for n, loop in enumerate(self.depth) if nest.is_contiguous(packed, loop)), None
+        )
+
+    def fits_in_place(self, nest: Nest, width: int) -> bool:
+        """Whether the operand that supplies the columns already lies in whole vectors."""
+        return (
+            not self.prepacked
+            and len(self.column_loops) == 1
+            and nest.is_contiguous(self.packed, self.columns)
+            and nest.is_static(self.columns)
+            and nest.nominal(self.columns) % width == 0
         )
 
 
@@ -128,8 +142,13 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
                     "panels": panels,
                     "depth": block_depth,
                 }
-                if (cycles, choice) not in found[-3:]:
-                    found.append((cycles, choice))
+                if (cycles, choice) in found[-8:]:
+                    continue
+                found.append((cycles, choice))
+                if roles.fits_in_place(nest, width) and tiles <= _FEW_TILES:
+                    # Rows that lie far apart crowd a few sets of the cache.
+                    is_dense = n <= _DENSE_ROW
+                    found.append((cycles * (0.95 if is_dense else 1.3), choice | {"in_place": 1}))
     return sorted(found, key=lambda entry: entry[0])
 
 
@@ -153,6 +172,8 @@ class _Product:
         self.nest, self.machine, self.choice = nest, machine, choice
         self.roles = roles = Roles(nest, choice["packed"])
         self.k = k = Builder(choice)
+        self.unroll = choice.get("unroll", _UNROLL)
+        self.in_place = bool(choice.get("in_place"))
         self.width = machine.lanes(nest.dtype)
         self.panel = choice["vectors"] * self.width
         self.block_width = choice["panels"] * self.panel
@@ -182,7 +203,7 @@ class _Product:
         threaded = not isinstance(cycles, int) or cycles / (2 * self.width) > THREADING_CYCLES
         for worker in k.workers(threaded):
             panels = io.inputs[roles.packed]
-            if not roles.prepacked:
+            if not (roles.prepacked or self.in_place):
                 panels = k.scratch(self.choice["panels"] * self.panel_stride, self.nest.dtype)
             held = k.variable(-1)
             most = min(group, _TILES_PER_PACKING) if isinstance(group, int) else _TILES_PER_PACKING
@@ -194,10 +215,11 @@ class _Product:
                     key = k.let(outer * self.box_count + box)
                     block = self._block(key, blocks)
                     count = k.piece(tiles, group, tile_group * group)
-                    for _ in k.when(not roles.prepacked and held.value != as_expr(key)):
-                        self._pack(block, panels)
+                    for _ in k.when(held.value != as_expr(key)):
+                        if not (roles.prepacked or self.in_place):
+                            self._pack(block, panels)
                         held.set(key)
-                        turns = self._stretches(block) * (tiles if single else count)
+                        turns = self._turns(block) * (tiles if single else count)
                         self._fetch_block(self._block(key + 1, blocks), turns)
                     for tile in k.loop(count):
                         row = k.let((tile_group * group + tile) * rows)
@@ -217,30 +239,45 @@ class _Product:
         count = k.piece(io.extent(self.roles.columns), self.block_width, first)
         return _Block(batch, first, count, start, extent)
 
-    def _stretches(self, block: _Block) -> Index:
-        """How many stretches one register tile's rows take against the block."""
+    def _turns(self, block: _Block) -> Index:
+        """How many rounds of prefetches one register tile's rows make against the block."""
         *outer, inner = block.extent
-        return product([ceil_div(block.columns, self.panel), *outer, ceil_div(inner, _STRETCH)])
+        return product([ceil_div(block.columns, self.panel), *outer, inner // self.unroll])
 
     def _lookaheads(self, machine: Machine) -> dict[str, Lookahead]:
         """For each part of an operand that will come from beyond L2, and has room to wait there."""
-        nest, roles = self.nest, self.roles
+        nest, roles, tile = self.nest, self.roles, self.choice["rows"]
         room = machine.l2_bytes // item_bytes(nest.dtype)
         a, b = roles.broadcast, roles.packed
         depth = min(self.choice["depth"], nest.nominal(nest.summed))
-        rows, columns = nest.nominal("".join(roles.rows)), nest.nominal(roles.columns)
-        by_block = not roles.prepacked and depth * min(columns, self.block_width) * 5 <= room
+        rows = nest.nominal("".join(roles.rows))
+        columns = min(nest.nominal(roles.columns), self.block_width)
+        by_block, is_flat = depth * columns * 5 <= room, len(roles.depth) == 1
         across = len(roles.rows) == 1 and nest.is_contiguous(a, roles.rows[0])
+        # Each part's operand, whether to fetch it, and its elements for each step of the sum.
+        tiles, panels = ceil_div(rows, tile), ceil_div(columns, self.panel)
         wanted = {
-            "tile": (a, nest.is_contiguous(a, roles.depth[0])),
-            "rows": (a, by_block and across and depth * rows * 5 <= room),
-            "columns": (b, by_block and len(roles.column_loops) == 1),
+            "tile": (a, is_flat and nest.is_contiguous(a, roles.depth[0]), tile / panels),
+            "rows": (
+                a,
+                is_flat and by_block and across and depth * rows * 5 <= room,
+                tile / panels,
+            ),
+            "columns": (
+                b,
+                not roles.prepacked and is_flat and by_block and len(roles.column_loops) == 1,
+                self.panel / tiles,
+            ),
+            "panels": (b, roles.prepacked and tiles > 1, self.panel / tiles),
         }
-        return {
-            part: Lookahead(self.k, self.io.inputs[tensor])
-            for part, (tensor, pays) in wanted.items()
-            if pays and len(roles.depth) == 1 and nest.nominal(nest.inputs[tensor]) > room
-        }
+        found = {}
+        for part, (tensor, pays, elements) in wanted.items():
+            if pays and (part == "panels" or nest.nominal(nest.inputs[tensor]) > room):
+                memory = self.io.inputs[tensor]
+                found[part] = Lookahead(
+                    self.k, memory, math.ceil(elements * self.unroll / memory.line)
+                )
+        return found
 
     def _fetch(
         self, part: str, block: _Block, loops: Sequence[Loop], span: Span, turns: Index
@@ -261,20 +298,24 @@ class _Product:
 
     def _fetch_block(self, block: _Block, turns: Index) -> None:
         roles = self.roles
+        if "panels" in self._ahead:
+            start, stride, _ = self._locate_panels(block)
+            count, length = ceil_div(block.columns, self.panel), product(block.extent) * self.panel
+            self._ahead["panels"].aim(Region(start, count, stride, length), turns)
         self._fetch("rows", block, roles.rows, (0, self.row_count), turns)
         self._fetch(
             "columns", block, roles.column_loops, (block.first_column, block.columns), turns
         )
 
     def _steps(self, block: _Block) -> Iterator[list[Index]]:
-        """The positions in the block's depth, with a round of prefetches before each stretch."""
+        """The positions in the block's depth, with a round of prefetches in each whole turn."""
         k, (*outer, inner) = self.k, block.extent
-        length = _STRETCH if self._ahead else maximum(inner, 1)
-        for *position, stretch in k.grid([*outer, ceil_div(inner, length) if self._ahead else 1]):
-            for lookahead in self._ahead.values():
-                lookahead.advance()
-            for step in k.steps(k.piece(inner, length, stretch * length)):
-                yield [*position, stretch * length + step]
+        for position in k.grid(outer):
+            for first, count in k.runs(inner, self.unroll):
+                for lookahead in self._ahead.values() if count == self.unroll else ():
+                    lookahead.advance()
+                for step in range(count):
+                    yield [*position, first + step]
 
     def _multiply(
         self,
@@ -292,12 +333,12 @@ class _Product:
         source, offsets, strides = self._broadcast_rows(block, row, present)
         base, panel_stride, panel_strides = self._locate_panels(block)
         places = [self._place(block, row + minimum(n, present - 1)) for n in range(rows)]
-        self._fetch("tile", block, roles.rows, (k.let(row + rows), rows), self._stretches(block))
+        self._fetch("tile", block, roles.rows, (k.let(row + rows), rows), self._turns(block))
         for at, count in k.runs(ceil_div(block.columns, width), vectors):
             start = k.let(base + at // vectors * panel_stride + at % vectors * width)
             registers = RegisterTile(k, rows, count, width, self.nest.dtype)
             for position in self._steps(block):
-                a, b = dot(position, strides), start + dot(position, panel_strides) * self.panel
+                a, b = dot(position, strides), start + dot(position, panel_strides)
                 registers.step(
                     [source[offset + a] for offset in offsets],
                     [panels.load(b + n * width, Lanes(width)) for n in range(count)],
@@ -365,14 +406,18 @@ class _Product:
         return copy, list(range(rows)), packed
 
     def _locate_panels(self, block: _Block) -> tuple[Index, Index, list[Index]]:
-        """The block's first panel, the distance to the next, and each depth loop's row stride."""
-        if not self.roles.prepacked:
-            return 0, self.panel_stride, row_major_strides(self.box)
+        """The block's first panel, the distance to the next, and each depth loop's stride."""
+        k, roles = self.k, self.roles
+        if self.in_place:
+            strides = [k.let(self.io.stride(roles.packed, loop)) for loop in roles.depth]
+            return self._corner(roles.packed, block) + block.first_column, self.panel, strides
+        if not roles.prepacked:
+            return 0, self.panel_stride, row_major_strides([*self.box, self.panel])[:-1]
         _, count, depth, panel = self._packed_shape()
-        strides = row_major_strides(self.depths)
-        matrix = dot(block.batch, row_major_strides(self.io.extents(self.roles.batch)))
-        first = (matrix * count + block.first_column // panel) * depth + dot(block.start, strides)
-        return self.k.let(first * panel), depth * panel, strides
+        strides = row_major_strides([*self.depths, panel])[:-1]
+        matrix = dot(block.batch, row_major_strides(self.io.extents(roles.batch)))
+        first = (matrix * count + block.first_column // panel) * depth * panel
+        return k.let(first + dot(block.start, strides)), depth * panel, strides
 
     def _pack(self, block: _Block, panels: Memory) -> None:
         k, io, roles, width = self.k, self.io, self.roles, self.width

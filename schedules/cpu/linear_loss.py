@@ -58,7 +58,7 @@ def _transposed(weights: te.Tensor) -> te.Tensor:
 class _Kernel:
     def __init__(self, problem: LinearLoss, machine: Machine, choice: Choice) -> None:
         logits, self.loss, self.choice = problem.logits, problem.loss, choice
-        self.k = k = Builder(choice)
+        self.k = k = Builder({"unroll": 4, **choice})
         self.dtype, self.cores = logits.dtype, machine.cores
         self.rows, self.classes, self.depth = (k.size(logits.sizes[x]) for x in "rcd")
         self.width = machine.lanes(self.dtype)

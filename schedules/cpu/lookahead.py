@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tvm_ext.schedules.builder import Builder, Memory
-from tvm_ext.schedules.index import Index, as_expr, ceil_div, maximum, minimum
+from tvm_ext.schedules.builder import Builder, Memory, Variable
+from tvm_ext.schedules.index import Index, as_expr, ceil_div, is_const, maximum, minimum
 
 
 class Region(NamedTuple):
@@ -20,29 +20,40 @@ class Region(NamedTuple):
 class Lookahead:
     """Brings a region into L2 at an even pace. A burst would stall on the few fill buffers."""
 
-    def __init__(self, k: Builder, memory: Memory) -> None:
-        self._k, self._memory = k, memory
-        self._run, self._at, self._stride, self._length, self._left, self._pace = (
-            k.variable(0) for _ in range(6)
-        )
+    def __init__(self, k: Builder, memory: Memory, lines: int) -> None:
+        """Each turn asks for `lines` cache lines at most."""
+        self._k, self._memory, self._lines = k, memory, lines
+        self._run, self._at, self._pace, *self._held = (k.variable(0) for _ in range(5))
 
     def aim(self, region: Region, turns: Index) -> None:
         """Spreads `region` over the next `turns` calls of `advance`."""
+        line = self._memory.line
+        self._is_dense = is_const(region.runs, 1) or (
+            isinstance(region.length, int) and is_const(region.stride, region.length)
+        )
         # A run that starts within a line ends in one more.
-        lines = self._k.let(region.runs * (ceil_div(region.length, self._memory.line) + 1))
+        total = region.runs * (region.length + (0 if self._is_dense else line))
         self._run.set(region.start)
         self._at.set(0)
-        self._stride.set(region.stride)
-        self._length.set(region.length)
-        self._left.set(lines)
-        self._pace.set(ceil_div(lines, maximum(turns, 1)))
+        self._pace.set(minimum(ceil_div(total, maximum(turns * self._lines, 1)), line))
+        self._stride, self._length = map(_kept, self._held, (region.stride, region.length))
 
     def advance(self) -> None:
-        k, zero = self._k, as_expr(0)
-        count = k.let(minimum(self._pace.value, self._left.value))
-        self._left.add(-count)
-        for _ in k.loop(count):
-            at, last = k.let(self._at.value), self._length.value - 1
-            self._memory.prefetch(self._run.value + minimum(at, last), level=2)
-            self._run.add(tirx.Select(at > last, self._stride.value, zero))
-            self._at.set(tirx.Select(at > last, zero, at + self._memory.line))
+        zero = as_expr(0)
+        for _ in range(self._lines):
+            if self._is_dense:
+                self._memory.prefetch(self._run.value, level=2)
+                self._run.add(self._pace.value)
+                continue
+            at = self._k.let(self._at.value)
+            self._memory.prefetch(self._run.value + at, level=2)
+            self._run.add(tirx.Select(at >= self._length, as_expr(self._stride), zero))
+            self._at.set(tirx.Select(at >= self._length, zero, at + self._pace.value))
+
+
+def _kept(variable: Variable, value: Index) -> Index:
+    """`value`, beyond the block that computes it. A constant takes no register."""
+    if isinstance(value, int):
+        return value
+    variable.set(value)
+    return variable.value
