@@ -8,6 +8,8 @@ import pytest
 from graphs import BFLOAT16, Graph
 
 import tvm_ext
+from tvm_ext.equation import parse
+from tvm_ext.passes.einsum_plan import plan
 
 pytestmark = pytest.mark.usefixtures("each_target")
 
@@ -106,3 +108,9 @@ def test_a_symbolic_size_may_turn_out_to_be_one_and_broadcast():
 def test_invalid_form_is_refused(equation, shapes, cause):
     with pytest.raises(tvm_ext.Error, match=f"node 'product' .*{cause}"):
         tvm_ext.compile(einsum(equation, *shapes).model())
+
+
+def test_the_order_counts_what_an_intermediate_costs_to_store():
+    # The outer product of the vectors takes the fewest operations, and is half as large again.
+    steps = plan(parse("bi,oij,bj->bo", [(577, 96), (64, 96, 48), (577, 48)]))
+    assert set(steps[0].result) == set("boj")

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import opt_einsum
 from tvm import relax
@@ -12,6 +13,10 @@ from tvm_ext.tensors import Expr, SizeNames, dims_of
 
 _ASSUMED_SIZE = 128
 _MAX_SLICES = 32
+# Multiply-adds that take as long as writing one element of an intermediate and reading it back.
+_STORING_COST = 64
+# The search that counts that cost is exponential in the number of operands.
+_MAX_WEIGHED = 8
 # An intermediate of this many elements is never worth slicing.
 _SMALL = 1 << 16
 
@@ -58,9 +63,13 @@ def plan(equation: Equation) -> list[PlannedStep]:
     kept = "".join(x for x in equation.result if x in equation.sizes)
     text = f"{','.join(terms[n] for n in live)}->{kept}"
     shapes = [tuple(max(1, _elements(equation, x)) for x in terms[n]) for n in live]
-    path, _ = opt_einsum.contract_path(text, *shapes, shapes=True, optimize="auto")
+    search: Any = "auto"
+    if 2 < len(shapes) <= _MAX_WEIGHED:
+        search = opt_einsum.DynamicProgramming(f"combo-{_STORING_COST}", search_outer=True)
+    path, _ = opt_einsum.contract_path(text, *shapes, shapes=True, optimize=search)
     for positions in path:
         first, *rest = (live[position] for position in positions)
+        live.append(live.pop(positions[0]))  # a step of one operand only moves it to the end
         for operand in rest:
             contract([first, operand])
             first = live[-1]
