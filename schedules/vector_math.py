@@ -28,6 +28,7 @@ def _odd_part(function: Callable[[float], float]) -> Callable[[float], float]:
 _LN2_HIGH = 355 / 512  # few bits, so that its product with any exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP = [1.0, *_fit(lambda r: math.expm1(r) / r, -0.35, 0.35, 5)]
+_SHORT_EXP = [1.0, *_fit(lambda r: math.expm1(r) / r, -0.347, 0.348, 4)]
 _ATANH = _fit(_odd_part(math.atanh), 0.0, 0.03, 3)
 _TANH_SPLIT = 0.6
 _TANH = _fit(_odd_part(math.tanh), 0.0, _TANH_SPLIT**2, 5)
@@ -71,16 +72,14 @@ def _power_of_two(exponent: Expr) -> Expr:
     return _from_bits((exponent + like(exponent, 127)) << like(exponent, 23))
 
 
-def _reduced_exp(let: _Bindings, x: Expr) -> tuple[Expr, Expr]:
-    """exp(x) as a factor near 1 and a power of two."""
+def _nearest_power(let: _Bindings, x: Expr) -> tuple[Expr, Expr]:
+    """The exponent of the power of two nearest to exp(x), as a float and as an integer."""
     # Adding 1.5 * 2**23 rounds to an integer and leaves it in the low bits. With the exponent's
     # bias added here, `_power_of_two` reduces to a shift.
     magic = 1.5 * 2**23 + 127
     shifted = let(x * like(x, 1 / math.log(2)) + like(x, magic))
-    whole = let(shifted - like(x, magic))
-    rest = let(whole * like(x, -_LN2_LOW) + (whole * like(x, -_LN2_HIGH) + x))
     bits = _to_bits(shifted)
-    return _polynomial(rest, _EXP), let(bits - like(bits, 0x4B400000 + 127))
+    return let(shifted - like(x, magic)), let(bits - like(bits, 0x4B400000 + 127))
 
 
 def at_least(x: Expr, bound: Expr) -> Expr:
@@ -98,19 +97,29 @@ def exp(x: Expr) -> Expr:
         return tirx.exp(x)
     let = _Bindings()
     x = let(at_most(let(at_least(let(x), like(x, -104))), like(x, 89)))
-    factor, exponent = _reduced_exp(let, x)
+    whole, exponent = _nearest_power(let, x)
+    factor = _polynomial(let(whole * like(x, -_LN2_LOW) + (whole * like(x, -_LN2_HIGH) + x)), _EXP)
     # Two half-sized powers reach both the subnormals and infinity.
     half = let(exponent >> like(exponent, 1))
     return let.around(factor * _power_of_two(half) * _power_of_two(exponent - half))
 
 
-def exp_nonpositive(x: Expr) -> Expr:
-    """A cheaper `exp` for x <= 0 that gives zero where the result would be subnormal."""
+def exp_nonpositive(x: Expr, unless: Expr | None = None) -> Expr:
+    """A cheaper `exp` for x <= 0, zero where it would be subnormal and in the lanes of `unless`.
+
+    Its error grows with the magnitude of x, more slowly than that from rounding x does.
+    """
+
+    def masked(value: Expr) -> Expr:
+        return value if unless is None else tirx.Select(unless, like(x, 0), value)
+
     if element_type(x) != "float32":
-        return tirx.exp(x)
+        return masked(tirx.exp(x))
     let = _Bindings()
-    factor, exponent = _reduced_exp(let, let(at_least(let(x), like(x, -88))))
-    return let.around(factor * _power_of_two(exponent))
+    x = let(at_least(let(x), like(x, -88)))
+    whole, exponent = _nearest_power(let, x)
+    factor = _polynomial(let(whole * like(x, -math.log(2)) + x), _SHORT_EXP)
+    return let.around(factor * masked(_power_of_two(exponent)))
 
 
 def log1p(x: Expr) -> Expr:

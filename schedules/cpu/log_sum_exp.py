@@ -111,8 +111,9 @@ class Scores:
         for at, _, scores in self.sweep(block):
             maxima[at] = _largest(k, [maxima.load(at, whole), *scores])
         for at, _, scores in self.sweep(block, ahead=block.count * self.step):
-            for sums, added in zip((ties, rests), _terms(k, scores, maxima.load(at, whole))):
-                sums[at] = sums.load(at, whole) + added
+            ties[at], rests[at] = _added(
+                k, scores, *(x.load(at, whole) for x in (maxima, ties, rests))
+            )
         for at in self._whole_vectors(block):
             rests[at] = rests.load(at, whole) + ties.load(at, whole)
 
@@ -128,8 +129,9 @@ class Scores:
             chain, length = k.variable(zero), k.piece(self.classes, span, part * span)
             for offset, scores in self._row_steps(k.let(start + part * span), length):
                 self.memory.prefetch_run(offset + self.classes, len(scores) * width, level)
-                for sums, added in zip((ties, chain), _terms(k, scores, splat(maximum, width))):
-                    sums.add(added)
+                added = _added(k, scores, splat(maximum, width), ties.value, chain.value)
+                for sums, value in zip((ties, chain), added):
+                    sums.set(value)
             total.add(chain.value)
         others = across_lanes(k, ties.value, operator.add) - like(maximum, 1)
         return maximum, k.let(across_lanes(k, total.value, operator.add) + others)
@@ -152,12 +154,13 @@ def _largest(k: Builder, values: Sequence[Expr]) -> Expr:
     return functools.reduce(lambda a, b: k.let(tirx.max(a, b)), reversed(values))
 
 
-def _terms(k: Builder, scores: Sequence[Expr], maximum: Expr) -> tuple[Expr, Expr]:
-    """How many of `scores` are the maximum, and the sum of exp(score - maximum) over the others."""
-    zero, maximum = like(maximum, 0), k.let(maximum)
-    ties, decays = [], []
+def _added(
+    k: Builder, scores: Sequence[Expr], maximum: Expr, ties: Expr, total: Expr
+) -> tuple[Expr, Expr]:
+    """Counts the `scores` that are the maximum, and sums exp(score - maximum) over the others."""
+    maximum, ties = k.let(maximum), k.let(ties)
     for score in scores:
-        is_top, decay = tirx.EQ(score, maximum), k.let(vector_math.exp_nonpositive(score - maximum))
-        ties.append(k.let(tirx.Select(is_top, like(zero, 1), zero)))
-        decays.append(k.let(tirx.Select(is_top, zero, decay)))
-    return functools.reduce(operator.add, ties), functools.reduce(operator.add, decays)
+        is_top = tirx.EQ(score, maximum)
+        ties = k.let(tirx.Select(is_top, ties + like(ties, 1), ties))
+        total = k.let(total + vector_math.exp_nonpositive(score - maximum, unless=is_top))
+    return ties, total

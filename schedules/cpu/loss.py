@@ -109,21 +109,30 @@ class _LossKernel:
         k, scores = self.k, self.scores
         picked, kept = (k.scratch(scores.capacity, self.dtype) for _ in range(2))
         weights = k.scratch(scores.capacity, self.dtype) if self.weights else kept
-        classes = k.scratch(scores.capacity, "int32" if self.may_sweep else "int64")
+        classes = k.scratch(scores.capacity, "int32")
+
+        def pick(n: Index, chosen: Expr) -> None:
+            picked[n] = scores.memory[block.offset + n * scores.step + chosen * scores.stride]
+
+        # One loop, so that reading the targets overlaps the wait for their scores.
         for n in k.loop(block.count):
             target, counts, is_error = self.targets.read(block.first + n)
-            classes[n] = tirx.Select(counts, target, like(target, 0))
+            chosen = k.let(tirx.Select(counts, target, like(target, 0)))
             kept[n] = cast(counts, self.dtype)
             flag.add(cast(is_error, "int64"))
-        for n in k.loop(block.count if self.weights else 0):
-            weights[n] = self.weights[0][cast(classes[n], "int64")]
-        for scattered in k.branches(self.may_sweep and self._is_scattered(classes, block.count)):
-            if scattered:
-                self._pick_by_sweeping(block, classes, picked)
-                continue
-            for n in k.loop(block.count):
-                offset = n * scores.step + cast(classes[n], "int64") * scores.stride
-                picked[n] = scores.memory[block.offset + offset]
+            if self.weights:
+                weights[n] = self.weights[0][chosen]
+            if self.may_sweep:
+                classes[n] = chosen
+            else:
+                pick(n, chosen)
+        if self.may_sweep:
+            for scattered in k.branches(self._is_scattered(classes, block.count)):
+                if scattered:
+                    self._pick_by_sweeping(block, classes, picked)
+                    continue
+                for n in k.loop(block.count):
+                    pick(n, cast(classes[n], "int64"))
         return picked, kept, weights
 
     def _is_scattered(self, classes: Memory, count: Index) -> Expr:
