@@ -90,6 +90,22 @@ def convolution(seed, op_type):
     return case
 
 
+def few_channels(seed):
+    """Every phase has as many taps, so that phases can share a register tile once aligned."""
+    case = Case(seed)
+    rank, inputs, outputs = case.pick([1, 2]), case.between(3, 20), case.between(1, 3)
+    strides = [2] * (rank - 1) + [case.pick([2, 2, 3, 4, 8, 32])]
+    kernel = [stride * case.between(1, 3) for stride in strides]
+    sizes = case.between(1, case.pick([5, [400, 40][rank - 1]]), rank)
+    borders = _transposed_borders(case, sizes, kernel, strides, [1] * rank)
+    shape = [case.pick([1, 2]), inputs, *sizes]
+    x = case.input(case.values(*shape), case.declared(shape, ["n", "", "h", "w"]))
+    weights, bias = case.operand(inputs, outputs, *kernel), case.operand(outputs)
+    result = case.ConvTranspose(x, weights, bias, strides=strides, **borders)
+    case.trailing_steps(result, np.shape(case.expected()[0]))
+    return case
+
+
 def _transposed_borders(case, sizes, spans, strides, dilations):
     extras = [case.between(0, max(pair) - 1) * case.chance(0.5) for pair in zip(strides, dilations)]
     full = [(n - 1) * s + span + extra for n, s, span, extra in zip(sizes, strides, spans, extras)]
@@ -189,6 +205,21 @@ def batch_last_product(seed):
     ]
     result = case.Einsum(*operands, equation=equation)
     case.trailing_steps(result, [sizes[x] for x in equation.partition("->")[2]])
+    return case
+
+
+def few_rows_product(seed):
+    """The columns lie in whole vectors, so that they can be read in place."""
+    case = Case(seed)
+    sizes = dict(zip("bikl", map(case.between, (1, 2, 1, 1), (3, 20, 300, 3))))
+    sizes["j"] = 16 * case.between(1, 9)
+    equation = case.pick(["bik,bkj->bij", "bki,kbj->bij", "ikl,lbkj->bij", "bik,bkj->bji"])
+    names = dict(zip("bk", case.declared([sizes[x] for x in "bk"], "bk")))
+    operands = [
+        case.input(case.values(*map(sizes.get, term)), [names.get(x, sizes[x]) for x in term])
+        for term in equation.partition("->")[0].split(",")
+    ]
+    case.trailing_steps(case.Einsum(*operands, equation=equation), [1, 1, 1])
     return case
 
 

@@ -50,7 +50,7 @@ def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choic
         tiling = geometry.tiling(geometry.nominal_outputs(), capacity, width)
         count, tiles = product(tiling.tile), problem.groups * product(tiling.counts)
         fill = frame_cycles(geometry, tiling, width, machine)
-        for rows, vectors in tile_shapes(machine, _MAX_POSITIONS, max_vectors=4):
+        for rows, vectors in tile_shapes(machine, _MAX_POSITIONS, max_vectors=5):
 
             def run(rows: int, vectors: int = vectors) -> float:
                 spilled = 0.4 * max(0, rows - 6)  # addresses that are loaded again on each step

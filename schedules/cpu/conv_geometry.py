@@ -40,25 +40,30 @@ class Tap(NamedTuple):
 
 @dataclass(frozen=True)
 class Axis:
-    """Element `j` of plane `p` is input position `j * step + origins[p]`."""
+    """Element `j` of plane `p` is input position `j * step + origins[p]`.
+
+    The phases start `crop` positions before the first output.
+    """
 
     in_size: Size
     out_size: Size
     step: int
     origins: tuple[int, ...]
     phases: tuple[tuple[Tap, ...], ...]
+    crop: int = 0
 
     @functools.cached_property
     def halo(self) -> int:
         return max(tap.shift for taps in self.phases for tap in taps)
 
 
-def _axis(problem: Convolution, axis: int) -> Axis:
+def _axis(problem: Convolution, axis: int, aligned: bool) -> Axis:
     stride, dilation = problem.strides[axis], problem.dilations[axis]
     if problem.transposed and problem.in_size[axis] == 1:
         # With one input any stride gives the same result, and this one multiplies no padding.
         stride = max(stride, (problem.kernel[axis] - 1) * dilation + 1)
-    reaches = [index * dilation - problem.pads[axis] for index in range(problem.kernel[axis])]
+    crop = problem.pads[axis] % stride if aligned and problem.transposed else 0
+    reaches = [n * dilation - problem.pads[axis] + crop for n in range(problem.kernel[axis])]
     step = 1 if problem.transposed else stride
     # For each phase, the input position that each of its taps reads when q is 0.
     reads: list[dict[int, int]] = [{} for _ in range(stride // step)]
@@ -80,7 +85,7 @@ def _axis(problem: Convolution, axis: int) -> Axis:
     phases = tuple(
         tuple(Tap(index, *place[position]) for index, position in phase.items()) for phase in reads
     )
-    return Axis(problem.in_size[axis], problem.out_size[axis], step, tuple(origins), phases)
+    return Axis(problem.in_size[axis], problem.out_size[axis], step, tuple(origins), phases, crop)
 
 
 @dataclass(frozen=True)
@@ -96,10 +101,15 @@ class Tiling:
 class Geometry:
     """The axes of a problem, and the order in which a kernel walks channels and taps."""
 
-    def __init__(self, problem: Convolution) -> None:
+    def __init__(self, problem: Convolution, aligned: bool = False) -> None:
+        """`aligned` starts the innermost phases at the kernel's first tap, so that they read alike.
+
+        That takes up to one more position.
+        """
         self.problem = problem
         batch = Axis(problem.batch, problem.batch, 1, (0,), ((Tap(0, 0, 0),),))
-        self.axes = [batch, *(_axis(problem, axis) for axis in range(len(problem.kernel)))]
+        last = len(problem.kernel) - 1
+        self.axes = [batch, *(_axis(problem, n, aligned and n == last) for n in range(last + 1))]
         self.planes = [len(axis.origins) for axis in self.axes]
         self.phases = [len(axis.phases) for axis in self.axes]
         self.dtype = accumulator_dtype(problem.dtype)
@@ -125,7 +135,7 @@ class Geometry:
         let: Callable[[Index], Index] = lambda value: value,
     ) -> Tiling:
         """The widest tiles whose plane holds about `capacity` elements, filled from the inside."""
-        positions = [let(ceil_div(size, n)) for size, n in zip(outputs, self.phases)]
+        positions = [let(ceil_div(n + x.crop, len(x.phases))) for n, x in zip(outputs, self.axes)]
         halos = [axis.halo for axis in self.axes]
         tile: list[Index] = []
         window: list[Index] = []
@@ -149,7 +159,7 @@ class Geometry:
         known = isinstance(axis.in_size, int) and isinstance(axis.out_size, int)
         if not known or axis.step > 1 or len(axis.origins) > 1:
             return 0
-        if tile * len(axis.phases) < int(axis.out_size):
+        if tile * len(axis.phases) < int(axis.out_size) + axis.crop:
             return 0
         left = -axis.origins[0]
         right = tile + axis.halo - left - int(axis.in_size)
@@ -165,7 +175,7 @@ class Geometry:
         halo = self.axes[-1].halo
         row = round_up(max(limit - halo, 2 * width), width)
         if isinstance(sizes[-1], int):
-            row = min(row, max(1, ceil_div(sizes[-1], self.phases[-1])))
+            row = min(row, max(1, ceil_div(sizes[-1] + self.axes[-1].crop, self.phases[-1])))
         # Only tiles of one row, which cannot shrink, can exceed the capacity.
         return max(capacity, (row + halo) * product(halo + 1 for halo in outer))
 

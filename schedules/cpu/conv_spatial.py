@@ -33,12 +33,26 @@ def _phase_chunk(geometry: Geometry, width: int) -> int:
     return phases if phases <= 16 else width
 
 
+def _merges(geometry: Geometry, width: int) -> list[int]:
+    """How many innermost phases can share a register tile."""
+    chunk = _phase_chunk(geometry, width)
+    return [n for n in range(1, chunk + 1) if chunk % n == 0 and geometry.can_merge(n)]
+
+
 def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
     """Every choice with its estimated cycles, the quickest first."""
-    geometry = Geometry(problem)
-    width = machine.lanes(geometry.dtype)
+    plain, aligned = Geometry(problem), Geometry(problem, aligned=True)
+    width = machine.lanes(plain.dtype)
+    further = [n for n in _merges(aligned, width) if not plain.can_merge(n)]
+    found = _estimates(plain, _merges(plain, width), machine)
+    return sorted(found + _estimates(aligned, further, machine), key=lambda entry: entry[0])
+
+
+def _estimates(
+    geometry: Geometry, merges: Sequence[int], machine: Machine
+) -> list[tuple[float, Choice]]:
+    problem, width = geometry.problem, machine.lanes(geometry.dtype)
     chunk = _phase_chunk(geometry, width)
-    merges = [n for n in range(1, chunk + 1) if chunk % n == 0 and geometry.can_merge(n)]
     widest = dict(tile_shapes(machine, max_rows=12, max_vectors=8))
     phases = product(geometry.phases)
     found: list[tuple[float, Choice]] = []
@@ -72,11 +86,11 @@ def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choic
                         "window": capacity,
                     }
                     found.append((fill + tiles * blocks * item * share, choice))
-    return sorted(found, key=lambda entry: entry[0])
+    return found
 
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
-    geometry = Geometry(problem)
+    geometry = Geometry(problem, aligned=not Geometry(problem).can_merge(choice["phases"]))
     frame = Frame(geometry, machine, choice, choice["channels"])
     k, width = frame.k, frame.width
     *outer_phases, inner_phases = geometry.phases

@@ -94,6 +94,7 @@ class Frame:
 
         self._out_sizes = k.sizes([axis.out_size for axis in geometry.axes])
         self.tiling = geometry.tiling(self._out_sizes, capacity, width, k.let)
+        self._crop = geometry.axes[-1].crop
         self.window_strides = [k.let(stride) for stride in row_major_strides(self.tiling.window)]
         self.plane_bound = geometry.plane_bound(capacity, width)
         # Whole-vector stores and loads overrun a plane by less than three vectors.
@@ -162,8 +163,8 @@ class Frame:
         )
 
     def row_length(self, tile: Tile) -> Index:
-        """Outputs in one row of the tile, over all innermost phases."""
-        phases, size = self.geometry.phases[-1], self._out_sizes[-1]
+        """Outputs in one row of the tile, over all innermost phases, the cropped ones included."""
+        phases, size = self.geometry.phases[-1], self._out_sizes[-1] + self._crop
         if phases == 1 or _divides(phases, size):
             return self.k.let(tile.extent[-1] * phases)
         if is_const(self.tiling.counts[-1], 1):
@@ -180,7 +181,7 @@ class Frame:
                 tile.start, position, self.geometry.phases, phase
             )
         )
-        return [batch, channel, *spatial]
+        return [batch, channel, *spatial[:-1], spatial[-1] - self._crop]
 
     def write(
         self, first: Sequence[Index], length: Index, line: Memory, start: Index, fetch: bool = False
@@ -190,6 +191,10 @@ class Frame:
         `fetch` asks for the same row of a later channel meanwhile.
         """
         k, epilogue = self.k, self._epilogue
+        if self._crop:
+            cropped = k.let(clamp(-first[-1], 0, length))
+            first, start = [*first[:-1], first[-1] + cropped], start + cropped
+            length = length - cropped
         strides = row_major_strides(k.sizes(self._problem.output.shape))
         target, start = k.let(dot(first, strides)), k.let(start)
         offsets = [k.let(dot(first, operand)) for operand in epilogue.strides]

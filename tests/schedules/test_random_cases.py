@@ -52,6 +52,11 @@ def test_narrow_vectors_at_odd_offsets_of_a_window_on_the_stack(seed, verify):
     verify(cases.convolution(seed, "ConvTranspose"), "spatial_lanes")
 
 
+@cases.seeds(10)
+def test_conv_transpose_with_few_channels(seed, verify):
+    verify(cases.few_channels(seed), "spatial_lanes")
+
+
 @cases.seeds(14)
 def test_conv(seed, verify):
     verify(
@@ -68,6 +73,11 @@ def test_einsum(seed, verify):
 @cases.seeds(8)
 def test_einsum_with_the_batch_last(seed, verify):
     verify(cases.batch_last_product(seed), "batch_lanes")
+
+
+@cases.seeds(8)
+def test_einsum_with_few_rows(seed, verify):
+    verify(cases.few_rows_product(seed), "gemm")
 
 
 @cases.seeds(24)
