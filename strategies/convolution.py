@@ -5,7 +5,14 @@ from tvm_ext.problems import Convolution
 from tvm_ext.schedules import naive
 from tvm_ext.schedules.cpu import conv_channels, conv_spatial, conv_winograd, winograd_plan
 from tvm_ext.schedules.cpu.conv_geometry import Geometry
-from tvm_ext.strategies.table import THREADING, UNROLLING, Implementation, ranked, slower_than
+from tvm_ext.strategies.table import (
+    ROLLING,
+    THREADING,
+    UNROLLING,
+    Implementation,
+    ranked,
+    slower_than,
+)
 
 _MAX_PHASES = 16
 # Winograd rounds more, so it has to be clearly quicker.
@@ -43,7 +50,7 @@ IMPLEMENTATIONS = [
             avoid=_saves_too_little,
             choices=ranked(winograd_plan.estimates),
             fuses=True,
-            knobs=THREADING | UNROLLING,
+            knobs=THREADING | ROLLING,
         ),
         Implementation(
             operator,
@@ -54,7 +61,7 @@ IMPLEMENTATIONS = [
             avoid=slower_than(conv_channels.estimates, conv_spatial.estimates, "spatial_lanes"),
             choices=ranked(conv_channels.estimates),
             fuses=True,
-            knobs=THREADING | UNROLLING,
+            knobs=THREADING | ROLLING,
         ),
         Implementation(
             operator,

@@ -11,7 +11,7 @@ from tvm_ext.machine import Machine
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.builder import Builder, Lanes
 from tvm_ext.schedules.cpu.conv_geometry import Geometry
-from tvm_ext.schedules.cpu.conv_window import Frame, capacities, frame_cycles
+from tvm_ext.schedules.cpu.conv_window import Frame, capacities, frame_cycles, window_share
 from tvm_ext.schedules.cpu.registers import (
     busiest_share,
     interleave,
@@ -54,14 +54,16 @@ def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choic
 
             def run(rows: int, vectors: int = vectors) -> float:
                 spilled = 0.4 * max(0, rows - 6)  # addresses that are loaded again on each step
-                steps = geometry.depth * (step_cycles(rows, vectors, _VECTOR_COST) + spilled)
-                return steps + phases * (20 + 8 * rows * vectors)
+                waiting = 1.1 + 0.15 * rows  # for the window's lines from L2
+                step = step_cycles(rows, vectors, _VECTOR_COST) + spilled + waiting
+                return geometry.depth * step + phases * (20 + 4 * rows * vectors)
 
             items = tiles * ceil_div(problem.group_outputs, vectors * width)
             streaming = geometry.depth * vectors * width * 0.15
-            writing = vectors * width * phases * count / (tiling.tile[-1] * geometry.phases[-1]) * 4
+            writing = vectors * width * phases * count / (tiling.tile[-1] * geometry.phases[-1])
             padded = count if geometry.static else round_up(count, rows)
-            item = 100 + streaming + writing + run_cycles(padded, rows, run, True)
+            item = 100 + streaming + 2.7 * writing + run_cycles(padded, rows, run, True)
+            item *= 1 + 0.2 * window_share(geometry, tiling, machine)
             choice = {"positions": rows, "vectors": vectors, "window": capacity}
             found.append((fill + items * item * busiest_share(items, machine.cores), choice))
     return sorted(found, key=lambda entry: entry[0])
@@ -71,7 +73,7 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     geometry = Geometry(problem)
     width, vectors = machine.lanes(geometry.dtype), choice["vectors"]
     channels = vectors * width
-    frame = Frame(geometry, machine, choice, channels)
+    frame = Frame(geometry, machine, {"unroll": 4, **choice}, channels)
     k, whole = frame.k, Lanes(width)
     *outer_phases, inner_phases = geometry.phases
     line_stride = (round_up(frame.plane_bound * inner_phases, width) // width + 1 | 1) * width

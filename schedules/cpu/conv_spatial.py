@@ -11,7 +11,7 @@ from tvm_ext.machine import Machine
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.builder import Lanes, Memory
 from tvm_ext.schedules.cpu.conv_geometry import Geometry
-from tvm_ext.schedules.cpu.conv_window import Frame, Tile, capacities, frame_cycles
+from tvm_ext.schedules.cpu.conv_window import Frame, Tile, capacities, frame_cycles, window_share
 from tvm_ext.schedules.cpu.registers import (
     busiest_share,
     interleave,
@@ -25,6 +25,7 @@ from tvm_ext.schedules.register_tile import RegisterTile
 
 # Window loads start at any element, so most straddle two cache lines.
 _VECTOR_COST = 2.0
+_L1_BYTES = 32 << 10
 
 
 def _phase_chunk(geometry: Geometry, width: int) -> int:
@@ -61,14 +62,20 @@ def _estimates(
         line = ceil_div((tiling.tile[-2] - 1) * tiling.window[-1] + tiling.tile[-1], width)
         tiles = problem.groups * product(tiling.counts)
         fill = frame_cycles(geometry, tiling, width, machine)
+        crowding = 1 + 0.35 * window_share(geometry, tiling, machine)
         exact = geometry.static and all(n % t == 0 for n, t in zip(tiling.positions, tiling.tile))
         for merged in merges:
             for channels in range(1, min(problem.group_outputs, max(widest) // merged) + 1):
                 rows = channels * merged
+                sums_bytes = line * machine.vector_bytes * (channels + 1) * chunk
+                storing = 3.4 if sums_bytes <= _L1_BYTES else 5.6
 
-                def run(vectors: int, rows: int = rows, merged: int = merged) -> float:
-                    steps = geometry.depth * step_cycles(rows, vectors, _VECTOR_COST)
-                    return (steps + phases * (15 + 3 * rows * vectors)) / merged
+                def run(
+                    vectors: int, rows: int = rows, merged: int = merged, storing: float = storing
+                ) -> float:
+                    waiting = 1.7 + 0.3 * vectors  # for the window's lines from L2
+                    steps = geometry.depth * (step_cycles(rows, vectors, _VECTOR_COST) + waiting)
+                    return (steps + phases * (15 + storing * rows * vectors)) / merged
 
                 blocks = ceil_div(problem.group_outputs, channels)
                 share = busiest_share(
@@ -85,7 +92,7 @@ def _estimates(
                         "vectors": vectors,
                         "window": capacity,
                     }
-                    found.append((fill + tiles * blocks * item * share, choice))
+                    found.append((fill + tiles * blocks * item * share * crowding, choice))
     return found
 
 

@@ -60,6 +60,12 @@ def frame_cycles(geometry: Geometry, tiling: Tiling, width: int, machine: Machin
     return float(ceil_div(tiles, machine.cores) * per_tile)
 
 
+def window_share(geometry: Geometry, tiling: Tiling, machine: Machine) -> float:
+    """The part of L2 that a window takes from the weights and the outputs."""
+    planes = geometry.blocks * geometry.block * product(geometry.planes)
+    return float(planes * product(tiling.window) * item_bytes(geometry.dtype) / machine.l2_bytes)
+
+
 @dataclass(frozen=True)
 class Tile:
     """The positions of one work item."""

@@ -78,7 +78,7 @@ def _pack(problem: Convolution, plan: Plan, weights: te.Tensor, *factors: te.Ten
 class _Kernel:
     def __init__(self, problem: Convolution, plan: Plan, choice: Choice) -> None:
         self.problem, self.plan, self.width = problem, plan, plan.width
-        self.k = k = Builder(choice)
+        self.k = k = Builder({"unroll": 4, **choice})
         self.whole, self.zero = Lanes(plan.width), constant(0, _DTYPE, plan.width)
         self.data = k.parameter("data", problem.inputs[0])
         self.packed = k.parameter("packed", TensorSpec(plan.packed_shape, _DTYPE))

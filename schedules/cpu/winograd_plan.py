@@ -147,22 +147,21 @@ def _cycles(plan: Plan, machine: Machine, batch: int, spans: Sequence[int]) -> f
         return None
     weights = math.prod(plan.packed_shape) * 4
     *outer, inner = (axis.reach(n) for axis, n in zip(axes, plan.box))
-    reading = images * math.prod(outer) * (40 + 6 * round_up(inner, width))
-    transform = plan.points * (1.2 * len(axes) + 2) + 20
+    reading = images * math.prod(outer) * (50 + 7.5 * round_up(inner, width))
+    transform = plan.points * (1.85 * len(axes) + 3) + 30
     fill = plan.in_vectors * (reading + (tiles + plan.extra) * transform)
     steps = plan.points * plan.columns // plan.vectors * ceil_div(tiles, plan.rows)
-    multiply = steps * (
-        plan.depth * step_cycles(plan.rows, plan.vectors, 2.5) + 12 + 2 * plan.rows * plan.vectors
-    )
+    step = step_cycles(plan.rows, plan.vectors, 2.5) + 0.3 * max(0, plan.rows - 6)
+    multiply = steps * (plan.depth * step + 12 + 3 * plan.rows * plan.vectors)
     crowding = max(0.0, scratch * vector / machine.l2_bytes - 0.5)
     if weights + scratch * vector > 0.8 * machine.l2_bytes:
         # Each box streams the weights again, and that overlaps the arithmetic only in part.
-        streaming = weights / plan.parts * (0.25 if weights < 8 << 20 else 0.35)
-        multiply = max(multiply, streaming) + 0.3 * min(multiply, streaming)
+        streaming = weights / plan.parts * (0.18 if weights < 8 << 20 else 0.28)
+        multiply = max(multiply, streaming) + 0.13 * min(multiply, streaming)
     row = plan.box[-1] * axes[-1].span * plan.phases
     lines = images * math.prod(n * axis.span for n, axis in zip(plan.box[:-1], axes))
-    writing = plan.block * lines * (120 + 7 * round_up(row, width))
-    part = multiply * (1 + 0.4 * crowding) + tiles * plan.columns * transform + writing
+    writing = plan.block * lines * (145 + 8.5 * round_up(row, width))
+    part = multiply * (1 + 0.27 * crowding) + tiles * plan.columns * transform + writing
     items = boxes * plan.parts
     return float(
         ceil_div(boxes, machine.cores) * fill + items * part * busiest_share(items, machine.cores)
