@@ -223,6 +223,21 @@ def few_rows_product(seed):
     return case
 
 
+def few_vectors_product(seed):
+    """A few vectors against one matrix, with a sum long enough to be cut among the threads."""
+    case = Case(seed)
+    sizes = dict(zip("bhvd", map(case.between, (2, 1, 2, 2), (7, 2, 70, case.pick([40, 3000])))))
+    equation = case.pick(["bd,vd->bv", "bhd,hvd->bhv", "hvd,hbd->hbv"])
+    names = dict(zip("vd", case.declared([sizes[x] for x in "vd"], "vd")))
+    operands = [
+        case.input(case.values(*map(sizes.get, term)), [names.get(x, sizes[x]) for x in term])
+        for term in equation.partition("->")[0].split(",")
+    ]
+    result = case.Einsum(*operands, equation=equation)
+    case.trailing_steps(result, [sizes[x] for x in equation.partition("->")[2]])
+    return case
+
+
 def winograd(seed, op_type):
     case = Case(seed)
     case.dtype = case.pick(["float32"] * 6 + ["float16", "bfloat16"])

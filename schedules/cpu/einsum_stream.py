@@ -5,8 +5,9 @@ along a summed label (dot products, row sums, matrix times vector).
 """
 
 import functools
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tvm_ext.machine import Machine
 from tvm_ext.problems import Contraction
@@ -28,6 +29,7 @@ from tvm_ext.schedules.kernel import Choice, Kernel
 _LINE = 1024
 # Rows summed side by side: independent chains of additions, and several streams from memory.
 _ROWS = 4
+_ITEM_ROWS = 4 * _ROWS
 # Additions in one chain before it joins a running total, which bounds the rounding error.
 _CHAIN = 256
 # With fewer work items than this, the sum itself is cut into pieces for the threads.
@@ -69,11 +71,21 @@ class _Stream:
         self.width = machine.lanes(nest.dtype)
         *self.outer, self.line = nest.loops(nest.result) or [""]
         self.summed = _sum_loops(nest)
+        # A short loop that the largest input lacks shares each load of that input.
+        largest, most = max(nest.inputs, key=nest.nominal), (machine.registers - 4) // _ROWS
+        shared = [
+            loop
+            for loop in (self.outer if self.along_sum else [])
+            if loop[-1] not in largest and nest.is_static(loop) and 1 < nest.nominal(loop) <= most
+        ]
+        self.shared = shared[-1] if shared else ""
+        self.copies = nest.nominal(self.shared)
+        self.outer = [loop for loop in self.outer if loop != self.shared]
 
     def build(self) -> Kernel:
         k, io, nest, width = self.k, self.io, self.nest, self.width
         outer, length = io.extents(self.outer), io.extent(self.line)
-        size = 4 * _ROWS if self.along_sum else k.let(balanced(length, _LINE, width))
+        size = _ITEM_ROWS if self.along_sum else k.let(balanced(length, _LINE, width))
         grid = [*outer, k.let(ceil_div(length, size))]
         labels = nest.result + nest.summed
         threaded = not nest.is_static(labels) or nest.nominal(labels) * 4 / width > THREADING_CYCLES
@@ -94,8 +106,9 @@ class _Stream:
             else k.let(balanced(leading, ceil_div(leading, pieces), multiple))
         )
         count = 1 if pieces == 1 else k.let(ceil_div(maximum(leading, 1), step))
+        span = size * self.copies  # the sums of one work item
         partial = (
-            None if is_const(count, 1) else k.scratch(pieces * product(grid) * size, nest.dtype)
+            None if is_const(count, 1) else k.scratch(pieces * product(grid) * span, nest.dtype)
         )
         for piece, item in k.parallel([count, k.let(product(grid))], threaded):
             *place, part = self._locate(item, grid)
@@ -109,42 +122,41 @@ class _Stream:
                 )
                 for n in range(len(io.inputs))
             ]
-            target = io.locate(self.outer, place)
             if not nest.summed:
-                for at, lanes in k.vectors(present, width):
-                    io.write(
-                        target,
-                        self.line,
-                        first + at,
-                        self._term(bases, self.line, at, lanes),
-                        lanes,
-                    )
+                for _, at, lanes, write in self._outputs(place, first, present):
+                    write(self._term(bases, self.line, at, lanes))
                 continue
             extents = io.extents(self.summed)
             if partial:
                 extents[0] = k.piece(leading, step, piece * step)
             sums = partial or k.scratch(_LINE + width, nest.dtype)
-            start = (piece * product(grid) + item) * size if partial else 0
+            start = (piece * product(grid) + item) * span if partial else 0
             add_up = self._sum_rows if self.along_sum else self._sum_columns
             add_up(bases, extents, present, sums, start)
             if not partial:
-                for at, lanes in k.vectors(present, width):
-                    io.write(target, self.line, first + at, sums.load(at, lanes), lanes)
+                for copy, at, lanes, write in self._outputs(place, first, present):
+                    write(sums.load(copy * size + at, lanes))
         if partial:
             for item in k.loop(product(grid)):
                 *place, part = self._locate(item, grid)
-                for at, lanes in k.vectors(k.piece(length, size, part * size), width):
+                present = k.piece(length, size, part * size)
+                for copy, at, lanes, write in self._outputs(place, part * size, present):
                     total = self._zero(width)
                     for piece in k.loop(count):
-                        total.add(partial.load((piece * product(grid) + item) * size + at, lanes))
-                    io.write(
-                        io.locate(self.outer, place),
-                        self.line,
-                        part * size + at,
-                        total.value,
-                        lanes,
-                    )
+                        start = (piece * product(grid) + item) * span + copy * size
+                        total.add(partial.load(start + at, lanes))
+                    write(total.value)
         return Kernel(k.finish())
+
+    def _outputs(
+        self, place: Sequence[Index], first: Index, count: Index
+    ) -> Iterator[tuple[Index, Index, Lanes, Callable[[Expr], None]]]:
+        """Each vector of an item's outputs: its turn of the shared loop, and how to write it."""
+        for copy in self.k.loop(self.copies):
+            target = self.io.locate([*self.outer, self.shared], [*place, copy])
+            for at, lanes in self.k.vectors(count, self.width):
+                write = functools.partial(self.io.write, target, self.line, first + at, lanes=lanes)
+                yield copy, at, lanes, write
 
     def _locate(self, item: Index, grid: Sequence[Index]) -> list[Index]:
         """Loops that the largest input lacks turn fastest, so they meet its part in cache."""
@@ -182,22 +194,25 @@ class _Stream:
         """Lanes along the innermost summed loop, for `count` outputs."""
         k, width, span = self.k, self.width, _CHAIN * self.width
         for first, rows in k.runs(count, _ROWS):
-            totals = [self._zero(width) for _ in range(rows)]
+            cells = list(itertools.product(range(rows), range(self.copies)))
+            totals, loops = (
+                [self._zero(width) for _ in cells],
+                [*self.summed, self.line, self.shared],
+            )
             for *position, part in k.grid([*extents[:-1], ceil_div(extents[-1], span)]):
                 starts = [
-                    self._moved(
-                        bases, [*self.summed, self.line], [*position, part * span, first + row]
-                    )
-                    for row in range(rows)
+                    self._moved(bases, loops, [*position, part * span, first + row, copy])
+                    for row, copy in cells
                 ]
-                chains = [self._zero(width) for _ in range(rows)]
+                chains = [self._zero(width) for _ in cells]
                 for at, lanes in k.vectors(k.piece(extents[-1], span, part * span), width):
                     for chain, here in zip(chains, starts):
                         chain.add(lanes.keep(self._term(here, self.summed[-1], at, lanes), 0))
                 for total, chain in zip(totals, chains):
                     total.add(chain.value)
-            for row, total in enumerate(totals):
-                sums[start + first + row] = across_lanes(k, total.value, operator.add)
+            for (row, copy), total in zip(cells, totals):
+                cell = start + copy * _ITEM_ROWS + first + row
+                sums[cell] = across_lanes(k, total.value, operator.add)
 
     def _sum_columns(
         self,

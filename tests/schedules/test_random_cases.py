@@ -80,6 +80,11 @@ def test_einsum_with_few_rows(seed, verify):
     verify(cases.few_rows_product(seed), "gemm")
 
 
+@cases.seeds(8)
+def test_einsum_with_few_vectors(seed, verify):
+    verify(cases.few_vectors_product(seed), "stream")
+
+
 @cases.seeds(24)
 def test_loss(seed, verify):
     verify(cases.loss(seed))
