@@ -70,22 +70,22 @@ class Operands:
 
     def __init__(self, k: Builder, nest: Nest, problem: Contraction | None = None) -> None:
         """`problem`, if given, has the parameters' shapes after packing."""
-        self.k, self._nest = k, nest
+        self.k, self.nest = k, nest
         problem = problem or nest.problem
         self.inputs = [k.parameter("input", spec) for spec in problem.inputs]
         self.epilogue = Epilogue(k, problem.epilogue)
-        self._output = k.parameter("output", nest.problem.output)
+        self.output = k.parameter("output", nest.problem.output)
 
     def extent(self, loop: Loop) -> Index:
-        return self.k.let(product(self.k.size(self._nest.sizes[label]) for label in loop))
+        return self.k.let(product(self.k.size(self.nest.sizes[label]) for label in loop))
 
     def extents(self, loops: Iterable[Loop]) -> list[Index]:
         return [self.extent(loop) for loop in loops]
 
     def stride(self, tensor: int, loop: Loop) -> Index:
         """Zero if the tensor lacks the loop; the sum of its axes' strides on a diagonal."""
-        term = self._nest.terms[tensor]
-        strides = row_major_strides([self.k.size(self._nest.sizes[label]) for label in term])
+        term = self.nest.terms[tensor]
+        strides = row_major_strides([self.k.size(self.nest.sizes[label]) for label in term])
         return sum(stride for label, stride in zip(term, strides) if label == loop[-1:])
 
     def offset(self, tensor: int, loops: Sequence[Loop], coordinates: Sequence[Index]) -> Index:
@@ -102,7 +102,7 @@ class Operands:
         strides = [self.stride(tensor, loop) for tensor in self._result_tensors()]
         offsets = [offset + at * stride for offset, stride in zip(place, strides)]
         value = self.epilogue.apply(value, lanes, offsets[:-1], strides[:-1])
-        self._output.store(offsets[-1], value, lanes, strides[-1])
+        self.output.store(offsets[-1], value, lanes, strides[-1])
 
     def _result_tensors(self) -> range:
-        return range(len(self.inputs), len(self._nest.terms))
+        return range(len(self.inputs), len(self.nest.terms))

@@ -3,7 +3,13 @@
 from tvm_ext.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules import naive
-from tvm_ext.schedules.cpu import einsum_batched, einsum_gemm, einsum_stream, einsum_transpose
+from tvm_ext.schedules.cpu import (
+    einsum_batched,
+    einsum_gemm,
+    einsum_stream,
+    einsum_transpose,
+    gemm_plan,
+)
 from tvm_ext.schedules.einsum_nest import Nest
 from tvm_ext.strategies.table import ROLLING, THREADING, Implementation, ranked, slower_than
 
@@ -45,7 +51,7 @@ IMPLEMENTATIONS = [
         einsum_batched.build,
         priority=35,
         condition=_not_batch_last,
-        avoid=slower_than(einsum_batched.estimates, einsum_gemm.estimates, "gemm"),
+        avoid=slower_than(einsum_batched.estimates, gemm_plan.estimates, "gemm"),
         choices=ranked(einsum_batched.estimates),
         fuses=True,
         knobs=THREADING,
@@ -56,8 +62,8 @@ IMPLEMENTATIONS = [
         einsum_gemm.build,
         priority=30,
         condition=not_a_product,
-        avoid=slower_than(einsum_gemm.estimates, einsum_stream.estimates, "stream"),
-        choices=ranked(einsum_gemm.estimates),
+        avoid=slower_than(gemm_plan.estimates, einsum_stream.estimates, "stream"),
+        choices=ranked(gemm_plan.estimates),
         fuses=True,
         knobs=THREADING | ROLLING,
     ),

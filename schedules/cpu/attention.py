@@ -93,7 +93,7 @@ def choices(problem: Attention, machine: Machine) -> list[Choice]:
             nominal(labels.sizes[x], 1) for x in labels.batch
         )
         scoring, mixing = (
-            run_cycles(count, rows, lambda n: step_cycles(n, vectors, 2), True)
+            run_cycles(count, rows, lambda n: step_cycles(n, vectors, 2) + 0.3 * n, True)
             for count in (keys, values)
         )
         return float(
@@ -105,7 +105,7 @@ def choices(problem: Attention, machine: Machine) -> list[Choice]:
     return [
         {"rows": rows, "vectors": vectors, "keys": keys}
         for rows, vectors in sorted(panels.tiles(machine), key=cycles)
-        for keys in (96, 48, 192, 384)
+        for keys in (48, 96, 192, 384)
     ]
 
 

@@ -7,24 +7,20 @@ packing and by the store.
 """
 
 import dataclasses
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from tvm import te, tirx
 
-from tvm_ext.machine import Machine, item_bytes
+from tvm_ext.machine import Machine
 from tvm_ext.problems import Contraction, TensorSpec
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, splat
-from tvm_ext.schedules.cpu.lookahead import Lookahead, Region
+from tvm_ext.schedules.cpu.gemm_fetching import Fetcher
+from tvm_ext.schedules.cpu.gemm_plan import TILES_PER_PACKING, Block, Roles, sharing
 from tvm_ext.schedules.cpu.registers import (
     THREADING_CYCLES,
-    busiest_share,
     interleave,
-    run_cycles,
-    step_cycles,
-    tile_shapes,
 )
-from tvm_ext.schedules.einsum_nest import Loop, Nest, Operands
+from tvm_ext.schedules.einsum_nest import Nest, Operands
 from tvm_ext.schedules.index import (
     Expr,
     Index,
@@ -42,129 +38,12 @@ from tvm_ext.schedules.index import (
 from tvm_ext.schedules.kernel import Choice, Kernel, Packing
 from tvm_ext.schedules.register_tile import RegisterTile
 
-# Panels are aligned but arrive from L2.
-_VECTOR_COST = 2.5
-# Each row holds an address in a general register.
-_MAX_ROWS = 8
-_FEW_ROWS = 48
-# So few register tiles do not repay packing, if a row of the operand has at most so many elements.
-_FEW_TILES, _DENSE_ROW = 4, 512
-# When the depth takes several blocks, this many register tiles share each packing of a block.
-_TILES_PER_PACKING = 48
 # Steps of the sum in one turn of its loop, which has one round of prefetches.
 _UNROLL = 4
-
-Span = tuple[Index, Index]  # the first turn of a loop, and how many
-
-
-class Roles:
-    """The loops of the product when input `packed` supplies the columns."""
-
-    def __init__(self, nest: Nest, packed: int) -> None:
-        self.packed, self.broadcast = packed, 1 - packed
-        a, b = nest.inputs[self.broadcast], nest.inputs[packed]
-        result_terms = nest.terms[2:]
-        runs = nest.loops((x for x in nest.result if x not in a), result_terms)
-        self.columns = runs[-1] if runs else ""
-        self.column_loops = nest.loops(self.columns) or [""]
-        self.rows = nest.loops(x for x in nest.result if x not in b) or [""]
-        self.batch = nest.loops(x for x in nest.result if x in b and x not in self.columns)
-        self.depth = nest.loops(sorted(nest.summed, key=a.rfind)) or [""]
-        self.prepacked = nest.problem.constant[packed] and nest.is_static(nest.summed)
-        # The depth loop to transpose away, if the packed operand is contiguous along one.
-        self.transposed = next(
-            (n for n, loop in enumerate(self.depth) if nest.is_contiguous(packed, loop)), None
-        )
-
-    def fits_in_place(self, nest: Nest, width: int) -> bool:
-        """Whether the operand that supplies the columns already lies in whole vectors."""
-        return (
-            not self.prepacked
-            and len(self.column_loops) == 1
-            and nest.is_contiguous(self.packed, self.columns)
-            and nest.is_static(self.columns)
-            and nest.nominal(self.columns) % width == 0
-        )
-
-
-def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choice]]:
-    """Every choice with its estimated cycles, the quickest first."""
-    nest = Nest(problem)
-    width = machine.lanes(nest.dtype)
-    found: list[tuple[float, Choice]] = []
-    for packed in (1, 0):
-        roles = Roles(nest, packed)
-        batch, m, n, depth = (
-            max(1, nest.nominal("".join(loops)))
-            for loops in (roles.batch, roles.rows, roles.columns, roles.depth)
-        )
-        if roles.prepacked:
-            pack_cycles = 0.0
-        elif nest.is_contiguous(packed, roles.column_loops[-1]):
-            pack_cycles = 3.0
-        else:
-            pack_cycles = width if roles.transposed is None else 6.0
-        store_cycles = 1.5 if nest.is_contiguous(-1, roles.columns) else 1.5 * width
-        for rows, vectors in tile_shapes(machine, _MAX_ROWS, max_vectors=8):
-
-            def run(vectors: int, rows: int = rows, depth: int = depth) -> float:
-                return 15 + depth * step_cycles(rows, vectors, _VECTOR_COST)
-
-            panel = vectors * width
-            budget = machine.l2_bytes // item_bytes(nest.dtype)
-            # A panel that few rows use is read while it is still in L1.
-            deepest = 128 if m <= _FEW_ROWS and not roles.prepacked else 2048
-            block_depth = balanced(depth, min(deepest, budget // 2 // panel))
-            count = ceil_div(n, width)
-            line = run_cycles(count, vectors, run, nest.is_static(roles.columns))
-            tiles = ceil_div(m, rows)
-            for fraction in (0.4, 0.6, 0.2, 0.1):
-                panels = balanced(
-                    ceil_div(n, panel), int(budget * fraction) // (block_depth * panel)
-                )
-                blocks = ceil_div(n, panels * panel)
-                grouped = tiles if block_depth == depth else ceil_div(tiles, _TILES_PER_PACKING)
-                share = busiest_share(batch * blocks * grouped, machine.cores)
-                if batch < machine.cores and blocks > 1:
-                    share *= blocks * panels * vectors / count  # the narrow block is on one core
-                # Each block of columns reads the broadcast operand again.
-                rereading = blocks * tiles * (30 + rows * depth * 0.15)
-                crowding = 1.02 if panels * panel * block_depth > budget * 0.45 else 1.0
-                compute = tiles * line * crowding + rereading + m * count * store_cycles
-                packing = pack_cycles * depth * count * batch
-                cycles = batch * compute * share + packing * busiest_share(
-                    batch * blocks, machine.cores
-                )
-                choice = {
-                    "packed": packed,
-                    "rows": rows,
-                    "vectors": vectors,
-                    "panels": panels,
-                    "depth": block_depth,
-                }
-                if (cycles, choice) in found[-8:]:
-                    continue
-                found.append((cycles, choice))
-                if roles.fits_in_place(nest, width) and tiles <= _FEW_TILES:
-                    # Rows that lie far apart crowd a few sets of the cache.
-                    is_dense = n <= _DENSE_ROW
-                    found.append((cycles * (0.95 if is_dense else 1.3), choice | {"in_place": 1}))
-    return sorted(found, key=lambda entry: entry[0])
 
 
 def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
     return _Product(Nest(problem), machine, choice).build()
-
-
-@dataclasses.dataclass(frozen=True)
-class _Block:
-    """A range of columns and a box of the depth loops, within one batch element."""
-
-    batch: Sequence[Index]
-    first_column: Index
-    columns: Index
-    start: Sequence[Index]
-    extent: Sequence[Index]
 
 
 class _Product:
@@ -196,9 +75,11 @@ class _Product:
         k, io, roles, rows = self.k, self.io, self.roles, self.choice["rows"]
         single = is_const(self.box_count, 1)
         tiles = k.let(ceil_div(self.row_count, rows))
-        group = 1 if single else k.let(balanced(tiles, _TILES_PER_PACKING))
         columns, batch_extents = io.extent(roles.columns), io.extents(roles.batch)
         blocks = k.let(ceil_div(columns, self.block_width))
+        group = (
+            1 if single else k.let(sharing(tiles, product(batch_extents) * blocks, self.machine))
+        )
         cycles = product(batch_extents) * tiles * rows * columns * (product(self.depths) + 4)
         threaded = not isinstance(cycles, int) or cycles / (2 * self.width) > THREADING_CYCLES
         for worker in k.workers(threaded):
@@ -206,10 +87,10 @@ class _Product:
             if not (roles.prepacked or self.in_place):
                 panels = k.scratch(self.choice["panels"] * self.panel_stride, self.nest.dtype)
             held = k.variable(-1)
-            most = min(group, _TILES_PER_PACKING) if isinstance(group, int) else _TILES_PER_PACKING
+            most = min(group, TILES_PER_PACKING) if isinstance(group, int) else TILES_PER_PACKING
             partial = None if single else k.scratch(most * rows * self.block_width, self.nest.dtype)
             grid = [k.let(product(batch_extents) * blocks), ceil_div(tiles, group)]
-            self._ahead = self._lookaheads(self.machine)
+            self._ahead = Fetcher(io, roles, self.machine, self.choice, self.unroll)
             for outer, tile_group in k.share(worker, grid):
                 for box in k.loop(self.box_count):
                     key = k.let(outer * self.box_count + box)
@@ -219,15 +100,16 @@ class _Product:
                         if not (roles.prepacked or self.in_place):
                             self._pack(block, panels)
                         held.set(key)
-                        turns = self._turns(block) * (tiles if single else count)
-                        self._fetch_block(self._block(key + 1, blocks), turns)
+                        later = self._block(key + 1, blocks)
+                        turns = self._ahead.turns(block) * (tiles if single else count)
+                        self._ahead.aim_at_block(later, self._locate_panels(later)[:2], turns)
                     for tile in k.loop(count):
                         row = k.let((tile_group * group + tile) * rows)
                         self._multiply(block, panels, row, partial, tile, box)
         packings = {roles.packed: Packing(self._prepack)} if roles.prepacked else {}
         return Kernel(k.finish(), packings)
 
-    def _block(self, key: Index, blocks: Index) -> _Block:
+    def _block(self, key: Index, blocks: Index) -> Block:
         """Blocks are numbered by batch element, then by columns, then by depth."""
         k, io = self.k, self.io
         *batch, number, box = k.unravel(
@@ -237,89 +119,21 @@ class _Product:
         start = [k.let(n * b) for n, b in zip(k.unravel(box, self.boxes), self.box)]
         extent = [k.piece(*sizes) for sizes in zip(self.depths, self.box, start)]
         count = k.piece(io.extent(self.roles.columns), self.block_width, first)
-        return _Block(batch, first, count, start, extent)
+        return Block(batch, first, count, start, extent)
 
-    def _turns(self, block: _Block) -> Index:
-        """How many rounds of prefetches one register tile's rows make against the block."""
-        *outer, inner = block.extent
-        return product([ceil_div(block.columns, self.panel), *outer, inner // self.unroll])
-
-    def _lookaheads(self, machine: Machine) -> dict[str, Lookahead]:
-        """For each part of an operand that will come from beyond L2, and has room to wait there."""
-        nest, roles, tile = self.nest, self.roles, self.choice["rows"]
-        room = machine.l2_bytes // item_bytes(nest.dtype)
-        a, b = roles.broadcast, roles.packed
-        depth = min(self.choice["depth"], nest.nominal(nest.summed))
-        rows = nest.nominal("".join(roles.rows))
-        columns = min(nest.nominal(roles.columns), self.block_width)
-        by_block, is_flat = depth * columns * 5 <= room, len(roles.depth) == 1
-        across = len(roles.rows) == 1 and nest.is_contiguous(a, roles.rows[0])
-        # Each part's operand, whether to fetch it, and its elements for each step of the sum.
-        tiles, panels = ceil_div(rows, tile), ceil_div(columns, self.panel)
-        wanted = {
-            "tile": (a, is_flat and nest.is_contiguous(a, roles.depth[0]), tile / panels),
-            "rows": (
-                a,
-                is_flat and by_block and across and depth * rows * 5 <= room,
-                tile / panels,
-            ),
-            "columns": (
-                b,
-                not roles.prepacked and is_flat and by_block and len(roles.column_loops) == 1,
-                self.panel / tiles,
-            ),
-            "panels": (b, roles.prepacked and tiles > 1, self.panel / tiles),
-        }
-        found = {}
-        for part, (tensor, pays, elements) in wanted.items():
-            if pays and (part == "panels" or nest.nominal(nest.inputs[tensor]) > room):
-                memory = self.io.inputs[tensor]
-                found[part] = Lookahead(
-                    self.k, memory, math.ceil(elements * self.unroll / memory.line)
-                )
-        return found
-
-    def _fetch(
-        self, part: str, block: _Block, loops: Sequence[Loop], span: Span, turns: Index
-    ) -> None:
-        """Aims at an operand's elements over a span of `loops` and the block's depth."""
-        if part not in self._ahead:
-            return
-        io, (first, count), (depth,) = self.io, span, self.roles.depth
-        tensor = self.roles.packed if part == "columns" else self.roles.broadcast
-        place = self.k.unravel(first, io.extents(loops))
-        start = self._corner(tensor, block) + io.offset(tensor, loops, place)
-        if self.nest.is_contiguous(tensor, depth):
-            region = Region(start, count, io.stride(tensor, loops[-1]), block.extent[0])
-        else:
-            runs = block.extent[0] if self.nest.is_contiguous(tensor, loops[-1]) else 0
-            region = Region(start, runs, io.stride(tensor, depth), count)
-        self._ahead[part].aim(region, turns)
-
-    def _fetch_block(self, block: _Block, turns: Index) -> None:
-        roles = self.roles
-        if "panels" in self._ahead:
-            start, stride, _ = self._locate_panels(block)
-            count, length = ceil_div(block.columns, self.panel), product(block.extent) * self.panel
-            self._ahead["panels"].aim(Region(start, count, stride, length), turns)
-        self._fetch("rows", block, roles.rows, (0, self.row_count), turns)
-        self._fetch(
-            "columns", block, roles.column_loops, (block.first_column, block.columns), turns
-        )
-
-    def _steps(self, block: _Block) -> Iterator[list[Index]]:
+    def _steps(self, block: Block) -> Iterator[list[Index]]:
         """The positions in the block's depth, with a round of prefetches in each whole turn."""
         k, (*outer, inner) = self.k, block.extent
         for position in k.grid(outer):
             for first, count in k.runs(inner, self.unroll):
-                for lookahead in self._ahead.values() if count == self.unroll else ():
-                    lookahead.advance()
+                if count == self.unroll:
+                    self._ahead.advance()
                 for step in range(count):
                     yield [*position, first + step]
 
     def _multiply(
         self,
-        block: _Block,
+        block: Block,
         panels: Memory,
         row: Index,
         partial: Memory | None,
@@ -333,7 +147,7 @@ class _Product:
         source, offsets, strides = self._broadcast_rows(block, row, present)
         base, panel_stride, panel_strides = self._locate_panels(block)
         places = [self._place(block, row + minimum(n, present - 1)) for n in range(rows)]
-        self._fetch("tile", block, roles.rows, (k.let(row + rows), rows), self._turns(block))
+        self._ahead.aim_at_tile(block, k.let(row + rows))
         for at, count in k.runs(ceil_div(block.columns, width), vectors):
             start = k.let(base + at // vectors * panel_stride + at % vectors * width)
             registers = RegisterTile(k, rows, count, width, self.nest.dtype)
@@ -370,22 +184,18 @@ class _Product:
         tensors = range(2, len(self.nest.terms))
         return all(self.nest.is_vector(tensor, self.roles.columns) for tensor in tensors)
 
-    def _place(self, block: _Block, row: Index) -> list[Index]:
+    def _place(self, block: Block, row: Index) -> list[Index]:
         roles = self.roles
         coordinates = self.k.unravel(self.k.let(row), self.io.extents(roles.rows))
         return self.io.locate([*roles.batch, *roles.rows], [*block.batch, *coordinates])
 
-    def _corner(self, tensor: int, block: _Block) -> Index:
-        loops = [*self.roles.batch, *self.roles.depth]
-        return self.k.let(self.io.offset(tensor, loops, [*block.batch, *block.start]))
-
     def _broadcast_rows(
-        self, block: _Block, row: Index, present: Index
+        self, block: Block, row: Index, present: Index
     ) -> tuple[Memory, list[Index], list[Index]]:
         """Where the tile's rows lie, and their strides in depth. Missing rows repeat the last."""
         k, io, roles, rows = self.k, self.io, self.roles, self.choice["rows"]
         tensor, source = roles.broadcast, io.inputs[roles.broadcast]
-        corner, extents = self._corner(tensor, block), io.extents(roles.rows)
+        corner, extents = block.corner(io, roles, tensor), io.extents(roles.rows)
         places = [k.unravel(k.let(row + minimum(n, present - 1)), extents) for n in range(rows)]
         offsets = [k.let(corner + io.offset(tensor, roles.rows, place)) for place in places]
         strides = [k.let(io.stride(tensor, loop)) for loop in roles.depth]
@@ -405,12 +215,16 @@ class _Product:
                     copy[target + n] = source[offset + here]
         return copy, list(range(rows)), packed
 
-    def _locate_panels(self, block: _Block) -> tuple[Index, Index, list[Index]]:
+    def _locate_panels(self, block: Block) -> tuple[Index, Index, list[Index]]:
         """The block's first panel, the distance to the next, and each depth loop's stride."""
         k, roles = self.k, self.roles
         if self.in_place:
             strides = [k.let(self.io.stride(roles.packed, loop)) for loop in roles.depth]
-            return self._corner(roles.packed, block) + block.first_column, self.panel, strides
+            return (
+                block.corner(self.io, roles, roles.packed) + block.first_column,
+                self.panel,
+                strides,
+            )
         if not roles.prepacked:
             return 0, self.panel_stride, row_major_strides([*self.box, self.panel])[:-1]
         _, count, depth, panel = self._packed_shape()
@@ -419,9 +233,9 @@ class _Product:
         first = (matrix * count + block.first_column // panel) * depth * panel
         return k.let(first + dot(block.start, strides)), depth * panel, strides
 
-    def _pack(self, block: _Block, panels: Memory) -> None:
+    def _pack(self, block: Block, panels: Memory) -> None:
         k, io, roles, width = self.k, self.io, self.roles, self.width
-        source, corner = io.inputs[roles.packed], self._corner(roles.packed, block)
+        source, corner = io.inputs[roles.packed], block.corner(self.io, roles, roles.packed)
         strides = [k.let(io.stride(roles.packed, loop)) for loop in roles.depth]
         rows = [stride * self.panel for stride in row_major_strides(self.box)]
 
@@ -459,7 +273,7 @@ class _Product:
                         for _ in k.when(lanes.count is None or lanes.count > n):
                             panels[first + dot(position, rows) + (at + n) * rows[along]] = vector
 
-    def _column_offsets(self, block: _Block, corner: Index) -> Iterator[tuple[Index, Memory]]:
+    def _column_offsets(self, block: Block, corner: Index) -> Iterator[tuple[Index, Memory]]:
         """Each vector of the block's columns, with its lanes' offsets. Spare lanes repeat."""
         k, io, loops = self.k, self.io, self.roles.column_loops
         offsets = k.scratch(self.width, "int64")
