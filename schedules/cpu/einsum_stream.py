@@ -75,7 +75,7 @@ class _Stream:
         largest, most = max(nest.inputs, key=nest.nominal), (machine.registers - 4) // _ROWS
         shared = [
             loop
-            for loop in (self.outer if self.along_sum else [])
+            for loop in (self.outer if self.along_sum and nest.summed else [])
             if loop[-1] not in largest and nest.is_static(loop) and 1 < nest.nominal(loop) <= most
         ]
         self.shared = shared[-1] if shared else ""

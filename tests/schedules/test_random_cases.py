@@ -70,6 +70,11 @@ def test_einsum(seed, verify):
     verify(cases.einsum(seed), [*["gemm", "stream", None] * 2, "naive"][seed % 7])
 
 
+@pytest.mark.parametrize("seed", [2102, 2160])
+def test_a_short_outer_axis_with_nothing_to_sum(seed, verify):
+    verify(cases.einsum(seed), "stream")
+
+
 @cases.seeds(8)
 def test_einsum_with_the_batch_last(seed, verify):
     verify(cases.batch_last_product(seed), "batch_lanes")
