@@ -194,18 +194,24 @@ def softmax(seed):
     return case
 
 
+def _product(case, equation, sizes, may_be_symbolic):
+    terms, result = equation.split("->")
+    names = dict(
+        zip(may_be_symbolic, case.declared(map(sizes.get, may_be_symbolic), may_be_symbolic))
+    )
+    operands = [
+        case.input(case.values(*map(sizes.get, term)), [names.get(x, sizes[x]) for x in term])
+        for term in terms.split(",")
+    ]
+    case.trailing_steps(case.Einsum(*operands, equation=equation), [sizes[x] for x in result])
+    return case
+
+
 def batch_last_product(seed):
     case = Case(seed)
     sizes = {x: case.pick([2, 3, 7, 16, 37][: 5 if x in "ijkc" else 2]) for x in "bhijklc"}
     equation = case.pick(["ikc,jkc->ijc", "kic,kjc->jic", "bhikc,kjbc->hbijc", "ilkc,kjlc->ijc"])
-    names = dict(zip("bhijc", case.declared([sizes[x] for x in "bhijc"], "bhijc")))
-    operands = [
-        case.input(case.values(*map(sizes.get, term)), [names.get(x, sizes[x]) for x in term])
-        for term in equation.partition("->")[0].split(",")
-    ]
-    result = case.Einsum(*operands, equation=equation)
-    case.trailing_steps(result, [sizes[x] for x in equation.partition("->")[2]])
-    return case
+    return _product(case, equation, sizes, "bhijc")
 
 
 def few_rows_product(seed):
@@ -214,13 +220,7 @@ def few_rows_product(seed):
     sizes = dict(zip("bikl", map(case.between, (1, 2, 1, 1), (3, 20, 300, 3))))
     sizes["j"] = 16 * case.between(1, 9)
     equation = case.pick(["bik,bkj->bij", "bki,kbj->bij", "ikl,lbkj->bij", "bik,bkj->bji"])
-    names = dict(zip("bk", case.declared([sizes[x] for x in "bk"], "bk")))
-    operands = [
-        case.input(case.values(*map(sizes.get, term)), [names.get(x, sizes[x]) for x in term])
-        for term in equation.partition("->")[0].split(",")
-    ]
-    case.trailing_steps(case.Einsum(*operands, equation=equation), [1, 1, 1])
-    return case
+    return _product(case, equation, sizes, "bk")
 
 
 def few_vectors_product(seed):
@@ -228,14 +228,7 @@ def few_vectors_product(seed):
     case = Case(seed)
     sizes = dict(zip("bhvd", map(case.between, (2, 1, 2, 2), (7, 2, 70, case.pick([40, 3000])))))
     equation = case.pick(["bd,vd->bv", "bhd,hvd->bhv", "hvd,hbd->hbv"])
-    names = dict(zip("vd", case.declared([sizes[x] for x in "vd"], "vd")))
-    operands = [
-        case.input(case.values(*map(sizes.get, term)), [names.get(x, sizes[x]) for x in term])
-        for term in equation.partition("->")[0].split(",")
-    ]
-    result = case.Einsum(*operands, equation=equation)
-    case.trailing_steps(result, [sizes[x] for x in equation.partition("->")[2]])
-    return case
+    return _product(case, equation, sizes, "vd")
 
 
 def winograd(seed, op_type):

@@ -57,3 +57,10 @@ def test_normalising_off_centre_values_keeps_its_accuracy(name):
     OPERATORS[name](g, g.input(x))
     model = g.compile()
     np.testing.assert_allclose(model.run({"x0": x + 1000})[0], g.expected()[0], atol=5e-3)
+
+
+def test_a_transpose_before_an_axis_of_one_takes_our_kernel():
+    g = Graph()
+    g.Transpose(g.input(g.normal(40, 50, 1)), perm=[1, 0, 2])
+    g.verify()
+    assert [kernel.operator for kernel in g.kernels()] == ["einsum"]

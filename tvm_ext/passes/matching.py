@@ -201,7 +201,8 @@ def _sum(graph: Graph, var: Var, call: Expr) -> Match | None:
 def _permute(graph: Graph, var: Var, call: Expr) -> Match | None:
     """Only one that moves the innermost axis; the default schedule copies the others well."""
     order, labels = permutation(call), _labels(call.args[0])
-    if not order or order[-1] == len(order) - 1 or graph.is_constant(var):
+    long = [axis for axis in order if not same_dim(dims_of(call.args[0])[axis], 1)]
+    if not long or long[-1] == max(long) or graph.is_constant(var):
         return None
     return _contraction(
         graph, var, [call.args[0]], f"{labels}->{''.join(labels[n] for n in order)}"
