@@ -200,3 +200,9 @@ def test_a_bundle_runs_with_nothing_but_numpy(target, tmp_path):
     options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path), "PATH": os.defpath}}
     report = execute(tmp_path / "bare/bin/python", "gpu-check.zip", **options).stdout
     assert re.search(r"texture-6 +\d", report) and re.search(r"^([3-9]) of \1 passed", report, re.M)
+
+
+def test_a_cuda_bundle_holds_the_toolkits_runtime(cuda_compiler, tmp_path):
+    command_line("bundle", "--only", "row-dots", cwd=tmp_path)
+    held = {Path(name).name for name in zipfile.ZipFile(tmp_path / "gpu-check.zip").namelist()}
+    assert {"libtvm_runtime_cuda.so", "libcudart.so.13", "row-dots.tvmx"} <= held

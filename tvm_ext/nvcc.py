@@ -18,6 +18,7 @@ _log = logging.getLogger(__name__)
 
 # Turing, Ampere and Hopper. Later GPUs compile the last one's PTX when they load it.
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
+_RUNTIME = "libcudart.so.13"
 
 
 def find() -> str:
@@ -26,6 +27,17 @@ def find() -> str:
     if found is None:
         raise Error("compiling for CUDA needs nvcc: install the CUDA toolkit, or set CUDA_HOME")
     return found
+
+
+def runtime_library() -> Path:
+    """The toolkit's copy of what TVM's CUDA runtime links to."""
+    # nvcc is asked where its toolkit is, since the one on the path may be a script.
+    command = [find(), "--dryrun", "-E", "-x", "cu", os.devnull]
+    settings = subprocess.run(command, capture_output=True, text=True).stderr
+    for top in re.findall(r"^#\$ TOP=(.+)$", settings, re.MULTILINE):
+        for path in Path(top).glob(f"lib*/{_RUNTIME}"):
+            return path
+    raise Error(f"the toolkit of {find()} has no {_RUNTIME}: install CUDA 13")
 
 
 def fatbin(source: str, architectures: Sequence[str]) -> tuple[bytes, str]:

@@ -102,7 +102,7 @@ def _install_runtime(folder: Path, kind: str, python: str) -> None:
     (site / "tvm/__init__.py").write_text('raise ImportError("a bundle has no compiler")\n')
     libraries = list(library.package_folder().glob("lib/*runtime*"))
     if kind == "cuda":
-        libraries += Path(nvcc.find()).resolve().parent.parent.glob("lib*/libcudart.so.13")
+        libraries.append(nvcc.runtime_library())
     for source in libraries:
         shutil.copy(source, site / "tvm/lib")
     metadata = site / f"apache_tvm-{version('apache-tvm')}.dist-info/METADATA"
