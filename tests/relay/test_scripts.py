@@ -226,7 +226,7 @@ def test_what_is_not_offered_says_what_to_use(use, advice):
 
 
 def test_tvm_itself_is_not_changed():
-    assert tvm.te is real_tvm.te and tvm.runtime.Device is real_tvm.runtime.Device
+    assert tvm.te.compute is real_tvm.te.compute and tvm.runtime.Device is real_tvm.runtime.Device
     assert not {"cl", "nd", "relay"} & set(dir(real_tvm))
     assert not hasattr(real_tvm.runtime.Tensor, "asnumpy")
     assert not hasattr(relay.nn, "dense")
@@ -248,3 +248,44 @@ def test_every_offered_name_is_documented():
     for module in modules:
         assert [x for x in module.__all__ if not re.search(rf"`[^`\n]*\b{x}\b", manual)] == []
         assert all(hasattr(module, name) for name in module.__all__)
+
+
+def test_a_pass_context_holds_for_a_scripts_own_relax_passes():
+    seen = []
+
+    @real_tvm.transform.module_pass(opt_level=3)
+    def note(mod, context):
+        seen.append(context.opt_level)
+        return mod
+
+    for level in (2, 3):
+        with tvm.transform.PassContext(level, config={"relay.FuseOps.max_depth": 1}):
+            tvm.transform.Sequential([note])(real_tvm.IRModule())
+            assert tvm.transform.PassContext.current().opt_level == level
+    assert seen == [3]
+
+
+def test_other_values_for_built_in_weights_are_refused():
+    x, weights = relay.var("x", shape=(3,)), np.float32([1, 2, 3])
+    with tvm.transform.PassContext(opt_level=0, disabled_pass=["FoldConstant", "FuseOps"]):
+        lib = relay.build(x + relay.var("w", shape=(3,)), "llvm", params={"w": weights})
+    module = graph_executor.GraphModule(lib["default"](tvm.cpu()))
+    module.run(x=weights, w=weights.astype("float64"))
+    assert module.get_output(0).numpy().tolist() == [2, 4, 6]
+    with pytest.raises(tvm_ext.Error, match="'w' differs from the value given in params"):
+        module.set_input(w=weights * 2)
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (lambda lib: tvm.te.size_var, "use relay.Any"),
+        (lambda lib: tvm.context, "use tvm.device"),
+        (lambda lib: relay.var("x") * relay.const(2), "export the model to ONNX"),
+        (lambda lib: lib.save, "export_library"),
+        (lambda lib: lib["default"](tvm.cpu())["run"], "GraphModule"),
+    ],
+)
+def test_an_old_call_is_answered_with_what_to_use(built, call, advice):
+    with pytest.raises(tvm_ext.Error, match=advice):
+        call(built)

@@ -167,6 +167,7 @@ def _refuse_unknown(layers: Sequence[Node]) -> None:
 
 
 def _shape(name: str, shape: Any) -> list[int | None]:
+    shape = shape.tolist() if isinstance(shape, np.ndarray) else shape
     is_listed = isinstance(shape, Sequence) and len(shape) > 0
     if not is_listed or not all(
         n is None or (isinstance(n, Integral) and int(n) > 0) for n in shape

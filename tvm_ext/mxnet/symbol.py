@@ -68,7 +68,9 @@ def _document(text: str | bytes) -> dict[str, Any]:
         # Only from bytes does `json` take a byte-order mark.
         document = json.loads(text.encode() if isinstance(text, str) else text)
     except ValueError as error:
-        raise Error(f"not valid JSON: {cause(error)}") from None
+        is_path = isinstance(text, str) and text.endswith(".json")
+        advice = "; pass the file's contents, not its name" if is_path else ""
+        raise Error(f"not valid JSON: {cause(error)}{advice}") from None
     except RecursionError:
         raise Error("its JSON is nested too deeply") from None
     if not isinstance(document, dict) or not isinstance(document.get("nodes"), list):

@@ -10,7 +10,7 @@ import numpy as np
 from tvm_ext import tensors
 from tvm_ext.errors import Error
 from tvm_ext.frontend.node import Node
-from tvm_ext.relay import nd
+from tvm_ext.relay import missing, nd
 from tvm_ext.runtime.signature import dtype_called
 
 
@@ -60,6 +60,16 @@ class Expr:
         from tvm_ext.relay.op import add  # it is built on this module
 
         return add(self, other)
+
+    def _other_arithmetic(self, *others: object) -> "Expr":
+        raise Error(f"of arithmetic, tvm_ext.relay offers only `+`: {missing.EXPORT}")
+
+    __mul__ = __sub__ = __truediv__ = __neg__ = _other_arithmetic
+
+    def astext(self, show_meta_data: bool = True, annotate: object = None) -> str:
+        from tvm_ext.relay.function import main_of  # it is built on this module
+
+        return main_of(self).astext()
 
 
 class Var(Expr):

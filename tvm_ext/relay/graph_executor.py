@@ -27,6 +27,9 @@ class GraphModule:
             raise Error(f"GraphModule takes lib['default'](device), not {type(module).__name__}")
         self._machine = module
 
+    def __getattr__(self, name: str) -> Any:
+        return missing.refusing("GraphModule", ())(name)
+
     @property
     def module(self) -> "GraphModule":
         """Scripts call `module.time_evaluator`."""

@@ -17,10 +17,10 @@ from tvm_ext.building import Build
 from tvm_ext.compiler import Job
 from tvm_ext.errors import Error, NeedsStaticSizes, cause, choices
 from tvm_ext.passes import storage
-from tvm_ext.relay import entry_points, graph_json, target
+from tvm_ext.relay import entry_points, graph_json, missing, target
 from tvm_ext.relay.function import main_of
 from tvm_ext.relay.machine import Machine, program_of
-from tvm_ext.relay.manifest import Manifest
+from tvm_ext.relay.manifest import Manifest, digest
 from tvm_ext.runtime import host
 
 # Of a 64-bit ELF file: its architecture; where its sections are listed, in what size, how many.
@@ -52,6 +52,9 @@ class Library:
     def get_graph_json(self) -> str:
         return self.about.graph
 
+    def __getattr__(self, name: str) -> Any:
+        return missing.refusing("library", ())(name)
+
 
 class Built(Library):
     """What `relay.build` and `relay.vm.compile` give."""
@@ -63,16 +66,23 @@ class Built(Library):
             raise Error(f"mod_name must be an identifier, not {name!r}")
         function = main_of(mod)
         resolved = target.resolve(goal, driver)
-        job = Job(function.source(function.weights(params)), resolved)
+        weights = function.weights(params)
+        job = Job(function.source(weights), resolved)
+        # A script's level, and the passes that it disables, were meant for Relay's.
+        context = tvm.transform.PassContext(
+            instruments=[*tvm.transform.PassContext.current().instruments]
+        )
         try:
-            lowered = job.lower(job.signature)
+            with context:
+                lowered = job.lower(job.signature)
         except NeedsStaticSizes as error:
             if job.signature.is_static:
                 raise
             raise Error(f"{error}: give every size of {job.signature.describe()}") from None
         main, inputs = lowered["main"], {port.name for port in job.signature.inputs}
         try:
-            self._build = Build(storage.to_virtual_machine(lowered), job.target, ())
+            with context:
+                self._build = Build(storage.to_virtual_machine(lowered), job.target, ())
         except (RuntimeError, ValueError, TypeError, tvm.error.InternalError) as error:
             raise Error(f"TVM cannot compile the model: {cause(error)}") from error
         about = Manifest(
@@ -83,6 +93,7 @@ class Built(Library):
             tuple(key for key in params or () if key not in inputs),
             isinstance(main.ret_ty, relax.TupleType),
             graph_json.describe(lowered),
+            {key: digest(values) for key, values in weights.items()},
         )
         super().__init__(about, self._build.module)
         self.lib = self.mod = self.module = self
@@ -159,6 +170,8 @@ def load_module(path: files.PathLike, fmt: str = "") -> Library:
 
 def _check_header(binary: bytes) -> None:
     """The loader calls a foreign library missing, and crashes on a truncated one."""
+    if binary.startswith(b"PK"):
+        raise Error("is an archive: a .tvmx file goes to tvm_ext.load")
     if not binary.startswith(b"\x7fELF\x02\x01"):
         return
     kind, start, size, count = _HEADER.unpack_from(binary.ljust(_HEADER.size, b"\xff"))

@@ -13,7 +13,7 @@ from tvm.runtime.module import BenchmarkResult
 
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.relay import nd
-from tvm_ext.relay.manifest import Manifest
+from tvm_ext.relay.manifest import Manifest, digest
 from tvm_ext.runtime import host, library
 from tvm_ext.runtime.executor import InProcess, median_ms
 from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES, Program, SizeError
@@ -69,7 +69,8 @@ class Machine:
             raise Error(f"expected a device such as tvm.cpu(), not {device!r}")
         kind, session = about.platform.device, device.dlpack_device_type() // RPC_SESS_MASK
         if device.dlpack_device_type() % RPC_SESS_MASK != tvm.device(kind).dlpack_device_type():
-            raise Error(f"the model was compiled for {kind}, and cannot run on {device}")
+            given = tvm.device(device.dlpack_device_type() % RPC_SESS_MASK, device.index)
+            raise Error(f"the model was compiled for {kind}, and cannot run on {given}")
         if not session:
             about.platform.check()
         program = program_of(about, load)
@@ -87,6 +88,9 @@ class Machine:
                 *(n for x in devices for n in (x.dlpack_device_type(), x.index, _POOLED))
             )
         return Machine(module, about, device.index)
+
+    def __getitem__(self, name: str) -> Any:
+        raise Error(f"pass this to graph_executor.GraphModule, and call {name} on that")
 
     @property
     def names(self) -> list[str]:
@@ -112,10 +116,16 @@ class Machine:
             self.inputs[name] = nd.array(values, self._device)
 
     def set_inputs(self, values: Mapping[str, Any]) -> None:
-        """Scripts pass the weights again, which Relay passed over too."""
+        """Scripts pass the weights again, which is harmless if they are the same."""
         for name, value in values.items():
+            built = self.about.digests.get(name)
             if name not in self.about.bound:
                 self.set_input(name, value)
+            elif built and built != digest(nd.converted(value, built[0], f"weight {name!r}")):
+                raise Error(
+                    f"{name!r} differs from the value given in params, which is a constant of the "
+                    "library: build again, or leave it out of params"
+                )
 
     def set_zeros(self, name: str) -> None:
         port = self.about.signature.inputs[self.names.index(name)]
@@ -201,4 +211,6 @@ def _reporting() -> Iterator[None]:
     except (ValueError, RuntimeError, TypeError, MemoryError) as error:
         # Our kernels name their node; a server puts its traceback before that.
         kernel = re.search(r"\bnode ['\"].*", str(error))
+        if "kShutdown" in str(error):
+            raise Error("the RPC server closed the session") from None
         raise Error(kernel[0] if kernel else cause(error)) from None

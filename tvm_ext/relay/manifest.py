@@ -2,9 +2,11 @@
 
 import dataclasses
 import json
+import zlib
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import tvm
 
 from tvm_ext.errors import Error
@@ -26,6 +28,7 @@ class Manifest:
     bound: tuple[str, ...]
     returns_tuple: bool
     graph: str
+    digests: dict[str, tuple[str, int]]  # of the bound weights: each one's type and checksum
 
     def text(self) -> str:
         return json.dumps({"version": VERSION, "tvm": _release(), **dataclasses.asdict(self)})
@@ -57,7 +60,12 @@ class Manifest:
             tuple(entries["bound"]),
             entries["returns_tuple"],
             entries["graph"],
+            {name: (x[0], x[1]) for name, x in entries.get("digests", {}).items()},
         )
+
+
+def digest(values: np.ndarray) -> tuple[str, int]:
+    return values.dtype.name, zlib.crc32(values.tobytes())
 
 
 def _release() -> str:

@@ -7,13 +7,14 @@ from typing import Any
 
 from tvm_ext.errors import Error
 
-_EXPORT = "export the model to ONNX and use relay.frontend.from_onnx"
+EXPORT = "export the model to ONNX and use relay.frontend.from_onnx"
 _UNTUNED = "kernels are chosen without tuning logs: call relay.build alone"
+_INSIDE = "export_library writes one file that holds the code and the weights"
 _RELAX = "write the model in Relax and use tvm_ext.compile"
 # Scripts import these, and Python drops the message of an AttributeError from an import.
 _MODULES = {
     **dict.fromkeys(("auto_scheduler", "autotvm", "meta_schedule"), _UNTUNED),
-    **dict.fromkeys(("qnn", "quantize"), f"quantise with QuantizeLinear pairs, {_EXPORT}"),
+    **dict.fromkeys(("qnn", "quantize"), f"quantise with QuantizeLinear pairs, {EXPORT}"),
     **dict.fromkeys(("dataflow_pattern", "prelude"), _RELAX),
     **dict.fromkeys(("debug_executor", "debugger"), "use `tvm-ext explain --profile`"),
     "backend": "relay.build always makes a library for the graph executor",
@@ -23,6 +24,12 @@ _NAMES = {
     **dict.fromkeys(("batch_matmul", "dense", "matmul"), "use relay.einsum"),
     **dict.fromkeys(("Call", "GlobalVar", "If", "Let", "ScopeBuilder"), _RELAX),
     **dict.fromkeys(("ExprMutator", "ExprVisitor", "function_pass"), "write a Relax pass"),
+    **dict.fromkeys(("arm_cpu", "bifrost", "create", "mali", "rasp"), "use tvm.target.Target"),
+    **dict.fromkeys(("load_param_dict", "save_param_dict", "load_params", "save"), _INSIDE),
+    "IncompleteType": "give the variable no shape",
+    "TVMError": "catch tvm_ext.Error",
+    "context": "use tvm.device",
+    "size_var": "use relay.Any()",
     "ToMixedPrecision": "use relay.transform.recast, or convert the ONNX model to float16",
     "cross_entropy": "use relay.nn.log_softmax and relay.nn.nll_loss",
     "from_mxnet": "use `tvm-ext convert`, then relay.frontend.from_onnx",
@@ -46,7 +53,8 @@ def refusing(place: str, offered: Iterable[str]) -> Callable[[str], Any]:
         if name in _MODULES:
             raise _NoModule(f"{message}: {_MODULES[name]}")
         near = difflib.get_close_matches(name, list(offered), 1, 0.85)
-        advice = _NAMES.get(name) or (f"did you mean {place}.{near[0]}?" if near else _EXPORT)
+        general = EXPORT if place.startswith("relay") else "TVM no longer has it"
+        advice = _NAMES.get(name) or (f"did you mean {place}.{near[0]}?" if near else general)
         raise NoAttribute(f"{message}: {advice} (docs/relay.md lists what is offered)")
 
     return refuse

@@ -30,15 +30,20 @@ __getattr__ = missing.refusing("relay.transform", __all__)
 Pass = Callable[[IRModule], IRModule]
 
 
-def PassContext(
-    opt_level: int = 2,
-    required_pass: Any = None,
-    disabled_pass: Any = None,
-    instruments: Any = None,
-    config: Mapping[str, Any] | None = None,
-) -> tvm.transform.PassContext:
-    """Only `instruments` count: the rest name passes that are gone, and would be refused."""
-    return tvm.transform.PassContext(instruments=instruments)
+class PassContext(tvm.transform.PassContext):
+    """Leaves out the options of `config` that TVM no longer has, and would refuse."""
+
+    def __init__(
+        self,
+        opt_level: int = 2,
+        required_pass: Any = None,
+        disabled_pass: Any = None,
+        instruments: Any = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        known = self.list_configs()
+        kept = {key: value for key, value in (config or {}).items() if key in known}
+        super().__init__(opt_level, required_pass, disabled_pass, instruments, kept)
 
 
 def Sequential(
@@ -46,13 +51,18 @@ def Sequential(
     opt_level: int = 0,
     name: str = "sequential",
     required: Any = None,
-) -> Pass:
+) -> Any:
+    """Of Relay's passes it takes a Relay module. Of Relax's it is TVM's own."""
+    is_relax = [isinstance(step, tvm.transform.Pass) for step in passes or ()]
+    if any(is_relax) and not all(is_relax):
+        raise Error("a Sequential cannot mix Relay's passes with Relax's")
+
     def apply(mod: IRModule) -> IRModule:
         for step in passes or ():
             mod = step(mod)
         return mod
 
-    return apply
+    return tvm.transform.Sequential(passes, opt_level, name, required) if any(is_relax) else apply
 
 
 def InferType() -> Pass:

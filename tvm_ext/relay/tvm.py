@@ -44,6 +44,7 @@ transform = missing.namespace(
     "tvm.transform", _real.transform, PassContext=_passes.PassContext, Sequential=_passes.Sequential
 )
 ir = missing.namespace("tvm.ir", _real.ir, IRModule=IRModule, transform=transform)
+te = missing.namespace("tvm.te", _real.te)
 runtime = missing.namespace(
     "tvm.runtime",
     _real.runtime,
