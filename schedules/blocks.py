@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Callable
 
 import tvm_ffi
@@ -11,6 +12,8 @@ from tvm_ext.machine import item_bytes
 from tvm_ext.schedules.index import Expr
 
 _ASSUMED_EXTENT = 64
+_THREAD_AXES = {f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "xyz"}
+_NAME_LENGTH = 40
 
 
 def accept_unaligned(func: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -94,3 +97,18 @@ def inlined(func: tirx.PrimFunc) -> tuple[s_tir.Schedule, list[s_tir.schedule.SB
             with contextlib.suppress(s_tir.ScheduleError):
                 plan.compute_inline(block)
     return plan, list(plan.get_child_blocks(root))
+
+
+def with_plain_names(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Names of nodes, inputs and sizes reach a GPU's source, where they must be new identifiers."""
+    renamed: dict[tirx.Var, tirx.Var] = {}
+
+    def plain(var: tirx.Var) -> tirx.Var:
+        if var.name in _THREAD_AXES:
+            return var
+        if var not in renamed:
+            name = "v_" + re.sub(r"[^A-Za-z0-9]+", "_", var.name)[:_NAME_LENGTH].strip("_")
+            renamed[var] = tirx.Var(name, var.ty)
+        return renamed[var]
+
+    return tvm_ffi.structural_map(func, (tirx.Var, plain))

@@ -64,3 +64,13 @@ def test_a_transpose_before_an_axis_of_one_takes_our_kernel():
     g.Transpose(g.input(g.normal(40, 50, 1)), perm=[1, 0, 2])
     g.verify()
     assert [kernel.operator for kernel in g.kernels()] == ["einsum"]
+
+
+def test_no_name_in_the_model_reaches_a_kernels_source():
+    g = Graph()
+    shape = ["half", 4, "h */", "2 * (w + 1)"]
+    x, y = (g.input(g.normal(2, 4, 6, 6), shape, name) for name in ("1/x", "float"))
+    wide = g.ConvTranspose(g.Sin(x, name="/0/Sin"), g.normal(4, 4, 3, 3), name="é; }\n#error")
+    pooled = g.MaxPool(wide, kernel_shape=[3, 3], name="threadIdx.x")
+    g.Cos(g.Add(g.Softmax(pooled, axis=1, name="kernel"), y, name="a.b"))
+    g.verify()

@@ -13,7 +13,7 @@ from tvm.relax import transform
 from tvm_ext.machine import Machine
 from tvm_ext.passes import notes, textures
 from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, node_names, rewrite
-from tvm_ext.schedules.blocks import accept_unaligned
+from tvm_ext.schedules.blocks import accept_unaligned, with_plain_names
 from tvm_ext.schedules.builder import SCHEDULED
 from tvm_ext.schedules.cpu import default as cpu_default
 from tvm_ext.schedules.gpu import default as gpu_default
@@ -50,7 +50,10 @@ def fuse_and_schedule_rest(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
             done = func if func.attrs.get(SCHEDULED) else schedule(func, machine)
             if machine.kind == "opencl":
                 done = opencl.printable(done)
-            scheduled[key] = (func, done if machine.is_gpu else accept_unaligned(done))
+            scheduled[key] = (
+                func,
+                with_plain_names(done) if machine.is_gpu else accept_unaligned(done),
+            )
         return scheduled[key][1]
 
     mod = _replace_kernels(mod, finish)

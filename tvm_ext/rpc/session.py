@@ -100,7 +100,9 @@ def _stop(process: "subprocess.Popen[bytes]") -> None:
 
 
 def _last_line(error: Exception) -> str:
-    """The server's message, without its traceback."""
+    """The server's message, without its traceback. A driver's goes on with its build log."""
+    if "OpenCL: " in str(error):
+        return cause(Exception(str(error)[str(error).index("OpenCL: ") :]))
     return cause(Exception(next(filter(str.strip, reversed(str(error).splitlines())), "")))
 
 
