@@ -220,6 +220,7 @@ class Builder:
     """Collects the parameters and statements of one kernel."""
 
     index_dtype = "int64"
+    has_math_library = False  # one that is quick in a kernel's inner loops
 
     def __init__(self, choice: Mapping[str, int] | None = None) -> None:
         """`choice` may set "threaded" and "unroll", which tuning tries on most kernels."""

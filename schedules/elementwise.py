@@ -15,8 +15,8 @@ def _nan_aware(pick: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Exp
     return lambda a, b: tirx.Select(tirx.isnan(b), b, pick(a, b))
 
 
-def _gelu(x: Expr) -> Expr:
-    return like(x, 0.5) * x * (like(x, 1) + vector_math.erf(x * like(x, math.sqrt(0.5))))
+def _gelu(x: Expr, erf: Callable[[Expr], Expr] = vector_math.erf) -> Expr:
+    return like(x, 0.5) * x * (like(x, 1) + erf(x * like(x, math.sqrt(0.5))))
 
 
 def _gelu_tanh(x: Expr) -> Expr:
@@ -47,11 +47,17 @@ COSTLY: dict[str, Callable[..., Expr]] = {
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
 }
+# A GPU's own are as good, and TVM takes minutes over a copy of ours for each sum of a tile.
+_NATIVE: dict[str, Callable[..., Expr]] = {
+    "tanh": tirx.tanh,
+    "erf": tirx.erf,
+    "gelu": lambda x: _gelu(x, tirx.erf),
+}
 
 
 def evaluate(k: Builder, program: Elementwise, value: Expr, operands: Sequence[Expr] = ()) -> Expr:
     """The program's result for one scalar or vector."""
-    values = [value]
+    values, functions = [value], CHEAP | COSTLY | (_NATIVE if k.has_math_library else {})
     for step in program.steps:
         values[-1] = k.let(values[-1])
         sources = {"value": values, "operand": operands}
@@ -59,7 +65,7 @@ def evaluate(k: Builder, program: Elementwise, value: Expr, operands: Sequence[E
             like(value, number) if kind == "constant" else sources[kind][int(number)]
             for kind, number in step.args
         ]
-        values.append((CHEAP | COSTLY)[step.op](*args))
+        values.append(functions[step.op](*args))
     return values[-1]
 
 

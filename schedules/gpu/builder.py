@@ -29,6 +29,7 @@ def within(index: Index, extent: Index, tile: int) -> Expr:
 
 class GpuBuilder(Builder):
     index_dtype = "int32"
+    has_math_library = True
 
     def __init__(self, machine: Machine) -> None:
         super().__init__()
