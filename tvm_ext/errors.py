@@ -37,3 +37,8 @@ class Warnings:
     def warn(cls, message: str) -> None:
         cls.count += 1
         warnings.warn(message, stacklevel=2)
+
+
+def amount(size: float) -> str:
+    """A number of bytes."""
+    return f"{size / 2**20:,.1f} MiB" if size >= 2**20 else f"{size:,.0f} bytes"

@@ -221,12 +221,14 @@ class Normalisation:
 class Attention:
     """`scores` of queries and keys, a softmax over the label `key`, then `mixing` with values.
 
-    The two share their labels, and the first term of `mixing` is the result of `scores`.
+    The two share their labels, and the first term of `mixing` is the result of `scores`. With
+    `zeroes_nan`, a softmax that is NaN counts as zero, as for a query whose keys are all masked.
     """
 
     scores: Contraction
     key: str
     mixing: Contraction
+    zeroes_nan: bool = False
 
     operator = "attention"
 

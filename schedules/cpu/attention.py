@@ -259,9 +259,11 @@ class _Kernel:
             scale = k.let(tirx.Select(has_keys, like(total, 1) / total, total))
             for square in k.loop(pitch // width):
                 cells = ((square * width + n) * self.panel + vector * width for n in range(width))
-                for n, row in enumerate(
-                    interleave(k, [mixed.load(x, self.whole) * scale for x in cells])
-                ):
+                means = [mixed.load(x, self.whole) * scale for x in cells]
+                if self.problem.zeroes_nan:
+                    zero = like(total, 0)
+                    means = [tirx.Select(total > zero, mean, zero) for mean in means]
+                for n, row in enumerate(interleave(k, means)):
                     rows[n * pitch + square * width] = row
             for lane in k.loop(k.piece(self._count, width, vector * width)):
                 for at, lanes in k.vectors(size, width):

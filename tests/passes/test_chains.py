@@ -34,9 +34,24 @@ def test_attention_stays_apart_if_its_shares_are_an_output_or_a_part_is_forced()
     g.verify(shares, mixed)
 
 
+def test_attention_with_a_boolean_mask_as_pytorch_exports_it():
+    g = Graph()
+    q, k, v = (g.input(g.normal(2, 40, 8)) for _ in "qkv")
+    sees = g.random.random((2, 40, 40)) < 0.5
+    sees[0, 3] = False
+    g.feeds[q][1, 5] = np.nan
+    bias = g.Where(g.input(sees), np.float32(0), np.float32(-np.inf))
+    shares = g.Softmax(g.Add(g.Einsum(q, k, equation="bqd,bkd->bqk"), bias), axis=-1)
+    g.MatMul(g.Where(g.IsNaN(shares), np.float32(0), shares), v)
+    assert operators(g) == ["other", "attention"]
+    (mixed,) = g.verify().run(g.feeds)
+    assert not mixed[0, 3].any() and not mixed[1, 5].any()
+
+
 def head(x, weights, targets, reduction="none"):
     g = Graph()
     logits = g.MatMul(g.input(np.float32(x), ["n", len(weights)]), np.float32(weights))
+    logits = g.Cast(logits, to=1)  # as `logits.float()` exports
     options = {"ignore_index": -100, "reduction": reduction, "name": "loss"}
     g.SoftmaxCrossEntropyLoss(logits, g.input(np.int64(targets), ["n"]), **options)
     assert operators(g) == ["linear_loss"]

@@ -1,9 +1,11 @@
 """Element-wise operators that TVM's importer refuses, or writes in a form that does not fuse."""
 
+from onnx import helper
 from tvm import relax
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.node import Node
+from tvm_ext.runtime.signature import dtype_called
 from tvm_ext.tensors import Expr, constant, dtype_of, value_of
 
 
@@ -35,3 +37,10 @@ def dropout(node: Node) -> Expr:
     if training is not None and ((value := value_of(training)) is None or value.any()):
         raise Error("training_mode is not supported: export the model in evaluation mode")
     return node.required(0, "data")
+
+
+def cast(node: Node) -> Expr | None:
+    """A cast to the same type would keep its neighbours from fusing."""
+    data, code = node.required(0, "data"), node.attributes.get("to")
+    same = helper.np_dtype_to_tensor_dtype(dtype_called(dtype_of(data)))
+    return data if code == same else None

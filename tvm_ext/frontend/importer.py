@@ -14,8 +14,9 @@ from tvm import relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
 from tvm_ext import onnx_file
-from tvm_ext.errors import Error, NeedsStaticSizes, cause
+from tvm_ext.errors import Error, NeedsStaticSizes, amount, cause
 from tvm_ext.frontend import (
+    attention,
     convolution,
     einsum,
     elementwise,
@@ -45,6 +46,7 @@ _OWN_OPERATORS: dict[str, Converter] = {
     "SoftmaxCrossEntropyLoss": losses.softmax_cross_entropy,
 }
 _CONVERTERS = _OWN_OPERATORS | {
+    "Cast": elementwise.cast,
     "Clip": elementwise.clip,
     "Concat": shaping.concat,
     "ConstantOfShape": shaping.constant_of_shape,
@@ -58,6 +60,7 @@ _CONVERTERS = _OWN_OPERATORS | {
     "Resize": resize.resize,
     "Slice": shaping.slice_,
     "Squeeze": shaping.squeeze,
+    "Unsqueeze": shaping.unsqueeze,
     "Upsample": resize.resize,
 }
 _BROADCASTING = {"Add", "Div", "Max", "Mean", "Min", "Mod", "Mul", "Pow", "Sub", "Sum", "Where"}
@@ -166,7 +169,7 @@ class Importer(onnx_frontend.ONNXGraphImporter):
             self._refuse_symbolic_steering(node)
         self._node, converted = node, onnx.NodeProto()
         converted.CopyFrom(node)
-        if node.op_type in support.FIRST_OUTPUT_ONLY:
+        if support.has_first_output_only(node):
             del converted.output[1:]
         # TVM prints a failing node's inputs, weights and all.
         with contextlib.redirect_stdout(io.StringIO()):
@@ -189,8 +192,8 @@ class Importer(onnx_frontend.ONNXGraphImporter):
         )
         if size > self._memory_limit:
             raise Error(
-                f"its result of shape {dims} needs {size / 2**20:,.1f} MiB, over the memory limit "
-                f"of {self._memory_limit / 2**20:,.1f} MiB"
+                f"its result of shape {dims} needs {amount(size)}, over the memory limit "
+                f"of {amount(self._memory_limit)}"
             )
 
     def _refuse_symbolic_steering(self, node: onnx.NodeProto) -> None:
@@ -203,6 +206,9 @@ class Importer(onnx_frontend.ONNXGraphImporter):
     ) -> Expr:
         name, outputs = onnx_file.node_name(self._node), attrs["tvm_custom"]["num_outputs"]
         node = Node(name, self.bb, list(inputs), attrs, outputs, opset)
+        # ONNX Runtime has another operator of this name, which TVM converts.
+        if op_name == "Attention" and onnx_file.is_standard(self._node.domain):
+            return self.bb.normalize(attention.attention(node))
         if op_name in _BROADCASTING:
             node = dataclasses.replace(node, inputs=shaping.align(node))
         if op_name in _CONVERTERS and (result := _CONVERTERS[op_name](node)) is not None:

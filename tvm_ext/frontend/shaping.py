@@ -88,6 +88,14 @@ def squeeze(node: Node) -> Expr | None:
     return relax.op.squeeze(node.conform(data, dims, "data"), axes)
 
 
+def unsqueeze(node: Node) -> Expr | None:
+    """PyTorch may give one axis as a scalar, which TVM refuses."""
+    data, axes = node.required(0, "data"), node.sizes(1, "axes")
+    if not axes or not has_shape(data) or not _all_static(*axes):
+        return None
+    return relax.op.expand_dims(data, sorted(node.axes(axes, data.ty.ndim + len(axes))))
+
+
 def expand(node: Node) -> Expr | None:
     data, wanted = node.required(0, "data"), node.sizes(1)
     if wanted is None or not has_shape(data):

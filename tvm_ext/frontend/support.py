@@ -24,7 +24,7 @@ _MICROSOFT = {
     "SkipLayerNormalization",
 }
 # TVM fills their other outputs with placeholders, or has none.
-FIRST_OUTPUT_ONLY = {
+_FIRST_OUTPUT_ONLY = {
     "BatchNormalization",
     "Dropout",
     "LayerNormalization",
@@ -45,6 +45,11 @@ _HARMLESS = {
 }
 
 
+def has_first_output_only(node: onnx.NodeProto) -> bool:
+    is_ours = node.op_type == "Attention" and onnx_file.is_standard(node.domain)
+    return is_ours or node.op_type in _FIRST_OUTPUT_ONLY
+
+
 def unsupported(graph: onnx.GraphProto) -> list[str]:
     """Each unsupported operator of the graph, with the first node that uses it."""
     known = {*onnx_frontend._get_convert_map(), *_ADDED} - _PYTHON_BACKED
@@ -57,7 +62,7 @@ def unsupported(graph: onnx.GraphProto) -> list[str]:
                 missing[f"{node.domain}.{node.op_type}"].append(node)
         elif node.op_type not in known:
             missing[node.op_type].append(node)
-        if node.op_type in FIRST_OUTPUT_ONLY and used.intersection(filter(None, node.output[1:])):
+        if has_first_output_only(node) and used.intersection(filter(None, node.output[1:])):
             missing[f"the later outputs of {node.op_type}"].append(node)
     return [
         f"{op} (node {onnx_file.node_name(users[0])!r}"

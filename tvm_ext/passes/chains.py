@@ -22,7 +22,7 @@ from tvm_ext.problems import (
     TensorSpec,
 )
 from tvm_ext.strategies.table import USERS_PRIORITY
-from tvm_ext.tensors import Expr, SizeNames, dims_of, has_shape, same_dim
+from tvm_ext.tensors import Expr, SizeNames, dims_of, has_shape, same_dim, value_of
 
 # The parts in order, the problem that they make, its names of sizes and its inputs.
 _Chain = tuple[list[Group], Problem, SizeNames, list[Expr]]
@@ -65,6 +65,25 @@ def _private(graph: Graph, groups: Mapping[Var, Group], var: Expr) -> Group | No
     return groups[var] if is_private and len(groups[var].match.stages) == 1 else None
 
 
+def _without_nan(graph: Graph, groups: Mapping[Var, Group], var: Expr) -> Group | None:
+    """The group of `x` with two more members, if `var` is where(isnan(x), 0, x) for one user.
+
+    PyTorch exports that after the softmax of attention with a boolean mask.
+    """
+    if graph.op(var) != "where" or not graph.has_one_user(var) or len(graph.users[var]) > 1:
+        return None
+    test, zero, source = graph.value(var).args
+    if graph.op(test) != "isnan" or not graph.has_one_user(test) or source not in groups:
+        return None
+    value = value_of(zero)
+    if value is None or value.size != 1 or value.any() or zero.ty.ndim > source.ty.ndim:
+        return None
+    if graph.escapes(source) or set(graph.users[source]) != {test, var}:
+        return None
+    # The last member names the group.
+    return dataclasses.replace(groups[source], members=[test, var, *groups[source].members])
+
+
 def _product(group: Group | None) -> tuple[Contraction, list[Expr]] | None:
     """A group's contraction of two operands, and those."""
     if group is None or len(group.match.stages) > 1:
@@ -92,7 +111,8 @@ def _restated(problem: Contraction, old: SizeNames, new: SizeNames, first: int) 
 def _attention(graph: Graph, groups: Mapping[Var, Group], last: Group) -> _Chain | None:
     mixing, operands = _product(last) or (None, [])
     for n, operand in enumerate(operands):
-        middle = _private(graph, groups, operand)
+        guarded = _without_nan(graph, groups, operand)
+        middle = guarded or _private(graph, groups, operand)
         softmax = middle and _problem(middle)
         if not (middle and mixing and isinstance(softmax, Softmax)) or softmax.log:
             continue
@@ -114,9 +134,8 @@ def _attention(graph: Graph, groups: Mapping[Var, Group], last: Group) -> _Chain
         *terms, result = (
             "".join(map(labels.__getitem__, x)) for x in (*mixing.terms, mixing.result)
         )
-        problem = Attention(
-            scores, key, dataclasses.replace(mixing, terms=tuple(terms), result=result)
-        )
+        mixing = dataclasses.replace(mixing, terms=tuple(terms), result=result)
+        problem = Attention(scores, key, mixing, zeroes_nan=bool(guarded))
         inputs = [pair[queries], pair[1 - queries], *first.operands, operands[1 - n]]
         return [first, middle, last], problem, names, inputs
     return None

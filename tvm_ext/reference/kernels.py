@@ -79,7 +79,8 @@ def _compute(problem: Problem, inputs: Sequence[Array], shape: Sequence[int]) ->
             problem.scores.epilogue, _contraction(problem.scores, inputs[:2]), inputs[2:-1]
         )
         logs = operators.log_softmax(scores, problem.scores.result.index(problem.key))
-        return _contraction(problem.mixing, [np.exp(logs), inputs[-1]])
+        shares = np.where(np.isnan(logs) & problem.zeroes_nan, 0, np.exp(logs))
+        return _contraction(problem.mixing, [shares, inputs[-1]])
     if isinstance(problem, problems.LinearLoss):
         program = problem.logits.epilogue
         logits = _apply(program, _contraction(problem.logits, inputs[:2]), inputs[2:])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tvm_ffi
 
-from tvm_ext.errors import Error, cause
+from tvm_ext.errors import Error, amount, cause
 from tvm_ext.runtime import arrays, gpus, host, library
 from tvm_ext.runtime.signature import Shapes, Signature
 
@@ -109,8 +109,8 @@ class Program:
         if result[1] > memory_limit:
             raise Error(
                 f"a run on {self.signature.pin(shapes).describe()} needs "
-                f"{result[1] / 2**20:,.1f} MiB, over the memory limit of "
-                f"{memory_limit / 2**20:,.1f} MiB"
+                f"{amount(result[1])}, over the memory limit of "
+                f"{amount(memory_limit)}"
             )
 
     def run(
