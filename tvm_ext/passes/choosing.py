@@ -56,7 +56,7 @@ class Chooser:
         if found is None:
             return dataclasses.replace(usual, passed_over=usual.passed_over | remarks)
         entry, record = found
-        reason = f"tuning record: {record.ms:.3g} ms, {1 / record.ratio:.2f}x the default's speed"
+        reason = f"tuning record: {record.ms:.3g} ms, {1 / record.ratio:.2f}x its baseline's speed"
         return table.Selection(entry, reason, remarks, record.choice)
 
     def _look_up(

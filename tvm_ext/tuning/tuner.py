@@ -14,7 +14,7 @@ import numpy as np
 
 from tvm_ext import files, onnx_file, targets
 from tvm_ext import records as stored
-from tvm_ext.compiler import Job
+from tvm_ext.compiler import Job, device_target, platform_of
 from tvm_ext.errors import Error, choices
 from tvm_ext.options import Options
 from tvm_ext.passes.choosing import target_key
@@ -69,6 +69,10 @@ def tune(
         timeout: Seconds for building one candidate, and for each step of running it.
     """
     _check_arguments(trials, seconds, search, seed, timeout)
+    if not isinstance(records, str | os.PathLike):
+        raise Error(f"records must be the path of one file, not {records!r}")
+    if not isinstance(pin, bool):
+        raise Error(f"pin must be True or False, not {pin!r}: sizes go in shapes")
     if device is not None and target is not None:
         raise Error("a device has its own target: give one or the other")
     files.check_destination(records, [model] if isinstance(model, str | os.PathLike) else [])
@@ -80,6 +84,8 @@ def tune(
         model = onnx_file.read(model, shapes)
     with contextlib.ExitStack() as stack:
         local = Device(str(target or "cpu"), target or "cpu")
+        if device is None:
+            platform_of(device_target(local)).check()
         remote = (
             device if isinstance(device, Remote) else stack.enter_context(connect(device or local))
         )
@@ -98,6 +104,8 @@ def tune(
             raise Error("the model has no layer with a choice of kernels")
         searches = [Search(x, machine, search, [seed, n]) for n, x in enumerate(found)]
         campaign = Campaign(found, searches, target_key(remote.target), held, records)
+        if campaign.has_broken_default:
+            _log.warning("%s says that a default failed: to retry it, use a new file", records)
         if trials is None and seconds is None:
             trials = _TRIALS_A_LAYER * len(found)
         _search(campaign, remote, host.checked_threads(threads), timeout, trials, seconds)
