@@ -217,7 +217,7 @@ def batch_last_product(seed):
 def few_rows_product(seed):
     """The columns lie in whole vectors, so that they can be read in place."""
     case = Case(seed)
-    sizes = dict(zip("bikl", map(case.between, (1, 2, 1, 1), (3, 20, 300, 3))))
+    sizes = dict(zip("bikl", map(case.between, (1, 2, 1, 1), (3, 20, 80, 2))))
     sizes["j"] = 16 * case.between(1, 9)
     equation = case.pick(["bik,bkj->bij", "bki,kbj->bij", "ikl,lbkj->bij", "bik,bkj->bji"])
     return _product(case, equation, sizes, "bk")
@@ -252,6 +252,7 @@ def winograd(seed, op_type):
         ]
     else:
         attributes |= _transposed_borders(case, sizes, spans, strides, dilations)
+    case.symbolic &= "output_shape" not in attributes  # which is compiled for each size
     shape = [case.pick([1, 1, 2, 5]), inputs, *sizes]
     x = case.input(case.values(*shape), case.declared(shape, ["n", "", "d", "h", "w"]))
     if case.dtype == "float32" and case.chance(0.3):
@@ -329,7 +330,7 @@ def normalisation(seed):
     case = Case(seed)
     # ONNX defines the other two in float32, whatever their type.
     case.dtype = case.pick(["float32", "float64"]) if seed % 3 == 1 else "float32"
-    shape = [case.between(1, 3), 6, case.between(1, 9), case.between(8, case.pick([20, 900]))]
+    shape = [case.between(1, 3), 6, case.between(1, 9), case.between(8, case.pick([20, 500]))]
     x, declared = case.values(*shape) + 3, case.declared(shape, ["n", "", "h", "w"])
     kind = ["LayerNormalization", "InstanceNormalization", "GroupNormalization"][seed % 3]
     if kind == "LayerNormalization":

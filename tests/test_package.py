@@ -78,7 +78,8 @@ def test_install_runs_outside_the_checkout(clone, source, tmp_path):
     sources = {
         x.name for x in clone.rglob("*") if x.suffix in (".py", ".json", ".toml", ".cc", ".h")
     }
-    elsewhere = {x.name for folder in ("tests", "examples") for x in (clone / folder).rglob("*")}
+    unshipped = ("docs", "examples", "tests")
+    elsewhere = {x.name for folder in unshipped for x in (clone / folder).rglob("*")}
     assert sources - elsewhere - {"pyproject.toml"} <= {x.name for x in site.rglob("*")}
     g = Graph()
     g.Einsum(g.input(g.normal(3, 4)), g.normal(4, 5), equation="ij,jk")
