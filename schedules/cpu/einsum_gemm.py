@@ -26,7 +26,6 @@ from tvm_ext.schedules.index import (
     Index,
     as_expr,
     balanced,
-    both,
     ceil_div,
     dot,
     is_const,
@@ -159,26 +158,39 @@ class _Product:
                 )
             column = k.let(block.first_column + at * width)
             columns = k.let(minimum(count * width, block.columns - at * width))
-            direct = partial is None and io.epilogue.is_short and self._stores_vectors()
-            whole = direct and both(present >= rows, columns >= count * width)
-            for is_whole in k.branches(whole):
-                if is_whole:
-                    for r, n, value in registers:
-                        io.write(places[r], roles.columns, column + n * width, value, Lanes(width))
-                    continue
-                sums = partial or k.scratch(rows * self.panel, self.nest.dtype)
-                pitch = self.block_width if partial else self.panel
-                corner = tile * rows * pitch + at * width if partial else 0
-                for is_first in k.branches(as_expr(box) == 0 if partial else True):
-                    for r, n, value in registers:
-                        cell = corner + r * pitch + n * width
-                        sums[cell] = value if is_first else value + sums.load(cell, Lanes(width))
-                for _ in k.when(box + 1 >= self.box_count):
-                    for r in k.loop(present):
-                        place = self._place(block, row + r)
-                        for n, lanes in k.vectors(columns, width):
-                            value = sums.load(corner + r * pitch + n, Lanes(width))
-                            io.write(place, roles.columns, column + n, value, lanes)
+            if partial is None and io.epilogue.is_short and self._stores_vectors():
+                self._store(registers, places, column, columns, count)
+                continue
+            sums = partial or k.scratch(rows * self.panel, self.nest.dtype)
+            pitch = self.block_width if partial else self.panel
+            corner = tile * rows * pitch + at * width if partial else 0
+            for is_first in k.branches(as_expr(box) == 0 if partial else True):
+                for r, n, value in registers:
+                    cell = corner + r * pitch + n * width
+                    sums[cell] = value if is_first else value + sums.load(cell, Lanes(width))
+            for _ in k.when(box + 1 >= self.box_count):
+                for r in k.loop(present):
+                    place = self._place(block, row + r)
+                    for n, lanes in k.vectors(columns, width):
+                        value = sums.load(corner + r * pitch + n, Lanes(width))
+                        io.write(place, roles.columns, column + n, value, lanes)
+
+    def _store(
+        self,
+        registers: RegisterTile,
+        places: list[list[Index]],
+        column: Index,
+        columns: Index,
+        count: int,
+    ) -> None:
+        """Straight from `count` vectors of registers a row."""
+        k, loop, width = self.k, self.roles.columns, self.width
+        rest = k.let(self.io.extent(loop) % width)
+        for is_whole in k.branches(is_const(rest, 0) or columns >= count * width):
+            # Missing rows have the last one's place and may hold garbage, so they go first.
+            for r, n, value in sorted(registers, key=lambda cell: -cell[0]):
+                lanes = Lanes(width, None if is_whole or n + 1 < count else rest)
+                self.io.write(places[r], loop, column + n * width, value, lanes)
 
     def _stores_vectors(self) -> bool:
         tensors = range(2, len(self.nest.terms))
@@ -192,7 +204,7 @@ class _Product:
     def _broadcast_rows(
         self, block: Block, row: Index, present: Index
     ) -> tuple[Memory, list[Index], list[Index]]:
-        """Where the tile's rows lie, and their strides in depth. Missing rows repeat the last."""
+        """Where the tile's rows lie, and their strides in depth. Missing rows are safe to read."""
         k, io, roles, rows = self.k, self.io, self.roles, self.choice["rows"]
         tensor, source = roles.broadcast, io.inputs[roles.broadcast]
         corner, extents = block.corner(io, roles, tensor), io.extents(roles.rows)

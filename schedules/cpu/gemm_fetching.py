@@ -5,14 +5,12 @@ from collections.abc import Sequence
 
 from tvm_ext.machine import Machine, item_bytes
 from tvm_ext.schedules.builder import Memory
-from tvm_ext.schedules.cpu.gemm_plan import Block, Roles
+from tvm_ext.schedules.cpu.gemm_plan import WAITING_ROOM, Block, Roles
 from tvm_ext.schedules.cpu.lookahead import Lookahead, Region
 from tvm_ext.schedules.einsum_nest import Loop, Operands
 from tvm_ext.schedules.index import Index, ceil_div, product
 from tvm_ext.schedules.kernel import Choice
 
-# A block's next part is fetched only if it takes at most this share of L2.
-_WAITING_ROOM = 0.2
 # A shallower sum than this allows is bound by its stores, and gains nothing from more prefetches.
 _MAX_OUTPUT_LINES = 8
 
@@ -36,14 +34,14 @@ class Fetcher:
         # The elements of each operand that one step of a register tile uses up.
         of_a = self._tile / ceil_div(columns, self._panel)
         of_b = self._panel / ceil_div(rows, self._tile)
-        by_block = depth * columns <= room * _WAITING_ROOM
+        by_block = depth * columns <= room * WAITING_ROOM
         if not deeper and nest.nominal(nest.inputs[a]) > room:
             across = len(roles.rows) == 1 and nest.is_contiguous(a, roles.rows[0])
             if nest.is_contiguous(a, first):
                 self._add("tile", io.inputs[a], of_a)
-            elif across and by_block and depth * rows <= room * _WAITING_ROOM:
+            elif across and by_block and depth * rows <= room * WAITING_ROOM:
                 self._add("rows", io.inputs[a], of_a)
-        is_matrix = not deeper and len(roles.column_loops) == 1 and not roles.prepacked
+        is_matrix = roles.is_matrix and not roles.prepacked
         if roles.prepacked and rows > self._tile:
             self._add("panels", io.inputs[b], of_b)
         elif is_matrix and by_block and nest.nominal(nest.inputs[b]) > room:

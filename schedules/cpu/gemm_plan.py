@@ -22,6 +22,12 @@ from tvm_ext.schedules.kernel import Choice
 
 # Panels are aligned but arrive from L2.
 _VECTOR_COST = 2.5
+# A tile of fewer rows uses a panel up faster than L2 delivers it, and waits: cycles for a byte.
+_HIDING_ROWS, _L2_WAIT = 6, 0.014
+# A block is fetched ahead only if it takes at most this share of L2.
+WAITING_ROOM = 0.2
+# What packing a vector costs on top if it comes unfetched from beyond L2.
+_COLD_CYCLES = 6.0
 # Each row holds an address in a general register.
 _MAX_ROWS = 8
 _FEW_ROWS = 48
@@ -61,6 +67,7 @@ class Roles:
         self.batch = nest.loops(x for x in nest.result if x in b and x not in self.columns)
         self.depth = nest.loops(sorted(nest.summed, key=a.rfind)) or [""]
         self.prepacked = nest.problem.constant[packed] and nest.is_static(nest.summed)
+        self.is_matrix = len(self.depth) == len(self.column_loops) == 1
         # The depth loop to transpose away, if the packed operand is contiguous along one.
         self.transposed = next(
             (n for n, loop in enumerate(self.depth) if nest.is_contiguous(packed, loop)), None
@@ -87,6 +94,7 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
     """Every choice with its estimated cycles, the quickest first."""
     nest = Nest(problem)
     width = machine.lanes(nest.dtype)
+    budget = machine.l2_bytes // item_bytes(nest.dtype)
     found: list[tuple[float, Choice]] = []
     for packed in (1, 0):
         roles = Roles(nest, packed)
@@ -100,14 +108,17 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
             pack_cycles = 3.0
         else:
             pack_cycles = width if roles.transposed is None else 6.0
+        is_far = not roles.prepacked and nest.nominal(nest.inputs[packed]) > budget
         store_cycles = 1.5 if nest.is_contiguous(-1, roles.columns) else 8.0 * width
         for rows, vectors in tile_shapes(machine, _MAX_ROWS, max_vectors=8):
 
             def run(vectors: int, rows: int = rows, depth: int = depth) -> float:
-                return 15 + depth * step_cycles(rows, vectors, _VECTOR_COST)
+                waiting = (
+                    _L2_WAIT * vectors * machine.vector_bytes * max(0, 1 - rows / _HIDING_ROWS)
+                )
+                return 15 + depth * (step_cycles(rows, vectors, _VECTOR_COST) + waiting)
 
             panel = vectors * width
-            budget = machine.l2_bytes // item_bytes(nest.dtype)
             # A panel that few rows use is read while it is still in L1.
             deepest = 128 if m <= _FEW_ROWS and not roles.prepacked else 2048
             block_depth = balanced(depth, min(deepest, budget // 2 // panel))
@@ -130,7 +141,8 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
                 taken = panels * panel * block_depth * (2 if roles.prepacked else 1)
                 crowding = 1 + 0.12 * max(0.0, taken / budget - 0.45)
                 compute = tiles * line * crowding + rereading + m * count * store_cycles
-                packing = pack_cycles * depth * count * batch
+                is_cold = is_far and not (roles.is_matrix and taken <= budget * WAITING_ROOM)
+                packing = (pack_cycles + _COLD_CYCLES * is_cold) * depth * count * batch
                 cycles = batch * compute * share + packing * busiest_share(
                     batch * blocks, machine.cores
                 )
