@@ -1,9 +1,9 @@
 """List the targets that this machine can run, and what the others need."""
 
 import argparse
-import shutil
 from typing import Any
 
+from tvm_ext import nvcc
 from tvm_ext.cli.output import Outcome, table
 from tvm_ext.errors import Error
 from tvm_ext.rpc import config
@@ -25,8 +25,10 @@ def execute(args: argparse.Namespace) -> Outcome:
             targets[kind] = {"usable": True, "detail": found["name"] + ", no float16" * lacks_half}
         except Error as error:
             targets[kind] = {"usable": False, "detail": str(error)}
-    if not shutil.which("nvcc"):
-        targets["cuda"]["detail"] += "; compiling needs the CUDA toolkit's nvcc"
+    try:
+        nvcc.find()
+    except Error as error:
+        targets["cuda"]["detail"] += f"; {error}"
     rows = [[name, "usable" if x["usable"] else "no", x["detail"]] for name, x in targets.items()]
     shipped = list(config.shipped())
     text = f"{table(rows, left=(0, 1, 2))}\n\ndevice files for --device: {', '.join(shipped)}"

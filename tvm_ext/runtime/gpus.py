@@ -23,7 +23,10 @@ def require(kind: str) -> None:
     """Loads the runtime for a kind of GPU, or raises `Error` with what to install."""
     if kind == "opencl":
         plugin.install()
-        advice = "your GPU's OpenCL driver, or pocl-opencl-icd to run on the CPU"
+        advice = (
+            "the loader (ocl-icd-libopencl1) and your GPU's OpenCL driver, "
+            "or pocl-opencl-icd to run on the CPU"
+        )
     else:
         advice = "an NVIDIA driver and the CUDA 13 runtime"
         library.load()
