@@ -40,6 +40,11 @@ _MAX_WINDOW = 512
 _FEW_POSITIONS = 64
 
 
+def _is_tiny(geometry: Geometry) -> bool:
+    """Whether the first pass over the weights is too much of the time to wait for them."""
+    return bool(product(geometry.nominal_outputs()) <= _FEW_POSITIONS * product(geometry.phases))
+
+
 def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
     """Every choice with its estimated cycles, the quickest first."""
     geometry = Geometry(problem)
@@ -64,6 +69,10 @@ def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choic
             padded = count if geometry.static else round_up(count, rows)
             item = 100 + streaming + 2.7 * writing + run_cycles(padded, rows, run, True)
             item *= 1 + 0.2 * window_share(geometry, tiling, machine)
+            if product(tiling.positions) > rows and _is_tiny(geometry):
+                # A phase's weights are read again while the next one's wait beside them.
+                taken = 2 * geometry.depth / phases * vectors * machine.vector_bytes
+                item *= 1.25 if taken > 0.6 * machine.l2_bytes else 1
             choice = {"positions": rows, "vectors": vectors, "window": capacity}
             found.append((fill + items * item * busiest_share(items, machine.cores), choice))
     return sorted(found, key=lambda entry: entry[0])
@@ -77,8 +86,6 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     k, whole = frame.k, Lanes(width)
     *outer_phases, inner_phases = geometry.phases
     line_stride = (round_up(frame.plane_bound * inner_phases, width) // width + 1 | 1) * width
-    # With few positions, the first pass over the weights is too much of the time to wait for them.
-    is_tiny = product(geometry.nominal_outputs()) <= _FEW_POSITIONS * product(geometry.phases)
     lead = geometry.depth * channels // product(geometry.phases)
     for tile, (channel_tile,) in frame.items([frame.channel_tiles]):
         spare = choice["positions"] * inner_phases
@@ -101,7 +108,7 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
                     registers = RegisterTile(k, rows, vectors, width, geometry.dtype)
                     phase = k.let(outer * inner_phases + inner)
                     for source, weights in frame.reduction(tile, channel_tile, phase):
-                        if is_tiny:
+                        if _is_tiny(geometry):
                             frame.weights.prefetch(ahead.value, level=2)
                             ahead.add(pace)
                         registers.step(
