@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 
 from tvm_ext.errors import NeedsStaticSizes
 from tvm_ext.problems import Shape, TensorSpec
 
 Expr = Any  # a Relax expression
 Dim = Any  # an int or a TIR expression
+CORNER = "tvm_ext.corner"
 
 
 def as_expr(dim: Dim) -> Expr:
@@ -65,6 +66,17 @@ def reshape(tensor: Expr, dims: Sequence[Dim]) -> Expr:
 def along(vector: Expr, axis: int, rank: int) -> Expr:
     """`vector` shaped to broadcast along one axis of a tensor of `rank` axes."""
     return reshape(vector, [*dims_of(vector), *[1] * (rank - axis % rank - 1)])
+
+
+def corner(builder: relax.BlockBuilder, tensor: Expr, dims: Sequence[Dim]) -> Expr:
+    """The first `dims` elements along each axis, in a kernel that passes know by its attribute."""
+    return builder.emit_te(
+        lambda x, shape: te.compute(shape, lambda *index: x[index]),
+        tensor,
+        relax.ShapeExpr([as_expr(dim) for dim in dims]),
+        primfunc_name_hint="slice",
+        primfunc_attrs={CORNER: True},
+    )
 
 
 def _variable(builder: relax.BlockBuilder, name: str, ty: tvm.ir.Type) -> Expr:

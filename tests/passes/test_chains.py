@@ -80,6 +80,45 @@ def test_a_head_needs_no_memory_for_its_logits():
     np.testing.assert_allclose(g.run(memory_limit=rows * classes)[0], np.log(classes), rtol=1e-6)
 
 
+def shifted_head(sizes, starts=(0,), ends=(-1,), axes=(1,), steps=(1,), bias=(300,)):
+    """A head with a bias and a soft cap: its graph, its logits and a slice of them."""
+    g = Graph()
+    hidden = g.input(g.normal(2, 60, 8), [*sizes, 8])
+    logits = g.Add(g.normal(*bias), g.MatMul(hidden, g.normal(8, 300)))
+    logits = g.Mul(g.Tanh(g.Div(logits, np.float32(30))), np.float32(30))
+    cut = g.Slice(logits, *map(np.int64, (starts, ends, axes, steps)))
+    return g, logits, cut
+
+
+@pytest.mark.parametrize("sizes", [(2, 60), ("batch", "length")], ids=["static", "symbolic"])
+def test_a_head_whose_logits_are_shifted_against_the_labels(sizes):
+    g, logits, cut = shifted_head(sizes)
+    labels = g.input(g.random.integers(300, size=(2, 60)), sizes)
+    labels = g.Reshape(g.Slice(labels, *np.int64([[1], [2**62], [1]])), np.int64([-1]))
+    loss = g.SoftmaxCrossEntropyLoss(g.Reshape(cut, np.int64([-1, 300])), labels)
+    assert [x for x in operators(g) if x != "other"] == ["linear_loss"]
+    g.verify()
+    assert [x for x in operators(g, loss, logits) if x != "other"] == ["einsum", "loss"]
+    g.verify(loss, logits)
+
+
+@pytest.mark.parametrize("sizes", [(2, 60), ("batch", "length")], ids=["static", "symbolic"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"starts": [1, -7], "ends": [2, 99], "axes": [0, -2], "steps": [1, 3]},
+        {"starts": [-1], "ends": [-99], "steps": [-2]},
+        {"starts": [0, 0], "ends": [-1, -1], "axes": [1, 2], "steps": [1, 1]},
+        {"ends": [1]},
+        {"bias": (60, 1)},
+        {"bias": (1, 1, 1, 300), "axes": [2]},
+    ],
+    ids=str,
+)
+def test_other_slices_of_a_product(sizes, options):
+    shifted_head(sizes, **options)[0].verify()
+
+
 def test_a_normalisation_spelt_out_is_one_kernel_unless_it_divides_by_something_else():
     for divisor, fused in ((40, True), (39, False)):
         g, axes = Graph(), np.int64([-1])

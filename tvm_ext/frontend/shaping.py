@@ -18,6 +18,7 @@ from tvm_ext.tensors import (
     Expr,
     as_expr,
     constant,
+    corner,
     describe,
     dims_of,
     dtype_of,
@@ -211,6 +212,8 @@ def slice_(node: Node) -> Expr | None:
         begins = [firsts[n] for n in axes]
         stops = [firsts[n] + (dims[n] - 1) * strides[n] + 1 for n in axes]
         return relax.op.strided_slice(data, axes, begins, stops, [strides[n] for n in axes])
+    if set(strides) == {1} and all(same_dim(first, 0) for first in firsts):
+        return corner(node.builder, data, dims)
 
     def compute(x: te.Tensor, shape: Sequence[Expr], origin: Sequence[Expr]) -> te.Tensor:
         return te.compute(

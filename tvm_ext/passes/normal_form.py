@@ -6,14 +6,15 @@ import tvm
 from tvm import relax
 
 from tvm_ext.errors import Error
-from tvm_ext.passes import layouts, stock_einsum, transposes
+from tvm_ext.passes import layouts, slices, stock_einsum, transposes
 from tvm_ext.passes.graph import Graph, Rewriter, Var, canonical, inputs_of, rewrite
 from tvm_ext.passes.matching import CONVOLUTIONS
 from tvm_ext.tensors import Expr, dims_of, dtype_of, emit_named, has_shape, reshape
 
 
 def to_normal_form(mod: tvm.IRModule) -> tvm.IRModule:
-    for start in (stock_einsum.recover(mod), _operators, transposes.cancel, transposes.expose):
+    recovering, hoisting = stock_einsum.recover(mod), slices.hoist(mod)
+    for start in (recovering, _operators, hoisting, transposes.cancel, transposes.expose):
         # Each leaves aliases, which would hide an operator's neighbours from the next.
         mod = canonical(rewrite(mod, start))
     return mod
