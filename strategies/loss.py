@@ -1,7 +1,9 @@
 """Implementations of negative log-likelihood and cross-entropy."""
 
-from tvm_ext.machine import Machine
-from tvm_ext.problems import Loss
+import math
+
+from tvm_ext.machine import Machine, item_bytes
+from tvm_ext.problems import Loss, nominal
 from tvm_ext.schedules.cpu import loss
 from tvm_ext.schedules.kernel import Choice
 from tvm_ext.strategies.table import THREADING, Implementation
@@ -9,8 +11,13 @@ from tvm_ext.strategies.table import THREADING, Implementation
 
 def _choices(problem: Loss, machine: Machine) -> list[Choice]:
     """`sweep` is how many scores can be read in order for the price of picking one from memory."""
-    sweeps = (8, 48) if machine.fast_gather else (48, 8)
-    return [{"positions": n, "sweep": sweep} for sweep in sweeps for n in (1024, 256, 4096)]
+    # With symbolic sizes, the kernel makes this comparison on each run.
+    count = math.prod(nominal(size, loss.CACHED_BYTES) for size in problem.scores.shape)
+    is_cached = count * item_bytes(problem.scores.dtype) <= loss.CACHED_BYTES
+    sweeps, blocks = (loss.CACHED_SWEEP, 48), (1024, 256, 4096)
+    if not (problem.from_logits or machine.fast_gather or is_cached):
+        sweeps, blocks = sweeps[::-1], (256, 1024, 4096)
+    return [{"positions": n, "sweep": sweep} for sweep in sweeps for n in blocks]
 
 
 IMPLEMENTATIONS = [

@@ -8,7 +8,7 @@ import operator
 
 from tvm import tirx
 
-from tvm_ext.machine import Machine
+from tvm_ext.machine import Machine, item_bytes
 from tvm_ext.problems import Loss, accumulator_dtype
 from tvm_ext.schedules import vector_math
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, Variable, cast, constant, like, splat
@@ -22,6 +22,9 @@ from tvm_ext.schedules.kernel import Choice, Kernel
 # stack's 1 KiB: the partial sums, and the blocks of a problem too small for threads.
 PARTS = 120
 _UNTHREADED_POSITIONS = 96
+# So many bytes of scores are still in the shared cache from the layer that wrote them. Picking one
+# from there costs only as much as reading so many in order.
+CACHED_BYTES, CACHED_SWEEP = 16 << 20, 8
 
 
 def build(problem: Loss, machine: Machine, choice: Choice) -> Kernel:
@@ -68,12 +71,15 @@ class _LossKernel:
         self.scores = Scores(k, source, k.sizes(problem.scores.shape), 1, self.width, limit)
         classes, self.sweep_classes = self.scores.classes, choice["sweep"]
         # After a log-softmax the scores are in cache, where picking them one by one is quick.
-        self.may_sweep = (
+        self.may_sweep: bool | Expr = (
             not problem.from_logits
             and is_const(self.scores.step, 1)
             and isinstance(classes, int)
             and classes < self.sweep_classes
         )
+        size = product(k.sizes(problem.scores.shape)) * item_bytes(problem.scores.dtype)
+        if self.may_sweep and classes >= CACHED_SWEEP and not isinstance(size, int):
+            self.may_sweep = size > CACHED_BYTES
 
     def build(self) -> Kernel:
         k, scores, problem = self.k, self.scores, self.problem
@@ -114,25 +120,26 @@ class _LossKernel:
         def pick(n: Index, chosen: Expr) -> None:
             picked[n] = scores.memory[block.offset + n * scores.step + chosen * scores.stride]
 
-        # One loop, so that reading the targets overlaps the wait for their scores.
-        for n in k.loop(block.count):
-            target, counts, is_error = self.targets.read(block.first + n)
-            chosen = k.let(tirx.Select(counts, target, like(target, 0)))
-            kept[n] = cast(counts, self.dtype)
-            flag.add(cast(is_error, "int64"))
-            if self.weights:
-                weights[n] = self.weights[0][chosen]
-            if self.may_sweep:
-                classes[n] = chosen
-            else:
-                pick(n, chosen)
-        if self.may_sweep:
-            for scattered in k.branches(self._is_scattered(classes, block.count)):
-                if scattered:
-                    self._pick_by_sweeping(block, classes, picked)
-                    continue
-                for n in k.loop(block.count):
-                    pick(n, cast(classes[n], "int64"))
+        for may_sweep in k.branches(self.may_sweep):
+            # One loop, so that reading the targets overlaps the wait for their scores.
+            for n in k.loop(block.count):
+                target, counts, is_error = self.targets.read(block.first + n)
+                chosen = k.let(tirx.Select(counts, target, like(target, 0)))
+                kept[n] = cast(counts, self.dtype)
+                flag.add(cast(is_error, "int64"))
+                if self.weights:
+                    weights[n] = self.weights[0][chosen]
+                if may_sweep:
+                    classes[n] = chosen
+                else:
+                    pick(n, chosen)
+            if may_sweep:
+                for scattered in k.branches(self._is_scattered(classes, block.count)):
+                    if scattered:
+                        self._pick_by_sweeping(block, classes, picked)
+                        continue
+                    for n in k.loop(block.count):
+                        pick(n, cast(classes[n], "int64"))
         return picked, kept, weights
 
     def _is_scattered(self, classes: Memory, count: Index) -> Expr:

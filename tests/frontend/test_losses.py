@@ -145,3 +145,16 @@ def test_log_softmax_then_the_loss_is_one_kernel():
 def test_invalid_form_is_refused(op_type, inputs, attributes, cause):
     with pytest.raises(tvm_ext.Error, match=f"node 'loss' .*{cause}"):
         tvm_ext.compile(loss(op_type, *inputs, **attributes).model())
+
+
+def test_one_model_picks_from_small_scores_and_sweeps_large_ones():
+    g = Graph()
+    scores = g.input(g.normal(1, 21, 5), ["n", 21, "d"])
+    g.NegativeLogLikelihoodLoss(
+        scores, g.input(np.zeros((1, 5), int), ["n", "d"]), reduction="none"
+    )
+    model = g.compile(target={"kind": "llvm"})  # it has no gather to fall back on
+    for length in (1000, 110_001):
+        x, targets = g.normal(2, 21, length), g.random.integers(21, size=(2, length))
+        (losses,) = model.run({"x0": x, "x1": targets})
+        np.testing.assert_array_equal(losses, -np.take_along_axis(x, targets[:, None], 1)[:, 0])
