@@ -25,6 +25,7 @@ _INLINE_MATH = {
 # Fewer elements than this take less time than waking the other threads.
 _THREADING_ELEMENTS = 16_384
 _ENOUGH_ITEMS = 64
+_UNROLLED_WINDOW = 9
 _CHUNK = 2048
 
 
@@ -67,9 +68,13 @@ def _order_loops(plan: s_tir.Schedule, block: s_tir.schedule.SBlockRV) -> None:
     if blocks.elements([extents[n] for n in long[:-1]]) < _ENOUGH_ITEMS:
         pieces, inner = plan.split(inner, [None, min(_CHUNK, _chunk(extents[long[-1]]))])
         outer.append(pieces)
-    # A short window, as in pooling, goes outside the vector loop; a long sum stays inside it.
+    # A tiny window, as in pooling, is unrolled in the vector loop, whose strided loads then leave
+    # no gaps. A short one goes outside that loop, and a long sum stays inside it.
     window = blocks.elements([extents[n] for n in range(len(loops)) if n not in spatial])
-    plan.reorder(*outer, *([*reduced, inner] if window < _ENOUGH_ITEMS else [inner, *reduced]))
+    is_outside = _UNROLLED_WINDOW < window < _ENOUGH_ITEMS
+    plan.reorder(*outer, *([*reduced, inner] if is_outside else [inner, *reduced]))
+    for loop in reduced if window <= _UNROLLED_WINDOW else ():
+        plan.unroll(loop)
     if None in extents or blocks.elements(extents) >= _THREADING_ELEMENTS:
         plan.parallel(plan.fuse(*outer) if len(outer) > 1 else outer[0])
     if reduced and window < _ENOUGH_ITEMS:

@@ -14,6 +14,7 @@ i64, f32 = np.int64, np.float32
 OPERATORS = {
     "max pool": lambda g, x: g.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4),
     "average pool": lambda g, x: g.AveragePool(x, kernel_shape=[2, 3], pads=[1] * 4),
+    "wide pool": lambda g, x: g.MaxPool(x, kernel_shape=[4, 5], strides=[1, 2], pads=[2] * 4),
     "global pool": lambda g, x: g.GlobalAveragePool(x),
     "concat": lambda g, x: g.Concat(x, g.Sigmoid(x), axis=1),
     "pad": lambda g, x: g.Pad(x, i64([0, 0, 1, 2, 0, 0, 3, 0])),
