@@ -19,6 +19,8 @@ _MAX_POINTS = 64
 _MAX_STRIDE = 8
 _MAX_DILATION = 32
 _MIN_CHANNELS = 8
+# A symbolic batch is planned for one image and for so many, which share each pass over the weights.
+_LARGER_BATCH = 16
 _BOX_TILES = (12, 18, 24, 36, 48, 72, 96, 144)
 
 
@@ -112,7 +114,11 @@ def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choic
             for rows, vectors in panels.tiles(machine):
                 choice = form | shape | {"rows": rows, "vectors": vectors}
                 plan = Plan(problem, machine, choice)
-                if cycles := _cycles(plan, machine, batch, spans):
+                cycles = _cycles(plan, machine, batch, spans)
+                if cycles and not isinstance(problem.batch, int):
+                    larger = _cycles(plan, machine, _LARGER_BATCH, spans) or math.inf
+                    cycles = math.sqrt(cycles * larger / _LARGER_BATCH)
+                if cycles:
                     found.append((cycles, choice))
     return sorted(found, key=lambda entry: entry[0])
 
