@@ -16,8 +16,9 @@ def execute(*command, status=0, **options):
 
 
 def python(code, *arguments, **options):
-    """The program's standard output."""
-    return execute(sys.executable, "-c", textwrap.dedent(code), *arguments, **options).stdout
+    """The program's standard output. TVM would spend seconds importing PyTorch into it."""
+    program = f"import sys; sys.modules['torch'] = None\n{textwrap.dedent(code)}"
+    return execute(sys.executable, "-c", program, *arguments, **options).stdout
 
 
 def command_line(*arguments, **options):

@@ -51,7 +51,6 @@ def test_processes_share_it_and_a_hit_never_loads_the_compiler(builds, tmp_path)
     onnx.save(samples.conv_transpose().model(), tmp_path / "m.onnx")
     code = """
         import sys
-        sys.modules["torch"] = None
         import tvm_ext
         print(bool(tvm_ext.check(sys.argv[1])), "tvm" in sys.modules)
     """
