@@ -10,11 +10,14 @@ from graphs import Graph
 FLOATS = ["float32"] * 5 + ["float64", "float16", "bfloat16"]
 
 
+def scaled(count):
+    return math.ceil(count * float(os.environ.get("TVM_EXT_CASES", 1)))
+
+
 def seeds(count):
     """TVM_EXT_CASES multiplies the number of cases, and TVM_EXT_FIRST_SEED picks other ones."""
     first = int(os.environ.get("TVM_EXT_FIRST_SEED", 0))
-    total = math.ceil(count * float(os.environ.get("TVM_EXT_CASES", 1)))
-    return pytest.mark.parametrize("seed", range(first, first + total))
+    return pytest.mark.parametrize("seed", range(first, first + scaled(count)))
 
 
 class Case(Graph):

@@ -1,8 +1,8 @@
 """Hand-written Relax in other layouts and types reaches our kernels. PyTorch is the reference."""
 
-import os
 from pathlib import Path
 
+import cases
 import numpy as np
 import pytest
 import torch
@@ -166,7 +166,7 @@ def test_transposes_cancel_across_every_operator():
     verify_between_layers(NAMES)
 
 
-@settings(max_examples=3 * int(os.environ.get("TVM_EXT_CASES", 1)))
+@settings(max_examples=cases.scaled(3))
 @given(st.lists(st.sampled_from([*NAMES, "layer"]), max_size=4))
 def test_transposes_cancel_in_random_chains(names):
     verify_between_layers(names)

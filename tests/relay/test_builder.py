@@ -1,7 +1,6 @@
 """Relay's builder calls, against PyTorch."""
 
-import os
-
+import cases
 import numpy as np
 import pytest
 import torch
@@ -20,7 +19,7 @@ def arranged(array, plain, layout):
     return np.transpose(np.asarray(array), [plain.index(axis) for axis in layout])
 
 
-@settings(max_examples=8 * int(os.environ.get("TVM_EXT_CASES", 1)))
+@settings(max_examples=cases.scaled(8))
 @given(st.data())
 def test_convolutions_in_any_layout(data):
     rank, transposed = data.draw(st.sampled_from([(2, True), (1, True), (3, True), (2, False)]))
