@@ -11,11 +11,12 @@ FLOATS = ["float32"] * 5 + ["float64", "float16", "bfloat16"]
 
 
 def scaled(count):
-    return math.ceil(count * float(os.environ.get("TVM_EXT_CASES", 1)))
+    """TVM_EXT_CASES multiplies the number of cases; conftest.py sets its default."""
+    return math.ceil(count * float(os.environ["TVM_EXT_CASES"]))
 
 
 def seeds(count):
-    """TVM_EXT_CASES multiplies the number of cases, and TVM_EXT_FIRST_SEED picks other ones."""
+    """TVM_EXT_FIRST_SEED picks other cases."""
     first = int(os.environ.get("TVM_EXT_FIRST_SEED", 0))
     return pytest.mark.parametrize("seed", range(first, first + scaled(count)))
 
