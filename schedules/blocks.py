@@ -8,7 +8,7 @@ from collections.abc import Callable
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tvm_ext.machine import item_bytes
+from tvm_ext.hardware.machine import item_bytes
 from tvm_ext.schedules.index import Expr
 
 _ASSUMED_EXTENT = 64

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import s_tir, tirx
 
-from tvm_ext.machine import item_bytes
+from tvm_ext.hardware.machine import item_bytes
 from tvm_ext.problems import Size, TensorSpec, accumulator_dtype
 from tvm_ext.schedules.index import Expr, Index, alike, as_expr, is_const, minimum, product
 

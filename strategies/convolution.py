@@ -1,6 +1,6 @@
 """Implementations of convolution and transposed convolution, which share their kernels."""
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules import naive
 from tvm_ext.schedules.cpu import conv_channels, conv_spatial, conv_winograd, winograd_plan

@@ -1,6 +1,6 @@
 """Implementations of one step of an einsum, and so of MatMul, Gemm and sums."""
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules import naive
 from tvm_ext.schedules.cpu import (

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction, Convolution
 from tvm_ext.schedules.einsum_nest import Nest
 from tvm_ext.schedules.gpu import (

@@ -2,7 +2,7 @@
 
 import math
 
-from tvm_ext.machine import Machine, item_bytes
+from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Loss, nominal
 from tvm_ext.schedules.cpu import loss
 from tvm_ext.schedules.kernel import Choice

@@ -10,7 +10,7 @@ from typing import Any
 from tvm import tirx
 
 from tvm_ext.errors import Error, cause, choices
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Problem
 from tvm_ext.schedules.kernel import Choice, Kernel
 

@@ -20,10 +20,10 @@ from graphs import Graph, skip_unless_usable
 from processes import ROOT, command_line, execute, python
 
 import tvm_ext
-from tvm_ext import nvcc
 from tvm_ext.bench import workloads
 from tvm_ext.building import Build
 from tvm_ext.compiler import Job
+from tvm_ext.hardware import nvcc
 from tvm_ext.options import Options
 from tvm_ext.passes import storage
 from tvm_ext.runtime import gpus, plugin

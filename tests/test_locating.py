@@ -12,10 +12,10 @@ from graphs import Graph
 from processes import ROOT
 
 import tvm_ext
-from tvm_ext import tensor_files
 from tvm_ext.problems import Elementwise
 from tvm_ext.reference.judging import model_rtol
 from tvm_ext.strategies import table
+from tvm_ext.support import tensor_files
 
 pytestmark = pytest.mark.usefixtures("own_tables")
 

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from tvm_ext.compiling import compile
     from tvm_ext.explaining import memory_scopes
     from tvm_ext.frontend import from_onnx
+    from tvm_ext.hardware.targets import target
     from tvm_ext.mxnet.convert import from_mxnet
     from tvm_ext.mxnet.params import load_ndarray_file
     from tvm_ext.passes import pipeline
@@ -45,7 +46,6 @@ if TYPE_CHECKING:
     from tvm_ext.rpc.remote import Remote, connect
     from tvm_ext.runtime.model import Model, load
     from tvm_ext.strategies import Implementation, register
-    from tvm_ext.targets import target
     from tvm_ext.tuning.tuner import tune
 
 # Each name is imported on first use, so that a process that only loads never gets the compiler.
@@ -65,7 +65,7 @@ _HOMES = {
     "memory_scopes": "explaining",
     "pipeline": "passes",
     "register": "strategies",
-    "target": "targets",
+    "target": "hardware.targets",
     "tune": "tuning.tuner",
 }
 

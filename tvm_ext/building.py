@@ -14,8 +14,8 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext import nvcc, targets
 from tvm_ext.errors import Error, cause
+from tvm_ext.hardware import nvcc, targets
 from tvm_ext.runtime import artifact, plugin
 
 _log = logging.getLogger(__name__)

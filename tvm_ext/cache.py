@@ -11,7 +11,8 @@ from pathlib import Path
 
 import tvm_ext
 from tvm_ext.errors import Error
-from tvm_ext.runtime import artifact, host
+from tvm_ext.hardware import host
+from tvm_ext.runtime import artifact
 from tvm_ext.runtime.plugin import cache_folder
 
 _DEFAULT_BYTES = 2 << 30

@@ -10,18 +10,19 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext import onnx_file, passes, targets
+from tvm_ext import onnx_file, passes
 from tvm_ext.building import Build
 from tvm_ext.errors import Error, NeedsStaticSizes, cause
 from tvm_ext.frontend.importer import Importer
+from tvm_ext.hardware import host, targets
+from tvm_ext.ir.signature import Port, Signature
+from tvm_ext.ir.tensors import dims_of, dtype_of, has_shape
 from tvm_ext.options import Options
 from tvm_ext.passes import storage
 from tvm_ext.passes.weights import as_parameters
 from tvm_ext.rpc.config import Device
-from tvm_ext.runtime import host, weights
+from tvm_ext.runtime import weights
 from tvm_ext.runtime.program import Platform, Program
-from tvm_ext.runtime.signature import Port, Signature
-from tvm_ext.tensors import dims_of, dtype_of, has_shape
 
 _log = logging.getLogger(__name__)
 

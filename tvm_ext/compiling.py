@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 from tvm_ext import cache as disk
 from tvm_ext import onnx_file
 from tvm_ext.errors import NeedsStaticSizes, Warnings
+from tvm_ext.hardware import host
+from tvm_ext.ir.signature import Shapes, Signature
 from tvm_ext.options import Options
-from tvm_ext.records import Sources
-from tvm_ext.runtime import host
+from tvm_ext.options.records import Sources
 from tvm_ext.runtime.artifact import Contents
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.model import Model
-from tvm_ext.runtime.signature import Shapes, Signature
 
 if TYPE_CHECKING:
     import tvm
 
     from tvm_ext.compiler import Job
-    from tvm_ext.targets import TargetLike
+    from tvm_ext.hardware.targets import TargetLike
 
 _MAX_PROTO_BYTES = 2**31 - 1
 

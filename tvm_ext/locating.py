@@ -16,8 +16,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tvm_ext import files, onnx_file, tensor_files
+from tvm_ext import onnx_file
 from tvm_ext.reference import Inputs, Runner
+from tvm_ext.support import files, tensor_files
 
 _log = logging.getLogger(__name__)
 

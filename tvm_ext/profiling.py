@@ -13,8 +13,8 @@ import tvm
 import tvm_ffi
 from tvm.target import Target
 
-from tvm_ext import targets
-from tvm_ext.machine import item_bytes
+from tvm_ext.hardware import targets
+from tvm_ext.hardware.machine import item_bytes
 from tvm_ext.passes.notes import Note
 from tvm_ext.problems import accumulator_dtype
 from tvm_ext.runtime import library

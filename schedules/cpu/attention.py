@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Attention, nominal
 from tvm_ext.schedules import vector_math
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, constant, like

@@ -7,7 +7,7 @@ out.
 
 from collections.abc import Iterator
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.builder import Builder, Lanes
 from tvm_ext.schedules.cpu.conv_geometry import Geometry

@@ -7,7 +7,7 @@ convolution is the tile of one row.
 
 from collections.abc import Sequence
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.builder import Lanes, Memory
 from tvm_ext.schedules.cpu.conv_geometry import Geometry

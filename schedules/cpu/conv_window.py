@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tvm_ext.machine import Machine, item_bytes
+from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import TensorSpec
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, constant, shuffle
 from tvm_ext.schedules.cpu.conv_geometry import Geometry, Tiling

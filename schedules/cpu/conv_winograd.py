@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import te, tirx
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, TensorSpec
 from tvm_ext.schedules import winograd
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, constant, like

@@ -6,7 +6,7 @@ for a block of columns, and the first's for a few rows, and multiplies them lane
 
 from collections.abc import Sequence
 
-from tvm_ext.machine import Machine, item_bytes
+from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.builder import Builder, Lanes, Memory
 from tvm_ext.schedules.cpu.registers import (

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from tvm import te, tirx
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction, TensorSpec
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, splat
 from tvm_ext.schedules.cpu.gemm_fetching import Fetcher

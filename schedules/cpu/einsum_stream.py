@@ -9,7 +9,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, Variable, constant
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes

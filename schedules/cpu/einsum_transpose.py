@@ -1,6 +1,6 @@
 """A permutation that moves the innermost axis, as square blocks transposed in registers."""
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.builder import Builder
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, interleave

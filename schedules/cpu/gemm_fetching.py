@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tvm_ext.machine import Machine, item_bytes
+from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.schedules.builder import Memory
 from tvm_ext.schedules.cpu.gemm_plan import WAITING_ROOM, Block, Roles
 from tvm_ext.schedules.cpu.lookahead import Lookahead, Region

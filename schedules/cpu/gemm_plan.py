@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from tvm_ext.machine import Machine, item_bytes
+from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.cpu.registers import (
     busiest_share,

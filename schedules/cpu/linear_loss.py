@@ -9,7 +9,7 @@ import math
 
 from tvm import te, tirx
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import LinearLoss, TensorSpec, nominal
 from tvm_ext.schedules import vector_math
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, Variable, cast, constant, like, splat

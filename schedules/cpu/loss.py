@@ -8,7 +8,7 @@ import operator
 
 from tvm import tirx
 
-from tvm_ext.machine import Machine, item_bytes
+from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Loss, accumulator_dtype
 from tvm_ext.schedules import vector_math
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, Variable, cast, constant, like, splat

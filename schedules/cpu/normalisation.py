@@ -5,8 +5,8 @@ import operator
 
 from tvm import tirx
 
-from tvm_ext.equation import spare_labels
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.ir.equation import spare_labels
 from tvm_ext.problems import Contraction, Normalisation
 from tvm_ext.schedules.builder import (
     Builder,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.schedules.builder import Builder, Lanes, Memory, like
 from tvm_ext.schedules.cpu.registers import interleave
 from tvm_ext.schedules.index import Expr, Index, is_const

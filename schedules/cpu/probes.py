@@ -5,7 +5,7 @@ import operator
 
 from tvm import tirx
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import TensorSpec
 from tvm_ext.schedules.builder import Builder, Lanes, constant
 from tvm_ext.schedules.cpu.registers import across_lanes

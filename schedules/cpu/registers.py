@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.schedules.builder import Builder, shuffle, width_of
 from tvm_ext.schedules.index import Expr
 

@@ -1,6 +1,6 @@
 """Softmax and log-softmax: normalise a block of positions, then write it while it is in cache."""
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Softmax, accumulator_dtype
 from tvm_ext.schedules import vector_math
 from tvm_ext.schedules.builder import Builder, Lanes, like

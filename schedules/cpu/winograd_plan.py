@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, accumulator_dtype, nominal
 from tvm_ext.schedules import winograd
 from tvm_ext.schedules.cpu import panels

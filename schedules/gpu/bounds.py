@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import TensorSpec
 from tvm_ext.schedules import failure
 from tvm_ext.schedules.builder import cast

@@ -7,7 +7,7 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from tvm_ext.machine import Machine, item_bytes
+from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Size, TensorSpec
 from tvm_ext.schedules.builder import Builder, Memory, Thread, cast
 from tvm_ext.schedules.failure import fail

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, accumulator_dtype
 from tvm_ext.schedules.builder import constant
 from tvm_ext.schedules.gpu.builder import GpuBuilder

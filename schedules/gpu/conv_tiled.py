@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import te
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, TensorSpec, accumulator_dtype, nominal
 from tvm_ext.schedules.builder import cast
 from tvm_ext.schedules.gpu import tiled

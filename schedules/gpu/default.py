@@ -5,7 +5,7 @@ import contextlib
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.schedules import blocks
 from tvm_ext.schedules.builder import SCHEDULED
 from tvm_ext.schedules.index import Expr, as_expr

@@ -7,7 +7,7 @@ is cut into pieces, which a second kernel adds.
 import functools
 import operator
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.builder import SCALAR, constant
 from tvm_ext.schedules.einsum_nest import Nest, Operands

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.builder import SCALAR
 from tvm_ext.schedules.einsum_nest import Nest, Operands

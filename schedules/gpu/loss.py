@@ -7,7 +7,7 @@ import operator
 
 from tvm import tirx
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Loss, accumulator_dtype
 from tvm_ext.schedules import failure, vector_math
 from tvm_ext.schedules.builder import cast, constant

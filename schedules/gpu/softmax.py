@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from tvm import tirx
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Softmax, TensorSpec, accumulator_dtype, nominal
 from tvm_ext.schedules import vector_math
 from tvm_ext.schedules.builder import Memory, constant, like

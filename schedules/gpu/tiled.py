@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tvm_ext.machine import Machine, item_bytes
+from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import accumulator_dtype
 from tvm_ext.schedules.builder import Lanes, Memory, constant, shuffle
 from tvm_ext.schedules.gpu import tensor_cores

@@ -7,7 +7,7 @@ import dataclasses
 
 from tvm import te
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, TensorSpec
 from tvm_ext.schedules.builder import SCALAR, constant, splat
 from tvm_ext.schedules.elementwise import Epilogue, evaluate

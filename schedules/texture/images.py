@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tvm
 from tvm import tirx
 
-from tvm_ext.machine import Machine, item_bytes
+from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import TensorSpec, accumulator_dtype
 from tvm_ext.schedules.builder import Lanes, cast, lane_numbers, shuffle, vector_type
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded

@@ -8,7 +8,7 @@ import pytest
 from graphs import BFLOAT16, Graph
 
 import tvm_ext
-from tvm_ext.equation import parse
+from tvm_ext.ir.equation import parse
 from tvm_ext.passes.einsum_plan import plan
 
 pytestmark = pytest.mark.usefixtures("each_target")

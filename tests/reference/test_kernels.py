@@ -6,8 +6,8 @@ import cases
 import pytest
 from graphs import assert_agrees
 
-from tvm_ext import targets
 from tvm_ext.compiler import Job
+from tvm_ext.hardware import targets
 from tvm_ext.reference import kernels
 from tvm_ext.reference.compare import default_rtol
 from tvm_ext.strategies import table

@@ -13,7 +13,8 @@ from processes import ROOT
 from relay_scripts import normal, upsampler
 
 import tvm_ext
-from tvm_ext import nvcc, relay
+from tvm_ext import relay
+from tvm_ext.hardware import nvcc
 from tvm_ext.relay import graph_executor, rpc, tvm, utils
 
 

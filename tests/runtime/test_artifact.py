@@ -96,7 +96,7 @@ def test_manifest_that_does_not_fit(saved, tmp_path, change, cause):
 
 
 def test_another_cpu(saved, monkeypatch):
-    monkeypatch.setattr("tvm_ext.runtime.host.features", set)
+    monkeypatch.setattr("tvm_ext.hardware.host.features", set)
     if not json.loads(zipfile.ZipFile(saved).read("manifest.json"))["platform"]["features"]:
         pytest.skip("code for this host needs no optional instruction")
     with pytest.raises(tvm_ext.Error, match=r"compiled for a CPU with .* which this machine lacks"):

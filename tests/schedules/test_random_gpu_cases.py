@@ -9,7 +9,7 @@ from graphs import Graph, skip_unless_usable
 from random_choices import prefer, verify_case
 
 import tvm_ext
-from tvm_ext import targets
+from tvm_ext.hardware import targets
 
 pytestmark = pytest.mark.filterwarnings("ignore:ConvTranspose with SAME")
 

@@ -8,8 +8,8 @@ from tvm import relax, tirx
 
 from tvm_ext.bench import workloads
 from tvm_ext.compiler import Job
-from tvm_ext.machine import item_bytes
-from tvm_ext.tensors import dims_of, dtype_of, op_name
+from tvm_ext.hardware.machine import item_bytes
+from tvm_ext.ir.tensors import dims_of, dtype_of, op_name
 
 THREADS = 2
 WORKLOADS = [*workloads.select("standard"), *workloads.select("varied")]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tvm_ext
-from tvm_ext import records
+from tvm_ext.options import records
 
 TARGET = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "num-cores": 2}
 # As version 1 stores it. Later releases must keep finding the layer by this.

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 import tvm_ext
-from tvm_ext import targets
+from tvm_ext.hardware import targets
+from tvm_ext.options.records import Record
 from tvm_ext.problems import Softmax, TensorSpec
-from tvm_ext.records import Record
 from tvm_ext.tuning.layers import Layer
 from tvm_ext.tuning.search import Search
 

@@ -17,7 +17,7 @@ from processes import command_line
 from tvm import tirx
 
 import tvm_ext
-from tvm_ext import records
+from tvm_ext.options import records
 from tvm_ext.schedules import naive
 from tvm_ext.schedules.builder import Builder
 from tvm_ext.tuning import tuner

@@ -54,8 +54,8 @@ def _names(text: str) -> list[str]:
 def execute(args: argparse.Namespace) -> Outcome:
     from tvm_ext import onnx_file
     from tvm_ext.bench import measure
+    from tvm_ext.hardware import host
     from tvm_ext.reference import inputs as generated
-    from tvm_ext.runtime import host
 
     remote = options.remote(args)
     if remote and args.peers:

@@ -6,9 +6,9 @@ import re
 import sys
 from pathlib import Path
 
-from tvm_ext import files
 from tvm_ext.cli.output import Outcome
 from tvm_ext.errors import Error
+from tvm_ext.support import files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,9 +4,9 @@ import argparse
 import time
 from pathlib import Path
 
-from tvm_ext import files
 from tvm_ext.cli import options
 from tvm_ext.cli.output import Outcome
+from tvm_ext.support import files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 import tvm_ext
-from tvm_ext import files
 from tvm_ext.cli import options
 from tvm_ext.cli.output import Outcome
+from tvm_ext.support import files
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from tvm_ext import nvcc
 from tvm_ext.cli.output import Outcome, table
 from tvm_ext.errors import Error
+from tvm_ext.hardware import nvcc
 from tvm_ext.rpc import config
 
 
@@ -14,7 +14,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
-    from tvm_ext.runtime import gpus, host
+    from tvm_ext.hardware import host
+    from tvm_ext.runtime import gpus
 
     cpu = f"{host.cpu_name()}, {host.default_threads()} threads"
     targets: dict[str, dict[str, Any]] = {"cpu": {"usable": True, "detail": cpu}}

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 import tvm_ext
-from tvm_ext import tensor_files
 from tvm_ext.errors import Error, cause
-from tvm_ext.files import existing_file
+from tvm_ext.support import tensor_files
+from tvm_ext.support.files import existing_file
 
 
 def add_compiling(parser: argparse.ArgumentParser, remote: bool = True) -> None:

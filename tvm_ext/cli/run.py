@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 import tvm_ext
-from tvm_ext import files, tensor_files
 from tvm_ext.cli import options
 from tvm_ext.cli.output import Outcome, milliseconds
 from tvm_ext.errors import Error
+from tvm_ext.support import files, tensor_files
 
 _log = logging.getLogger(__name__)
 
@@ -65,9 +65,9 @@ def execute(args: argparse.Namespace) -> Outcome:
 def _generated(model: "tvm_ext.Model", args: argparse.Namespace) -> dict[str, np.ndarray]:
     import onnx
 
+    from tvm_ext.ir.signature import Signature
     from tvm_ext.reference import inputs
     from tvm_ext.runtime.model import source_of
-    from tvm_ext.runtime.signature import Signature
 
     _log.info("no --input was given: generating inputs")
     source = source_of(model)

@@ -7,10 +7,10 @@ import re
 from pathlib import Path
 
 import tvm_ext
-from tvm_ext import files
 from tvm_ext.cli import options
 from tvm_ext.cli.output import Outcome
 from tvm_ext.errors import Error
+from tvm_ext.support import files
 
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 

@@ -4,8 +4,8 @@ import tvm
 
 from tvm_ext import onnx_file
 from tvm_ext.frontend.importer import Importer
-from tvm_ext.runtime import host
-from tvm_ext.runtime.signature import Shapes
+from tvm_ext.hardware import host
+from tvm_ext.ir.signature import Shapes
 
 
 def from_onnx(model: onnx_file.Source, *, shapes: Shapes | None = None) -> tvm.IRModule:

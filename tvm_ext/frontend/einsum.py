@@ -2,11 +2,11 @@
 
 from tvm import relax
 
-from tvm_ext import equation
 from tvm_ext.errors import Error
 from tvm_ext.frontend.node import Node, common_dtype
-from tvm_ext.runtime.signature import FLOATS, INTEGERS
-from tvm_ext.tensors import Expr, SizeNames, dims_of, reshape
+from tvm_ext.ir import equation
+from tvm_ext.ir.signature import FLOATS, INTEGERS
+from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, reshape
 
 
 def einsum(node: Node) -> Expr:

@@ -5,8 +5,8 @@ from tvm import relax
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.node import Node
-from tvm_ext.runtime.signature import dtype_called
-from tvm_ext.tensors import Expr, constant, dtype_of, value_of
+from tvm_ext.ir.signature import dtype_called
+from tvm_ext.ir.tensors import Expr, constant, dtype_of, value_of
 
 
 def clip(node: Node) -> Expr:

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
-from tvm_ext.tensors import Expr, constant, value_of
+from tvm_ext.ir.tensors import Expr, constant, value_of
 
 # A result with this many more elements than its inputs is left to run time.
 _MAX_GROWTH = 1 << 20

@@ -6,7 +6,7 @@ from tvm import relax
 
 from tvm_ext.frontend import sizes
 from tvm_ext.frontend.node import Node
-from tvm_ext.tensors import Expr, constant, dims_of, dtype_of, has_shape, value_of
+from tvm_ext.ir.tensors import Expr, constant, dims_of, dtype_of, has_shape, value_of
 
 
 def gather(node: Node) -> Expr | None:

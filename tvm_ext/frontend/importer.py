@@ -30,9 +30,9 @@ from tvm_ext.frontend import (
 )
 from tvm_ext.frontend.node import Node
 from tvm_ext.frontend.sizes import Sizes
-from tvm_ext.machine import item_bytes
-from tvm_ext.runtime.signature import DTYPES, Signature
-from tvm_ext.tensors import Expr, constant, dims_of, dtype_of, emit_named, has_shape, value_of
+from tvm_ext.hardware.machine import item_bytes
+from tvm_ext.ir.signature import DTYPES, Signature
+from tvm_ext.ir.tensors import Expr, constant, dims_of, dtype_of, emit_named, has_shape, value_of
 
 Converter = Callable[[Node], Expr | None]  # None leaves the node to TVM
 

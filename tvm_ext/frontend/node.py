@@ -8,7 +8,7 @@ from tvm import relax
 
 from tvm_ext.errors import Error, NeedsStaticSizes, choices
 from tvm_ext.frontend.sizes import Sizes, known
-from tvm_ext.tensors import Dim, Expr, conformed, describe, dims_of, dtype_of
+from tvm_ext.ir.tensors import Dim, Expr, conformed, describe, dims_of, dtype_of
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm_ext.frontend import convolution
 from tvm_ext.frontend.node import Node
-from tvm_ext.tensors import Expr
+from tvm_ext.ir.tensors import Expr
 
 __all__ = ["CONVERTERS"]
 

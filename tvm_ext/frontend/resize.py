@@ -17,8 +17,8 @@ from tvm import relax, te, tirx
 from tvm_ext.errors import Error, NeedsStaticSizes
 from tvm_ext.frontend.node import Node, static
 from tvm_ext.frontend.sizes import simplified
+from tvm_ext.ir.tensors import Dim, Expr, as_expr, dims_of, dtype_of, has_shape, same_dim, value_of
 from tvm_ext.problems import accumulator_dtype
-from tvm_ext.tensors import Dim, Expr, as_expr, dims_of, dtype_of, has_shape, same_dim, value_of
 
 _REACH = {"linear": 1, "bilinear": 1, "cubic": 2}
 _ROUNDINGS = {

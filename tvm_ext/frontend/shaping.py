@@ -13,7 +13,7 @@ from tvm import relax, te, tirx
 from tvm_ext.errors import Error, NeedsStaticSizes
 from tvm_ext.frontend.node import Node
 from tvm_ext.frontend.sizes import choose, simplified
-from tvm_ext.tensors import (
+from tvm_ext.ir.tensors import (
     Dim,
     Expr,
     as_expr,

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tvm_ext import padding
 from tvm_ext.errors import Error
+from tvm_ext.ir import padding
 from tvm_ext.mxnet.borders import window
 from tvm_ext.mxnet.layer import Converter, Layer
 from tvm_ext.mxnet.shaping import flattened, reshaped

@@ -6,9 +6,10 @@ import tvm
 import tvm_ffi
 from tvm.target import Target
 
-from tvm_ext import targets
 from tvm_ext.errors import Error, NeedsStaticSizes
+from tvm_ext.hardware import targets
 from tvm_ext.options import Options
+from tvm_ext.options.records import Sources
 from tvm_ext.passes import indices
 from tvm_ext.passes.choosing import Chooser
 from tvm_ext.passes.decompose import decompose
@@ -17,7 +18,6 @@ from tvm_ext.passes.graph import canonical
 from tvm_ext.passes.lower import lower
 from tvm_ext.passes.masked_losses import fuse_masked_losses
 from tvm_ext.passes.normal_form import to_normal_form
-from tvm_ext.records import Sources
 
 # TVM would hand an unknown exception back from a pass as a RuntimeError.
 for _kind in (Error, NeedsStaticSizes):

@@ -4,8 +4,9 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
-from tvm_ext.equation import spare_labels
 from tvm_ext.errors import Error
+from tvm_ext.ir.equation import spare_labels
+from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, has_shape, same_dim, value_of
 from tvm_ext.passes import grouping
 from tvm_ext.passes.choosing import Chooser
 from tvm_ext.passes.graph import RESHAPES, Graph, Var
@@ -22,7 +23,6 @@ from tvm_ext.problems import (
     TensorSpec,
 )
 from tvm_ext.strategies.table import USERS_PRIORITY
-from tvm_ext.tensors import Expr, SizeNames, dims_of, has_shape, same_dim, value_of
 
 # The parts in order, the problem that they make, its names of sizes and its inputs.
 _Chain = tuple[list[Group], Problem, SizeNames, list[Expr]]

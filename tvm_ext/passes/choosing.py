@@ -6,10 +6,10 @@ import json
 
 from tvm.target import Target
 
-from tvm_ext import problems, records
+from tvm_ext import problems
 from tvm_ext.errors import Error, Warnings
-from tvm_ext.machine import Machine
-from tvm_ext.options import Options
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.options import Options, records
 from tvm_ext.problems import Problem
 from tvm_ext.strategies import table
 

@@ -13,11 +13,20 @@ import tvm
 from tvm import relax, te
 from tvm.relax import op
 
+from tvm_ext.ir.tensors import (
+    Expr,
+    along,
+    constant,
+    dims_of,
+    dtype_of,
+    has_shape,
+    reshape,
+    value_of,
+)
 from tvm_ext.passes.einsum_plan import slice_if_oversized
 from tvm_ext.passes.graph import Graph, Rewriter, Var, inputs_of, rewrite
 from tvm_ext.problems import accumulator_dtype
 from tvm_ext.schedules.index import product
-from tvm_ext.tensors import Expr, along, constant, dims_of, dtype_of, has_shape, reshape, value_of
 
 Builder: TypeAlias = relax.BlockBuilder
 

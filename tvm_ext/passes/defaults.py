@@ -10,7 +10,8 @@ import tvm_ffi
 from tvm import relax, tirx
 from tvm.relax import transform
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.ir.tensors import Expr, dims_of, has_shape, op_name, reshape
 from tvm_ext.passes import notes, textures
 from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, node_names, rewrite
 from tvm_ext.schedules.blocks import accept_unaligned, with_plain_names
@@ -18,7 +19,6 @@ from tvm_ext.schedules.builder import SCHEDULED
 from tvm_ext.schedules.cpu import default as cpu_default
 from tvm_ext.schedules.gpu import default as gpu_default
 from tvm_ext.schedules.gpu import opencl
-from tvm_ext.tensors import Expr, dims_of, has_shape, op_name, reshape
 
 
 def fuse_and_schedule_rest(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:

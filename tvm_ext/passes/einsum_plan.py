@@ -7,9 +7,9 @@ from typing import Any
 import opt_einsum
 from tvm import relax
 
-from tvm_ext.equation import Equation, parse
+from tvm_ext.ir.equation import Equation, parse
+from tvm_ext.ir.tensors import Expr, SizeNames, dims_of
 from tvm_ext.problems import nominal
-from tvm_ext.tensors import Expr, SizeNames, dims_of
 
 _ASSUMED_SIZE = 128
 _MAX_SLICES = 32

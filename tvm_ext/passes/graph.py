@@ -9,7 +9,7 @@ from typing import TypeAlias
 import tvm
 from tvm import relax
 
-from tvm_ext.tensors import Expr, dtype_of, op_name, value_of
+from tvm_ext.ir.tensors import Expr, dtype_of, op_name, value_of
 
 Var: TypeAlias = relax.Var
 OPAQUE = 8  # TVM's pattern for a function that FuseOps must leave alone

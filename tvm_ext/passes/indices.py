@@ -9,14 +9,10 @@ from dataclasses import dataclass
 import tvm
 from tvm import relax
 
-from tvm_ext import losses
 from tvm_ext.errors import Error
-from tvm_ext.machine import Machine
-from tvm_ext.passes import notes
-from tvm_ext.passes.graph import OPAQUE, RESHAPES, Graph, Rewriter, Var, inputs_of, rewrite
-from tvm_ext.schedules.cpu import bounds as cpu_bounds
-from tvm_ext.schedules.gpu import bounds as gpu_bounds
-from tvm_ext.tensors import (
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.ir import losses
+from tvm_ext.ir.tensors import (
     Expr,
     SizeNames,
     constant,
@@ -29,6 +25,10 @@ from tvm_ext.tensors import (
     same_size,
     value_of,
 )
+from tvm_ext.passes import notes
+from tvm_ext.passes.graph import OPAQUE, RESHAPES, Graph, Rewriter, Var, inputs_of, rewrite
+from tvm_ext.schedules.cpu import bounds as cpu_bounds
+from tvm_ext.schedules.gpu import bounds as gpu_bounds
 
 # Steps through which a value may pass, position for position, on its way to a mask.
 _PASSING = (*RESHAPES, "add", "astype", "divide", "multiply", "negative", "subtract")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tvm import relax
 
 from tvm_ext.errors import Error
-from tvm_ext.tensors import Dim, Expr, describe, dims_of
+from tvm_ext.ir.tensors import Dim, Expr, describe, dims_of
 
 
 class Layout:

@@ -9,6 +9,7 @@ from tvm.target import Target
 
 from tvm_ext import problems
 from tvm_ext.errors import Error, choices
+from tvm_ext.ir.tensors import Expr, conformed, constant, dims_of, reshape
 from tvm_ext.passes import chains, notes
 from tvm_ext.passes.choosing import Chooser
 from tvm_ext.passes.graph import OPAQUE, Graph, Rewriter, Var, rewrite
@@ -17,7 +18,6 @@ from tvm_ext.passes.textures import Textures
 from tvm_ext.problems import Problem, TensorSpec
 from tvm_ext.schedules.kernel import Kernel
 from tvm_ext.strategies import table
-from tvm_ext.tensors import Expr, conformed, constant, dims_of, reshape
 
 
 def lower(mod: tvm.IRModule, chooser: Chooser) -> tvm.IRModule:

@@ -13,9 +13,8 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tvm_ext import losses
-from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, inputs_of, rewrite
-from tvm_ext.tensors import (
+from tvm_ext.ir import losses
+from tvm_ext.ir.tensors import (
     Expr,
     constant,
     dims_of,
@@ -27,6 +26,7 @@ from tvm_ext.tensors import (
     same_size,
     value_of,
 )
+from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, inputs_of, rewrite
 
 _TARGET = "target"
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from tvm import relax
 
-from tvm_ext.equation import Equation, parse, spare_labels
 from tvm_ext.errors import Error
-from tvm_ext.losses import NO_IGNORE_INDEX
+from tvm_ext.ir.equation import Equation, parse, spare_labels
+from tvm_ext.ir.losses import NO_IGNORE_INDEX
+from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim
 from tvm_ext.passes import normalisations
 from tvm_ext.passes.einsum_plan import plan
 from tvm_ext.passes.graph import Graph, Var, inputs_of
@@ -21,7 +22,6 @@ from tvm_ext.problems import (
     TensorSpec,
     accumulator_dtype,
 )
-from tvm_ext.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim
 
 
 @dataclass

@@ -4,10 +4,10 @@ import heapq
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim, value_of
 from tvm_ext.passes.graph import Graph, Var
 from tvm_ext.problems import Elementwise, Reference, Step, TensorSpec, accumulator_dtype
 from tvm_ext.schedules.elementwise import CHEAP, COSTLY
-from tvm_ext.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim, value_of
 
 _MAX_STEPS = 16
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from tvm import relax
 
+from tvm_ext.ir.tensors import Expr, SizeNames, has_shape, value_of
 from tvm_ext.passes.decompose import is_average
 from tvm_ext.passes.graph import Graph, Var
 from tvm_ext.problems import Normalisation, nominal
-from tvm_ext.tensors import Expr, SizeNames, has_shape, value_of
 
 # A row goes to one thread and along the lanes. Otherwise separate sums are quicker.
 _SHORT_ROW, _LONG_ROW, _FEW_ROWS = 8, 1 << 16, 4

@@ -8,16 +8,8 @@ from collections.abc import Callable
 import tvm
 from tvm import relax
 
+from tvm_ext.ir.tensors import CORNER, Expr, corner, dims_of, emit_named, has_shape, same_dim
 from tvm_ext.passes.graph import Graph, Rewriter, Var
-from tvm_ext.tensors import (
-    CORNER,
-    Expr,
-    corner,
-    dims_of,
-    emit_named,
-    has_shape,
-    same_dim,
-)
 
 # What lies between a head and its logits: a bias, a scale, a soft cap and a cast.
 _STEPS = ("add", "astype", "divide", "multiply", "tanh")

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import tvm
 from tvm import relax, s_tir, tirx
 
+from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, has_shape, reshape, same_dim
 from tvm_ext.passes.graph import Graph, Rewriter, Var
-from tvm_ext.tensors import Expr, dims_of, dtype_of, has_shape, reshape, same_dim
 
 _BLOCK = "T_einsum"  # the name that TVM gives it
 

@@ -6,12 +6,12 @@ import tvm
 from tvm import relax, tirx
 from tvm.target import Target
 
-from tvm_ext.machine import Machine
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, value_of
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import OPAQUE, Graph, Rewriter, Var, rewrite
 from tvm_ext.problems import TensorSpec
 from tvm_ext.schedules.texture import images
-from tvm_ext.tensors import Expr, dims_of, dtype_of, value_of
 
 # In the order of the virtual machine's devices, which all stand for the one GPU.
 SCOPES = ("global", images.ACTIVATIONS, images.WEIGHTS)

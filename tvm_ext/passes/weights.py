@@ -5,8 +5,8 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from tvm_ext.machine import item_bytes
-from tvm_ext.tensors import Expr, dtype_of
+from tvm_ext.hardware.machine import item_bytes
+from tvm_ext.ir.tensors import Expr, dtype_of
 
 _LARGE_BYTES = 16 << 10
 

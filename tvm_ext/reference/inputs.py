@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 
 from tvm_ext.errors import Error
+from tvm_ext.ir.signature import Shapes, Signature
 from tvm_ext.reference.compare import is_float
-from tvm_ext.runtime.signature import Shapes, Signature
 
 # For symbolic sizes. 32 survives the five halvings of a deep image network.
 _BATCH, _OTHER_SIZE = 2, 32

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from tvm_ext import padding as borders
-from tvm_ext import tensors
 from tvm_ext.errors import Error, choices
 from tvm_ext.frontend.node import Node, static
+from tvm_ext.ir import padding as borders
+from tvm_ext.ir import tensors
+from tvm_ext.ir.tensors import describe, dims_of
 from tvm_ext.relay.convolutions import Convolution, integers
 from tvm_ext.relay.expr import Call, Constant, Expr
-from tvm_ext.tensors import describe, dims_of
 
 
 def conv2d_backprop_input(

@@ -7,11 +7,11 @@ from numbers import Integral
 
 import numpy as np
 
-from tvm_ext import tensors
 from tvm_ext.errors import Error
 from tvm_ext.frontend.node import Node
+from tvm_ext.ir import tensors
+from tvm_ext.ir.signature import dtype_called
 from tvm_ext.relay import missing, nd
-from tvm_ext.runtime.signature import dtype_called
 
 
 @dataclass(frozen=True, repr=False)

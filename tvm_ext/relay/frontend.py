@@ -7,12 +7,13 @@ import onnx
 import tvm
 
 import tvm_ext.frontend
-from tvm_ext import files, onnx_file
+from tvm_ext import onnx_file
 from tvm_ext.errors import Error
 from tvm_ext.frontend import support
+from tvm_ext.ir.signature import FLOATS
 from tvm_ext.relay import expr, missing, nd
 from tvm_ext.relay.function import Function, IRModule, Weights, type_of
-from tvm_ext.runtime.signature import FLOATS
+from tvm_ext.support import files
 
 __all__ = ["from_onnx"]
 __getattr__ = missing.refusing("relay.frontend", __all__)

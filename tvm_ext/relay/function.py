@@ -9,11 +9,11 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from tvm_ext import tensors
 from tvm_ext.errors import Error, cause
 from tvm_ext.frontend.node import Node
+from tvm_ext.ir import tensors
+from tvm_ext.ir.signature import describe
 from tvm_ext.relay import expr, nd
-from tvm_ext.runtime.signature import describe
 
 Weights = Mapping[str, np.ndarray]
 

@@ -6,8 +6,8 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, has_shape, op_name
 from tvm_ext.passes.graph import inputs_of
-from tvm_ext.tensors import Expr, dims_of, dtype_of, has_shape, op_name
 
 
 class _Graph:

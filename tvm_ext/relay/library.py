@@ -12,16 +12,16 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from tvm_ext import files
 from tvm_ext.building import Build
 from tvm_ext.compiler import Job
 from tvm_ext.errors import Error, NeedsStaticSizes, cause, choices
+from tvm_ext.hardware import host
 from tvm_ext.passes import storage
 from tvm_ext.relay import entry_points, graph_json, missing, target
 from tvm_ext.relay.function import main_of
 from tvm_ext.relay.machine import Machine, program_of
 from tvm_ext.relay.manifest import Manifest, digest
-from tvm_ext.runtime import host
+from tvm_ext.support import files
 
 # Of a 64-bit ELF file: its architecture; where its sections are listed, in what size, how many.
 _HEADER = struct.Struct("<18xH20xQ10xHH")

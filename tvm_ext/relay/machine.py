@@ -12,12 +12,13 @@ from tvm.rpc.base import RPC_SESS_MASK
 from tvm.runtime.module import BenchmarkResult
 
 from tvm_ext.errors import Error, cause, choices
+from tvm_ext.hardware import host
+from tvm_ext.ir.signature import dtype_called
 from tvm_ext.relay import nd
 from tvm_ext.relay.manifest import Manifest, digest
-from tvm_ext.runtime import host, library
+from tvm_ext.runtime import library
 from tvm_ext.runtime.executor import InProcess, median_ms
 from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES, Program, SizeError
-from tvm_ext.runtime.signature import dtype_called
 
 Result = TypeVar("Result")
 

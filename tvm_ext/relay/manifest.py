@@ -10,8 +10,8 @@ import numpy as np
 import tvm
 
 from tvm_ext.errors import Error
+from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.runtime.program import Platform
-from tvm_ext.runtime.signature import Port, Signature
 
 FUNCTION = "tvm_ext_manifest"
 VERSION = 1

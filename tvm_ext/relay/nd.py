@@ -7,8 +7,8 @@ import numpy as np
 import tvm
 
 from tvm_ext.errors import Error, cause
+from tvm_ext.ir.signature import DTYPES, describe, dtype_called
 from tvm_ext.relay import missing
-from tvm_ext.runtime.signature import DTYPES, describe, dtype_called
 
 __all__ = ["NDArray", "array", "empty", "from_dlpack"]
 __getattr__ = missing.refusing("tvm.nd", __all__)

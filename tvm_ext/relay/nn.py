@@ -5,14 +5,14 @@ from typing import Any
 
 from tvm import relax
 
-from tvm_ext import tensors
 from tvm_ext.frontend import losses
 from tvm_ext.frontend.node import Node, common_dtype
+from tvm_ext.ir import tensors
+from tvm_ext.ir.signature import FLOATS, INTEGERS
 from tvm_ext.relay import missing
 from tvm_ext.relay.backprop import conv2d_backprop_input, conv3d_backprop_input_v2
 from tvm_ext.relay.convolutions import Convolution, Ints
 from tvm_ext.relay.expr import Call, Expr
-from tvm_ext.runtime.signature import FLOATS, INTEGERS
 
 __all__ = [
     "bias_add",

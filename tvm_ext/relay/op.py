@@ -6,14 +6,14 @@ from typing import Any
 
 from tvm import relax
 
-from tvm_ext import tensors
 from tvm_ext.errors import Error
 from tvm_ext.frontend import einsum as onnx_einsum
 from tvm_ext.frontend import shaping
 from tvm_ext.frontend.node import Node, common_dtype
+from tvm_ext.ir import tensors
+from tvm_ext.ir.signature import FLOATS, INTEGERS
 from tvm_ext.relay import missing, nn
 from tvm_ext.relay.expr import Call, Expr, Tuple
-from tvm_ext.runtime.signature import FLOATS, INTEGERS
 
 __all__ = ["add", "einsum", "nn"]
 __getattr__ = missing.refusing("relay.op", __all__)

@@ -7,10 +7,10 @@ from typing import Any
 import tvm.rpc
 from tvm.rpc import client
 
-from tvm_ext import files
 from tvm_ext.errors import Error, cause
 from tvm_ext.relay.library import Library
 from tvm_ext.relay.missing import namespace
+from tvm_ext.support import files
 
 __all__ = ["LocalSession", "connect", "connect_tracker"]
 __getattr__ = namespace("tvm.rpc", tvm.rpc).__getattr__

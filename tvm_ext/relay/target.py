@@ -6,8 +6,8 @@ from typing import Any
 
 import tvm
 
-from tvm_ext import targets
 from tvm_ext.errors import Error
+from tvm_ext.hardware import targets
 from tvm_ext.relay import missing
 
 __all__ = ["Target", "adreno", "cuda"]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from tvm_ext.errors import Error, choices
+from tvm_ext.ir.signature import dtype_called
 from tvm_ext.relay import missing, nd
 from tvm_ext.relay.function import Function, IRModule, main_of
-from tvm_ext.runtime.signature import dtype_called
 
 __all__ = ["create_workload", "init", "run_infer_type"]
 __getattr__ = missing.refusing("relay.testing", __all__)

@@ -8,9 +8,9 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tvm_ext import tensors
 from tvm_ext.errors import Error
 from tvm_ext.frontend.node import Node
+from tvm_ext.ir import tensors
 from tvm_ext.relay import expr, missing, nd
 from tvm_ext.relay.function import Function, IRModule, main_of
 

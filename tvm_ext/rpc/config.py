@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from tvm_ext.errors import Error, cause, choices
-from tvm_ext.files import PathLike, existing_file
-from tvm_ext.runtime.signature import FLOATS
+from tvm_ext.ir.signature import FLOATS
+from tvm_ext.support.files import PathLike, existing_file
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -11,9 +11,9 @@ import numpy as np
 import tvm
 from tvm.runtime.vm import VirtualMachine
 
+from tvm_ext.hardware import host
 from tvm_ext.rpc.config import Connection, Device
 from tvm_ext.rpc.session import DeviceError, Session, Unreachable
-from tvm_ext.runtime import host
 from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES, Platform, Program
 
 _BIG_CORES = 1  # TVM's default affinity mode

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from tvm_ext import compiler
 from tvm_ext.compiling import Order
-from tvm_ext.files import PathLike
+from tvm_ext.ir.signature import Shapes
 from tvm_ext.options import Options
-from tvm_ext.records import Sources
+from tvm_ext.options.records import Sources
 from tvm_ext.rpc import config
 from tvm_ext.rpc.executor import RemoteExecutor
 from tvm_ext.rpc.local import LocalServer
 from tvm_ext.runtime import artifact
 from tvm_ext.runtime.model import Model
-from tvm_ext.runtime.signature import Shapes
+from tvm_ext.support.files import PathLike
 
 if TYPE_CHECKING:
     from tvm_ext.checking import Report

@@ -14,7 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tvm_ext.errors import Error, cause
-from tvm_ext.runtime import gpus, host
+from tvm_ext.hardware import host
+from tvm_ext.runtime import gpus
 
 _log = logging.getLogger(__name__)
 

@@ -18,10 +18,10 @@ import tvm_ffi
 
 import tvm_ext
 from tvm_ext.errors import Error, cause
-from tvm_ext.files import PathLike, atomic, existing_file
+from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.runtime import library, weights
 from tvm_ext.runtime.program import Platform, Program
-from tvm_ext.runtime.signature import Port, Signature
+from tvm_ext.support.files import PathLike, atomic, existing_file
 
 FORMAT = "tvm-ext model"
 VERSION = 1

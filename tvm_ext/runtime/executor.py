@@ -7,7 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from tvm_ext.runtime import host
+from tvm_ext.hardware import host
 from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES, Platform, Program
 
 _MIN_RUNS = 3

@@ -14,7 +14,7 @@ from typing import TypeVar
 import tvm_ffi
 
 from tvm_ext.errors import Error
-from tvm_ext.runtime import host
+from tvm_ext.hardware import host
 
 Result = TypeVar("Result")
 

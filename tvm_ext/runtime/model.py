@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tvm_ext.errors import Error
-from tvm_ext.files import PathLike
-from tvm_ext.runtime import artifact, host
+from tvm_ext.hardware import host
+from tvm_ext.ir.signature import Port, Signature
+from tvm_ext.runtime import artifact
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.program import Program, SizeError
-from tvm_ext.runtime.signature import Port, Signature
+from tvm_ext.support.files import PathLike
 
 Result = TypeVar("Result")
 

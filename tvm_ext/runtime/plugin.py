@@ -14,9 +14,10 @@ from typing import Any
 
 import tvm_ffi
 
-from tvm_ext import files
 from tvm_ext.errors import Error, cause
-from tvm_ext.runtime import host, library
+from tvm_ext.hardware import host
+from tvm_ext.runtime import library
+from tvm_ext.support import files
 
 _log = logging.getLogger(__name__)
 

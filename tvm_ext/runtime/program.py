@@ -11,8 +11,9 @@ import numpy as np
 import tvm_ffi
 
 from tvm_ext.errors import Error, amount, cause
-from tvm_ext.runtime import arrays, gpus, host, library
-from tvm_ext.runtime.signature import Shapes, Signature
+from tvm_ext.hardware import host
+from tvm_ext.ir.signature import Shapes, Signature
+from tvm_ext.runtime import arrays, gpus, library
 
 if TYPE_CHECKING:
     from tvm_ext.runtime.executor import Executor

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from tvm_ext.runtime.signature import DTYPES, dtype_called
+from tvm_ext.ir.signature import DTYPES, dtype_called
 
 _ALIGNMENT = 64
 _CHUNK_BYTES = 1 << 20

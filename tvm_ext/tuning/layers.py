@@ -7,17 +7,19 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tvm_ext import passes, records, targets
+from tvm_ext import passes
 from tvm_ext.compiler import Job, blaming_tvm
 from tvm_ext.errors import Error, NeedsStaticSizes
+from tvm_ext.hardware import targets
+from tvm_ext.ir.signature import Shapes
+from tvm_ext.ir.tensors import Dim, as_expr, dims_of
+from tvm_ext.options import records
 from tvm_ext.passes import chains
 from tvm_ext.passes.choosing import Chooser
 from tvm_ext.passes.graph import Graph, Rewriter, rewrite
 from tvm_ext.passes.lower import require_known
 from tvm_ext.problems import Problem, TensorSpec
-from tvm_ext.runtime.signature import Shapes
 from tvm_ext.strategies import table
-from tvm_ext.tensors import Dim, as_expr, dims_of
 
 
 @dataclass(frozen=True)

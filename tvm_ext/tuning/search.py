@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 import xgboost
 
-from tvm_ext.machine import Machine
-from tvm_ext.records import Record
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.options.records import Record
 from tvm_ext.strategies import table
 from tvm_ext.tuning.layers import Candidate, Layer
 

@@ -10,9 +10,11 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext import problems, targets
+from tvm_ext import problems
 from tvm_ext.compiler import Job, device_target
 from tvm_ext.errors import Error
+from tvm_ext.hardware import targets
+from tvm_ext.ir.tensors import constant
 from tvm_ext.passes import notes
 from tvm_ext.passes.defaults import fuse_and_schedule_rest
 from tvm_ext.passes.lower import call_kernel
@@ -24,7 +26,6 @@ from tvm_ext.rpc.executor import RemoteExecutor
 from tvm_ext.rpc.session import DeviceError, Unreachable
 from tvm_ext.runtime.program import Program
 from tvm_ext.strategies import table
-from tvm_ext.tensors import constant
 from tvm_ext.tuning.layers import Candidate, Layer
 
 # A gain smaller than this may be noise, and is not worth leaving the default for.

@@ -12,18 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ext import files, onnx_file, targets
-from tvm_ext import records as stored
+from tvm_ext import onnx_file
 from tvm_ext.compiler import Job, device_target, platform_of
 from tvm_ext.errors import Error, choices
+from tvm_ext.hardware import host, targets
+from tvm_ext.ir.signature import Shapes
 from tvm_ext.options import Options
+from tvm_ext.options import records as stored
 from tvm_ext.passes.choosing import target_key
 from tvm_ext.reference import inputs as generated
 from tvm_ext.rpc.config import Device, DeviceLike
 from tvm_ext.rpc.remote import Remote, connect, connection_of
 from tvm_ext.rpc.session import pool_size
-from tvm_ext.runtime import host
-from tvm_ext.runtime.signature import Shapes
+from tvm_ext.support import files
 from tvm_ext.tuning import layers
 from tvm_ext.tuning.campaign import Campaign
 from tvm_ext.tuning.report import Tuning

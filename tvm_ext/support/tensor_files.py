@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from tvm_ext.errors import Error, cause
-from tvm_ext.files import PathLike, atomic, existing_file, writing
+from tvm_ext.support.files import PathLike, atomic, existing_file, writing
 
 _UNREADABLE = (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error)
 _MAGIC = (b"\x93N", b"PK")

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tvm_ext import files
 from tvm_ext.errors import Error, Warnings
 from tvm_ext.problems import Problem
+from tvm_ext.support import files
 
 VERSION = 1
 # A `timed` candidate was right. A `confirmed` one is the baseline, or beat it in a second timing.

@@ -2,7 +2,7 @@
 
 from tvm import relax
 
-from tvm_ext.tensors import Expr, constant, dtype_of
+from tvm_ext.ir.tensors import Expr, constant, dtype_of
 
 # `nn.nll_loss` always has an ignore_index, of 32 bits. This one stands for none.
 NO_IGNORE_INDEX = -(2**31)

@@ -6,11 +6,10 @@ from typing import Any, TypeAlias
 import tvm
 from tvm.target import Target, codegen
 
-from tvm_ext import nvcc
 from tvm_ext.errors import Error, cause, choices
-from tvm_ext.machine import GPU_KINDS, Machine
+from tvm_ext.hardware import host, nvcc
+from tvm_ext.hardware.machine import GPU_KINDS, Machine
 from tvm_ext.rpc import config
-from tvm_ext.runtime import host
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from tvm_ext.errors import Error
-from tvm_ext.records import Records, Sources
+from tvm_ext.options.records import Records, Sources
 
 
 class Options:

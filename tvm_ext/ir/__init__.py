@@ -1,0 +1,1 @@
+"""Questions about tensors, equations, padding and signatures, shared by frontends and passes."""
