@@ -6,8 +6,8 @@ import pytest
 from onnx import helper, numpy_helper
 
 import tvm_ext
-from tvm_ext import onnx_file
 from tvm_ext.compiler import Job
+from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.options import Options
 from tvm_ext.passes import notes
 from tvm_ext.reference.compare import compare

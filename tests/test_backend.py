@@ -9,7 +9,8 @@ from graphs import Graph, skip_unless_usable
 from onnx.backend.test.case.node import collect_testcases
 
 import tvm_ext
-from tvm_ext import backend, onnx_file
+from tvm_ext import backend
+from tvm_ext.frontend.onnx import onnx_file
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")

@@ -36,12 +36,12 @@ if TYPE_CHECKING:
     from tvm_ext.checking import check
     from tvm_ext.compiling import compile
     from tvm_ext.explaining import memory_scopes
-    from tvm_ext.frontend import from_onnx
+    from tvm_ext.frontend.mxnet.convert import from_mxnet
+    from tvm_ext.frontend.mxnet.params import load_ndarray_file
+    from tvm_ext.frontend.onnx.entry import from_onnx
     from tvm_ext.hardware.targets import target
-    from tvm_ext.mxnet.convert import from_mxnet
-    from tvm_ext.mxnet.params import load_ndarray_file
+    from tvm_ext.mxnet.predictor import Predictor
     from tvm_ext.passes import pipeline
-    from tvm_ext.predictor import Predictor
     from tvm_ext.rpc.config import device
     from tvm_ext.rpc.remote import Remote, connect
     from tvm_ext.runtime.model import Model, load
@@ -52,16 +52,16 @@ if TYPE_CHECKING:
 _HOMES = {
     "Implementation": "strategies",
     "Model": "runtime.model",
-    "Predictor": "predictor",
+    "Predictor": "mxnet.predictor",
     "Remote": "rpc.remote",
     "check": "checking",
     "compile": "compiling",
     "connect": "rpc.remote",
     "device": "rpc.config",
-    "from_mxnet": "mxnet.convert",
-    "from_onnx": "frontend",
+    "from_mxnet": "frontend.mxnet.convert",
+    "from_onnx": "frontend.onnx.entry",
     "load": "runtime.model",
-    "load_ndarray_file": "mxnet.params",
+    "load_ndarray_file": "frontend.mxnet.params",
     "memory_scopes": "explaining",
     "pipeline": "passes",
     "register": "strategies",

@@ -12,8 +12,9 @@ import numpy as np
 import onnx
 
 import tvm_ext
-from tvm_ext import locating, onnx_file
+from tvm_ext import locating
 from tvm_ext.errors import Error, cause, choices
+from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.ir.signature import Port, Shapes, Signature
 from tvm_ext.options.records import Sources
 from tvm_ext.reference import Inputs, Runner

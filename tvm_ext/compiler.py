@@ -10,10 +10,11 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext import onnx_file, passes
+from tvm_ext import passes
 from tvm_ext.building import Build
 from tvm_ext.errors import Error, NeedsStaticSizes, cause
-from tvm_ext.frontend.importer import Importer
+from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.frontend.onnx.importer import Importer
 from tvm_ext.hardware import host, targets
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.ir.tensors import dims_of, dtype_of, has_shape

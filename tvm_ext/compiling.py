@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tvm_ext import cache as disk
-from tvm_ext import onnx_file
 from tvm_ext.errors import NeedsStaticSizes, Warnings
+from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Shapes, Signature
 from tvm_ext.options import Options

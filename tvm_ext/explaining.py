@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tvm_ext import onnx_file, profiling
+from tvm_ext import profiling
 from tvm_ext.compiler import Job
 from tvm_ext.errors import Error, NeedsStaticSizes
+from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.hardware import host, targets
 from tvm_ext.ir.signature import Shapes
 from tvm_ext.options import Options

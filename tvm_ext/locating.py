@@ -16,7 +16,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tvm_ext import onnx_file
+from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.reference import Inputs, Runner
 from tvm_ext.support import files, tensor_files
 

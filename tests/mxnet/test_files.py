@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 import tvm_ext
 from tvm_ext import Error, load_ndarray_file
-from tvm_ext.mxnet import checkpoint
-from tvm_ext.mxnet.convert import Conversion
-from tvm_ext.onnx_file import signature
+from tvm_ext.frontend.mxnet import checkpoint
+from tvm_ext.frontend.mxnet.convert import Conversion
+from tvm_ext.frontend.onnx.onnx_file import signature
 
 DTYPES = "float16", "float32", "float64", "uint8", "int8", "int32", "int64"
 VALUES = [[0, 21, 42], [63, 84, 105]]

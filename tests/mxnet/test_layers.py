@@ -14,10 +14,10 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import tvm_ext
-from tvm_ext import onnx_file
 from tvm_ext.errors import NeedsStaticSizes
-from tvm_ext.mxnet import checkpoint
-from tvm_ext.mxnet.convert import Conversion
+from tvm_ext.frontend.mxnet import checkpoint
+from tvm_ext.frontend.mxnet.convert import Conversion
+from tvm_ext.frontend.onnx import onnx_file
 
 # These cannot be written without knowing their input's sizes.
 STATIC = {"adaptive-4", "adaptive-(2, 7)", "nearest-concat", "nearest-sum", "squeeze-all"}

@@ -10,7 +10,8 @@ from fixtures.mxnet.recorded import FOLDER, LAYERS, arrays, assert_close, conten
 from graphs import Graph
 from processes import command_line, python
 
-from tvm_ext import Error, Predictor, compiler, onnx_file
+from tvm_ext import Error, Predictor, compiler
+from tvm_ext.frontend.onnx import onnx_file
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,8 @@ import pytest
 from graphs import Graph
 
 import tvm_ext
-from tvm_ext import checking, onnx_file
+from tvm_ext import checking
+from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.reference.compare import compare
 from tvm_ext.reference.inputs import generate
 

@@ -18,9 +18,9 @@ import numpy as np
 import onnx
 
 import tvm_ext
-from tvm_ext import onnx_file
 from tvm_ext.bench.engines import OURS
 from tvm_ext.errors import Error
+from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.reference import Inputs
 from tvm_ext.reference.compare import compare, default_rtol
 from tvm_ext.runtime.model import is_built

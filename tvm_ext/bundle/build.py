@@ -17,9 +17,9 @@ import numpy as np
 import onnx
 
 import tvm_ext
-from tvm_ext import onnx_file
 from tvm_ext.bench import workloads
 from tvm_ext.errors import Error, cause
+from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.hardware import nvcc
 from tvm_ext.runtime import library, plugin
 from tvm_ext.support import files, tensor_files

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import tvm_ext
-from tvm_ext import onnx_file
 from tvm_ext.bench import workloads
 from tvm_ext.cli.output import milliseconds, table
+from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.reference.evaluator import evaluator
 from tvm_ext.reference.inputs import generate
 from tvm_ext.runtime import gpus

@@ -52,8 +52,8 @@ def _names(text: str) -> list[str]:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
-    from tvm_ext import onnx_file
     from tvm_ext.bench import measure
+    from tvm_ext.frontend.onnx import onnx_file
     from tvm_ext.hardware import host
     from tvm_ext.reference import inputs as generated
 
@@ -97,8 +97,8 @@ def execute(args: argparse.Namespace) -> Outcome:
 
 
 def _models(args: argparse.Namespace) -> Iterator[tuple[str, str, Any]]:
-    from tvm_ext import onnx_file
     from tvm_ext.bench import workloads
+    from tvm_ext.frontend.onnx import onnx_file
 
     if args.model:
         if args.only:

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
-    from tvm_ext import onnx_file
+    from tvm_ext.frontend.onnx import onnx_file
 
     model = options.compiled_model(args) or onnx_file.read(args.model, dict(args.shape))
     ports = (model if isinstance(model, tvm_ext.Model) else onnx_file.signature(model)).inputs

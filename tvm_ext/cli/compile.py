@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
-    from tvm_ext import onnx_file
-    from tvm_ext.mxnet import checkpoint
+    from tvm_ext.frontend.mxnet import checkpoint
+    from tvm_ext.frontend.onnx import onnx_file
 
     start, source = time.perf_counter(), files.existing_file(args.model)
     sources, stem, shapes = [source], source.stem, dict(args.shape)

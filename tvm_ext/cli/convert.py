@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
-    from tvm_ext import onnx_file
-    from tvm_ext.mxnet import checkpoint
+    from tvm_ext.frontend.mxnet import checkpoint
+    from tvm_ext.frontend.onnx import onnx_file
 
     symbol, params = checkpoint.locate(args.checkpoint, args.params)
     path = Path(args.output or symbol.with_name(f"{checkpoint.prefix(symbol)}.onnx"))

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Outcome:
-    from tvm_ext import onnx_file
+    from tvm_ext.frontend.onnx import onnx_file
 
     proto = onnx_file.read(args.model, dict(args.shape))
     inputs = options.given_inputs(args, [port.name for port in onnx_file.signature(proto).inputs])

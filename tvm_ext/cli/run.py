@@ -33,7 +33,7 @@ def execute(args: argparse.Namespace) -> Outcome:
         files.check_destination(args.output, [args.model, *args.input])
     model = options.compiled_model(args)
     if model is None:
-        from tvm_ext import onnx_file
+        from tvm_ext.frontend.onnx import onnx_file
 
         proto = onnx_file.read(args.model, dict(args.shape))
         signature = onnx_file.signature(proto)

@@ -5,8 +5,8 @@ Those are the 3-D ones, and those whose `output_padding` is under only the dilat
 
 from typing import Any
 
-from tvm_ext.frontend import convolution
-from tvm_ext.frontend.node import Node
+from tvm_ext.frontend.onnx.node import Node
+from tvm_ext.frontend.onnx.operators import convolution
 from tvm_ext.ir.tensors import Expr
 
 __all__ = ["CONVERTERS"]

@@ -1,1 +1,1 @@
-"""From MXNet's checkpoints to ONNX, with no MXNet installed."""
+"""MXNet's predictor, over compiled models."""

@@ -8,7 +8,7 @@ import onnx
 
 from tvm_ext import compiling
 from tvm_ext.errors import Error
-from tvm_ext.mxnet.convert import MONITORED
+from tvm_ext.frontend.mxnet.convert import MONITORED
 from tvm_ext.runtime.model import Model, source_of, target_of
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from tvm_ext import onnx_file
+from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.reference import Inputs, Runner
 from tvm_ext.reference.compare import Comparison, compare, default_rtol, is_float, typical_magnitude
 from tvm_ext.reference.inputs import tensor_shapes

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tvm_ext.errors import Error, choices
-from tvm_ext.frontend.node import Node, static
+from tvm_ext.frontend.onnx.node import Node, static
 from tvm_ext.ir import padding as borders
 from tvm_ext.ir import tensors
 from tvm_ext.ir.tensors import describe, dims_of

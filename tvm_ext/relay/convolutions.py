@@ -8,8 +8,8 @@ from typing import Any
 from tvm import relax
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend import convolution
-from tvm_ext.frontend.node import Node, static
+from tvm_ext.frontend.onnx.node import Node, static
+from tvm_ext.frontend.onnx.operators import convolution
 from tvm_ext.ir import tensors
 from tvm_ext.ir.tensors import describe, dims_of, dtype_of
 from tvm_ext.passes import layouts

@@ -8,7 +8,7 @@ from numbers import Integral
 import numpy as np
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.node import Node
+from tvm_ext.frontend.onnx.node import Node
 from tvm_ext.ir import tensors
 from tvm_ext.ir.signature import dtype_called
 from tvm_ext.relay import missing, nd

@@ -7,9 +7,8 @@ import onnx
 import tvm
 
 import tvm_ext.frontend
-from tvm_ext import onnx_file
 from tvm_ext.errors import Error
-from tvm_ext.frontend import support
+from tvm_ext.frontend.onnx import onnx_file, support
 from tvm_ext.ir.signature import FLOATS
 from tvm_ext.relay import expr, missing, nd
 from tvm_ext.relay.function import Function, IRModule, Weights, type_of

@@ -10,7 +10,7 @@ import tvm
 from tvm import relax, tirx
 
 from tvm_ext.errors import Error, cause
-from tvm_ext.frontend.node import Node
+from tvm_ext.frontend.onnx.node import Node
 from tvm_ext.ir import tensors
 from tvm_ext.ir.signature import describe
 from tvm_ext.relay import expr, nd

@@ -5,8 +5,8 @@ from typing import Any
 
 from tvm import relax
 
-from tvm_ext.frontend import losses
-from tvm_ext.frontend.node import Node, common_dtype
+from tvm_ext.frontend.onnx.node import Node, common_dtype
+from tvm_ext.frontend.onnx.operators import losses
 from tvm_ext.ir import tensors
 from tvm_ext.ir.signature import FLOATS, INTEGERS
 from tvm_ext.relay import missing

@@ -7,9 +7,9 @@ from typing import Any
 from tvm import relax
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend import einsum as onnx_einsum
-from tvm_ext.frontend import shaping
-from tvm_ext.frontend.node import Node, common_dtype
+from tvm_ext.frontend.onnx.node import Node, common_dtype
+from tvm_ext.frontend.onnx.operators import einsum as onnx_einsum
+from tvm_ext.frontend.onnx.operators import shaping
 from tvm_ext.ir import tensors
 from tvm_ext.ir.signature import FLOATS, INTEGERS
 from tvm_ext.relay import missing, nn

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.node import Node
+from tvm_ext.frontend.onnx.node import Node
 from tvm_ext.ir import tensors
 from tvm_ext.relay import expr, missing, nd
 from tvm_ext.relay.function import Function, IRModule, main_of

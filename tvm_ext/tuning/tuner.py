@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ext import onnx_file
 from tvm_ext.compiler import Job, device_target, platform_of
 from tvm_ext.errors import Error, choices
+from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.hardware import host, targets
 from tvm_ext.ir.signature import Shapes
 from tvm_ext.options import Options

@@ -11,8 +11,8 @@ import onnx
 from tvm import relax, te, tirx
 
 from tvm_ext.errors import Error, NeedsStaticSizes
-from tvm_ext.frontend.node import Node
-from tvm_ext.frontend.sizes import choose, simplified
+from tvm_ext.frontend.onnx.node import Node
+from tvm_ext.frontend.onnx.sizes import choose, simplified
 from tvm_ext.ir.tensors import (
     Dim,
     Expr,

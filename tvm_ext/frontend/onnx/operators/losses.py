@@ -3,7 +3,7 @@
 from tvm import relax
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.node import Node, common_dtype
+from tvm_ext.frontend.onnx.node import Node, common_dtype
 from tvm_ext.ir import losses
 from tvm_ext.ir.signature import FLOATS
 from tvm_ext.ir.tensors import Expr, describe, dims_of, dtype_of

@@ -11,10 +11,10 @@ from onnx import helper, numpy_helper
 
 import tvm_ext
 from tvm_ext.errors import Error, cause
+from tvm_ext.frontend.mxnet.attributes import MAX_SIZE
+from tvm_ext.frontend.mxnet.checkpoint import MAX_PARAMS_BYTES
+from tvm_ext.frontend.mxnet.params import MAX_RANK
 from tvm_ext.ir.signature import Port, describe
-from tvm_ext.mxnet.attributes import MAX_SIZE
-from tvm_ext.mxnet.checkpoint import MAX_PARAMS_BYTES
-from tvm_ext.mxnet.params import MAX_RANK
 
 _OPSET, _IR_VERSION = 17, 8
 _OPSETS = [helper.make_opsetid("", _OPSET)]

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tvm_ext.errors import Error
+from tvm_ext.frontend.mxnet import elementwise, normalising
+from tvm_ext.frontend.mxnet.attributes import Attributes
+from tvm_ext.frontend.mxnet.checkpoint import Checkpoint
+from tvm_ext.frontend.mxnet.params import DTYPES
+from tvm_ext.frontend.mxnet.symbol import Node
 from tvm_ext.ir.signature import Port
-from tvm_ext.mxnet import elementwise, normalising
-from tvm_ext.mxnet.attributes import Attributes
-from tvm_ext.mxnet.checkpoint import Checkpoint
-from tvm_ext.mxnet.params import DTYPES
-from tvm_ext.mxnet.symbol import Node
 
 _IMAGE_ONLY = {"Crop", "LRN", "UpSampling"}
 _IMAGE_ONLY |= {"_contrib_AdaptiveAvgPooling2D", "_contrib_BilinearResize2D"}

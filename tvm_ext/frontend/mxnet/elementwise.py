@@ -4,10 +4,10 @@ import functools
 import math
 
 from tvm_ext.errors import Error
-from tvm_ext.mxnet.layer import Converter, Layer, fits
-from tvm_ext.mxnet.params import DTYPES
-from tvm_ext.mxnet.shaping import reshaped
-from tvm_ext.mxnet.writer import Tensor, type_code
+from tvm_ext.frontend.mxnet.layer import Converter, Layer, fits
+from tvm_ext.frontend.mxnet.params import DTYPES
+from tvm_ext.frontend.mxnet.shaping import reshaped
+from tvm_ext.frontend.mxnet.writer import Tensor, type_code
 
 _ACTIVATIONS = {
     "relu": "Relu",

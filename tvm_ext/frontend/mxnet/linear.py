@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvm_ext.errors import Error
+from tvm_ext.frontend.mxnet.borders import window
+from tvm_ext.frontend.mxnet.layer import Converter, Layer
+from tvm_ext.frontend.mxnet.shaping import flattened, reshaped
+from tvm_ext.frontend.mxnet.writer import Tensor, type_code
 from tvm_ext.ir import padding
-from tvm_ext.mxnet.borders import window
-from tvm_ext.mxnet.layer import Converter, Layer
-from tvm_ext.mxnet.shaping import flattened, reshaped
-from tvm_ext.mxnet.writer import Tensor, type_code
 
 _LAYOUTS = {1: "NCW", 2: "NCHW", 3: "NCDHW"}
 

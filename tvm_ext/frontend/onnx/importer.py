@@ -13,23 +13,20 @@ import tvm
 from tvm import relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from tvm_ext import onnx_file
 from tvm_ext.errors import Error, NeedsStaticSizes, amount, cause
-from tvm_ext.frontend import (
+from tvm_ext.frontend.onnx import folding, onnx_file, sizes, support
+from tvm_ext.frontend.onnx.node import Node
+from tvm_ext.frontend.onnx.operators import (
     attention,
     convolution,
     einsum,
     elementwise,
-    folding,
     gathering,
     losses,
     resize,
     shaping,
-    sizes,
-    support,
 )
-from tvm_ext.frontend.node import Node
-from tvm_ext.frontend.sizes import Sizes
+from tvm_ext.frontend.onnx.sizes import Sizes
 from tvm_ext.hardware.machine import item_bytes
 from tvm_ext.ir.signature import DTYPES, Signature
 from tvm_ext.ir.tensors import Expr, constant, dims_of, dtype_of, emit_named, has_shape, value_of

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from tvm_ext.errors import Error
-from tvm_ext.mxnet.params import MAX_RANK
+from tvm_ext.frontend.mxnet.params import MAX_RANK
 
 MAX_SIZE = 2**31 - 1
 

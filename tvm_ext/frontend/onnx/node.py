@@ -7,7 +7,7 @@ from typing import Any
 from tvm import relax
 
 from tvm_ext.errors import Error, NeedsStaticSizes, choices
-from tvm_ext.frontend.sizes import Sizes, known
+from tvm_ext.frontend.onnx.sizes import Sizes, known
 from tvm_ext.ir.tensors import Dim, Expr, conformed, describe, dims_of, dtype_of
 
 

@@ -7,10 +7,10 @@ from fractions import Fraction
 import numpy as np
 
 from tvm_ext.errors import Error, NeedsStaticSizes
-from tvm_ext.mxnet.borders import padded
-from tvm_ext.mxnet.layer import Converter, Layer, static_size
-from tvm_ext.mxnet.linear import Sliding, require_channels_first
-from tvm_ext.mxnet.writer import Size, Tensor, check_shape, known
+from tvm_ext.frontend.mxnet.borders import padded
+from tvm_ext.frontend.mxnet.layer import Converter, Layer, static_size
+from tvm_ext.frontend.mxnet.linear import Sliding, require_channels_first
+from tvm_ext.frontend.mxnet.writer import Size, Tensor, check_shape, known
 
 _MAX_AVERAGING_ELEMENTS = 1 << 24
 # What each adds to an even size and to an odd one.

@@ -14,7 +14,7 @@ import tvm
 from tvm import relax, te, tirx
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend import folding
+from tvm_ext.frontend.onnx import folding
 from tvm_ext.ir.tensors import Dim, Expr, as_expr, constant, dims_of, has_shape, value_of
 
 _MAX_ELEMENTS = 64

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from tvm_ext.errors import Error
-from tvm_ext.mxnet.layer import Converter, Layer, axis_of, static_size
-from tvm_ext.mxnet.shaping import reshaped
-from tvm_ext.mxnet.writer import Size, Tensor, known
+from tvm_ext.frontend.mxnet.layer import Converter, Layer, axis_of, static_size
+from tvm_ext.frontend.mxnet.shaping import reshaped
+from tvm_ext.frontend.mxnet.writer import Size, Tensor, known
 
 _ENDLESS = 2**63 - 1
 _MAX_PARTS = 4096

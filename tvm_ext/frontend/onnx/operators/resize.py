@@ -15,8 +15,8 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from tvm_ext.errors import Error, NeedsStaticSizes
-from tvm_ext.frontend.node import Node, static
-from tvm_ext.frontend.sizes import simplified
+from tvm_ext.frontend.onnx.node import Node, static
+from tvm_ext.frontend.onnx.sizes import simplified
 from tvm_ext.ir.tensors import Dim, Expr, as_expr, dims_of, dtype_of, has_shape, same_dim, value_of
 from tvm_ext.problems import accumulator_dtype
 

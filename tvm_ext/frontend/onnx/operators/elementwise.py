@@ -4,7 +4,7 @@ from onnx import helper
 from tvm import relax
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.node import Node
+from tvm_ext.frontend.onnx.node import Node
 from tvm_ext.ir.signature import dtype_called
 from tvm_ext.ir.tensors import Expr, constant, dtype_of, value_of
 

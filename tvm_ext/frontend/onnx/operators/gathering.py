@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from tvm import relax
 
-from tvm_ext.frontend import sizes
-from tvm_ext.frontend.node import Node
+from tvm_ext.frontend.onnx import sizes
+from tvm_ext.frontend.onnx.node import Node
 from tvm_ext.ir.tensors import Expr, constant, dims_of, dtype_of, has_shape, value_of
 
 

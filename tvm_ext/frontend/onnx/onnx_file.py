@@ -8,9 +8,9 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from tvm_ext.errors import Error, cause
+from tvm_ext.frontend.mxnet.checkpoint import is_checkpoint
+from tvm_ext.frontend.mxnet.convert import from_mxnet
 from tvm_ext.ir.signature import DTYPES, Port, Shapes, Signature
-from tvm_ext.mxnet.checkpoint import is_checkpoint
-from tvm_ext.mxnet.convert import from_mxnet
 from tvm_ext.support.files import PathLike, existing_file
 
 Source = PathLike | onnx.ModelProto

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from tvm_ext.errors import Error
-from tvm_ext.mxnet.layer import Converter, Layer, axis_of, fits, static_size
-from tvm_ext.mxnet.writer import Size, Tensor, check_shape, known
+from tvm_ext.frontend.mxnet.layer import Converter, Layer, axis_of, fits, static_size
+from tvm_ext.frontend.mxnet.writer import Size, Tensor, check_shape, known
 
 _COPY, _INFER, _COPY_REST, _MERGE, _SPLIT = 0, -1, -2, -3, -4  # Reshape's codes
 

@@ -9,8 +9,7 @@ import numpy as np
 import onnx
 
 from tvm_ext.errors import Error, choices
-from tvm_ext.ir.signature import Port
-from tvm_ext.mxnet import (
+from tvm_ext.frontend.mxnet import (
     borders,
     checkpoint,
     elementwise,
@@ -20,10 +19,11 @@ from tvm_ext.mxnet import (
     resampling,
     shaping,
 )
-from tvm_ext.mxnet.layer import Layer
-from tvm_ext.mxnet.params import DTYPES
-from tvm_ext.mxnet.symbol import Edge, Node
-from tvm_ext.mxnet.writer import Tensor, Writer, check_shape
+from tvm_ext.frontend.mxnet.layer import Layer
+from tvm_ext.frontend.mxnet.params import DTYPES
+from tvm_ext.frontend.mxnet.symbol import Edge, Node
+from tvm_ext.frontend.mxnet.writer import Tensor, Writer, check_shape
+from tvm_ext.ir.signature import Port
 from tvm_ext.support.files import PathLike
 
 PartialShapes = Mapping[str, Sequence[int | None]]

@@ -6,7 +6,7 @@ from tvm import te, tirx
 from tvm.relax import op
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.node import Node, common_dtype, static
+from tvm_ext.frontend.onnx.node import Node, common_dtype, static
 from tvm_ext.ir.signature import FLOATS
 from tvm_ext.ir.tensors import Dim, Expr, as_expr, constant, dims_of, dtype_of, reshape, same_dim
 from tvm_ext.problems import accumulator_dtype

@@ -3,11 +3,11 @@
 import numpy as np
 
 from tvm_ext.errors import Error
-from tvm_ext.mxnet.elementwise import cast
-from tvm_ext.mxnet.layer import Converter, Layer, axis_of, static_size
-from tvm_ext.mxnet.shaping import flattened, reshaped, swapped
-from tvm_ext.mxnet.symbol import BATCH_NORMS
-from tvm_ext.mxnet.writer import Tensor
+from tvm_ext.frontend.mxnet.elementwise import cast
+from tvm_ext.frontend.mxnet.layer import Converter, Layer, axis_of, static_size
+from tvm_ext.frontend.mxnet.shaping import flattened, reshaped, swapped
+from tvm_ext.frontend.mxnet.symbol import BATCH_NORMS
+from tvm_ext.frontend.mxnet.writer import Tensor
 
 _REDUCTIONS = {"max": "ReduceMax", "mean": "ReduceMean", "min": "ReduceMin", "sum": "ReduceSum"}
 _WITH_CHANNELS = range(2, 7)

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Collection, Sequence
 
 from tvm_ext.errors import Error, NeedsStaticSizes
-from tvm_ext.mxnet.attributes import Attributes
-from tvm_ext.mxnet.symbol import Edge, Node
-from tvm_ext.mxnet.writer import Tensor, Writer
+from tvm_ext.frontend.mxnet.attributes import Attributes
+from tvm_ext.frontend.mxnet.symbol import Edge, Node
+from tvm_ext.frontend.mxnet.writer import Tensor, Writer
 
 
 class Layer(Attributes):

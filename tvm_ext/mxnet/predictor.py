@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tvm_ext.errors import Error, NeedsStaticSizes, cause
+from tvm_ext.frontend.mxnet import checkpoint
+from tvm_ext.frontend.mxnet.params import Bytes
 from tvm_ext.ir.signature import Port, Shapes, Signature, describe, dtype_called
-from tvm_ext.mxnet import checkpoint
-from tvm_ext.mxnet.params import Bytes
 from tvm_ext.runtime.model import Model, load
 from tvm_ext.support.files import PathLike
 
@@ -133,7 +133,7 @@ class _Source:
     def model(self, shapes: Shapes) -> Model:
         """One that runs at `shapes`, and at as many other sizes as the graph allows."""
         from tvm_ext.compiling import compile
-        from tvm_ext.mxnet.convert import Conversion
+        from tvm_ext.frontend.mxnet.convert import Conversion
 
         # At the very sizes, so that what does not fit is refused now and by its layer's name.
         conversion = Conversion(self._checkpoint, shapes, self._dtypes)

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from tvm_ext.errors import Error
-from tvm_ext.mxnet import symbol
-from tvm_ext.mxnet.params import Bytes, load_ndarray_file
+from tvm_ext.frontend.mxnet import symbol
+from tvm_ext.frontend.mxnet.params import Bytes, load_ndarray_file
 from tvm_ext.support.files import PathLike, existing_file
 
 # What an ONNX model can hold, less room for its graph.

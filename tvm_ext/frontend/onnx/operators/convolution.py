@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tvm import relax
 
 from tvm_ext.errors import Error, Warnings
-from tvm_ext.frontend.node import Node, common_dtype, static
+from tvm_ext.frontend.onnx.node import Node, common_dtype, static
 from tvm_ext.ir import padding
 from tvm_ext.ir.signature import FLOATS
 from tvm_ext.ir.tensors import Dim, Expr, along, describe, dims_of

@@ -3,7 +3,7 @@
 from tvm import relax
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.node import Node, common_dtype
+from tvm_ext.frontend.onnx.node import Node, common_dtype
 from tvm_ext.ir import equation
 from tvm_ext.ir.signature import FLOATS, INTEGERS
 from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, reshape

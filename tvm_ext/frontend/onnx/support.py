@@ -8,8 +8,8 @@ from typing import Any
 import onnx
 from tvm.relax.frontend.onnx import onnx_frontend
 
-from tvm_ext import onnx_file
 from tvm_ext.errors import Error
+from tvm_ext.frontend.onnx import onnx_file
 
 _ADDED = {"If", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
 # TVM computes these by calling NumPy at run time.

@@ -1,0 +1,1 @@
+"""Converts MXNet checkpoints to ONNX."""
