@@ -25,7 +25,7 @@ from tvm_ext.building import Build
 from tvm_ext.compiler import Job
 from tvm_ext.hardware import nvcc
 from tvm_ext.options import Options
-from tvm_ext.passes import storage
+from tvm_ext.passes.lower import storage
 from tvm_ext.runtime import gpus, plugin
 
 

@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from tvm_ext.frontend.onnx.entry import from_onnx
     from tvm_ext.hardware.targets import target
     from tvm_ext.mxnet.predictor import Predictor
-    from tvm_ext.passes import pipeline
+    from tvm_ext.passes.pipeline import pipeline
     from tvm_ext.rpc.config import device
     from tvm_ext.rpc.remote import Remote, connect
     from tvm_ext.runtime.model import Model, load
@@ -63,7 +63,7 @@ _HOMES = {
     "load": "runtime.model",
     "load_ndarray_file": "frontend.mxnet.params",
     "memory_scopes": "explaining",
-    "pipeline": "passes",
+    "pipeline": "passes.pipeline",
     "register": "strategies",
     "target": "hardware.targets",
     "tune": "tuning.tuner",

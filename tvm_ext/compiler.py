@@ -10,7 +10,6 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext import passes
 from tvm_ext.building import Build
 from tvm_ext.errors import Error, NeedsStaticSizes, cause
 from tvm_ext.frontend.onnx import onnx_file
@@ -19,8 +18,9 @@ from tvm_ext.hardware import host, targets
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.ir.tensors import dims_of, dtype_of, has_shape
 from tvm_ext.options import Options
-from tvm_ext.passes import storage
-from tvm_ext.passes.weights import as_parameters
+from tvm_ext.passes import pipeline
+from tvm_ext.passes.lower import storage
+from tvm_ext.passes.lower.weights import as_parameters
 from tvm_ext.rpc.config import Device
 from tvm_ext.runtime import weights
 from tvm_ext.runtime.program import Platform, Program
@@ -79,7 +79,7 @@ class Job:
         mod = self.imported(signature)
         _log.info("choosing and scheduling kernels")
         with blaming_tvm():
-            return passes.scheduled(mod, self.target, self.options)
+            return pipeline.scheduled(mod, self.target, self.options)
 
     def build(self, signature: Signature, lowered: tvm.IRModule | None = None) -> Program:
         mod, large = self.lower(signature) if lowered is None else lowered, list[np.ndarray]()

@@ -9,7 +9,7 @@ from graphs import BFLOAT16, Graph
 
 import tvm_ext
 from tvm_ext.ir.equation import parse
-from tvm_ext.passes.einsum_plan import plan
+from tvm_ext.passes.normalise.einsum_plan import plan
 
 pytestmark = pytest.mark.usefixtures("each_target")
 

@@ -12,7 +12,7 @@ from tvm_ext.frontend.onnx.node import Node, static
 from tvm_ext.frontend.onnx.operators import convolution
 from tvm_ext.ir import tensors
 from tvm_ext.ir.tensors import describe, dims_of, dtype_of
-from tvm_ext.passes import layouts
+from tvm_ext.passes.normalise import layouts
 from tvm_ext.relay import nd
 from tvm_ext.relay.expr import Call, Expr
 

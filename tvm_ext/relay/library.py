@@ -16,7 +16,7 @@ from tvm_ext.building import Build
 from tvm_ext.compiler import Job
 from tvm_ext.errors import Error, NeedsStaticSizes, cause, choices
 from tvm_ext.hardware import host
-from tvm_ext.passes import storage
+from tvm_ext.passes.lower import storage
 from tvm_ext.relay import entry_points, graph_json, missing, target
 from tvm_ext.relay.function import main_of
 from tvm_ext.relay.machine import Machine, program_of

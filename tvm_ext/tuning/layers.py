@@ -7,17 +7,17 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tvm_ext import passes
 from tvm_ext.compiler import Job, blaming_tvm
 from tvm_ext.errors import Error, NeedsStaticSizes
 from tvm_ext.hardware import targets
 from tvm_ext.ir.signature import Shapes
 from tvm_ext.ir.tensors import Dim, as_expr, dims_of
 from tvm_ext.options import records
-from tvm_ext.passes import chains
-from tvm_ext.passes.choosing import Chooser
+from tvm_ext.passes import pipeline
+from tvm_ext.passes.fuse import chains
+from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.graph import Graph, Rewriter, rewrite
-from tvm_ext.passes.lower import require_known
+from tvm_ext.passes.lower.kernels import require_known
 from tvm_ext.problems import Problem, TensorSpec
 from tvm_ext.strategies import table
 
@@ -94,7 +94,7 @@ def _collect(job: Job, mod: tvm.IRModule, shapes: Shapes) -> list[Layer]:
         return lambda var: None
 
     with blaming_tvm():
-        mod, nodes = passes.prepared(mod, job.target), list[str]()
+        mod, nodes = pipeline.prepared(mod, job.target), list[str]()
         with job.target:
             chooser = Chooser(targets.machine(job.target), job.options)
             rewrite(mod, start)

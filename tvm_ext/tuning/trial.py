@@ -16,9 +16,9 @@ from tvm_ext.errors import Error
 from tvm_ext.hardware import targets
 from tvm_ext.ir.tensors import constant
 from tvm_ext.passes import notes
-from tvm_ext.passes.defaults import fuse_and_schedule_rest
-from tvm_ext.passes.lower import call_kernel
-from tvm_ext.passes.textures import Textures
+from tvm_ext.passes.lower.defaults import fuse_and_schedule_rest
+from tvm_ext.passes.lower.kernels import call_kernel
+from tvm_ext.passes.lower.textures import Textures
 from tvm_ext.reference import kernels as reference
 from tvm_ext.reference.compare import compare, default_rtol
 from tvm_ext.rpc.config import Connection, Device

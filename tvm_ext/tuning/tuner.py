@@ -19,7 +19,7 @@ from tvm_ext.hardware import host, targets
 from tvm_ext.ir.signature import Shapes
 from tvm_ext.options import Options
 from tvm_ext.options import records as stored
-from tvm_ext.passes.choosing import target_key
+from tvm_ext.passes.fuse.choosing import target_key
 from tvm_ext.reference import inputs as generated
 from tvm_ext.rpc.config import Device, DeviceLike
 from tvm_ext.rpc.remote import Remote, connect, connection_of

@@ -10,11 +10,12 @@ from tvm.target import Target
 from tvm_ext import problems
 from tvm_ext.errors import Error, choices
 from tvm_ext.ir.tensors import Expr, conformed, constant, dims_of, reshape
-from tvm_ext.passes import chains, notes
-from tvm_ext.passes.choosing import Chooser
+from tvm_ext.passes import notes
+from tvm_ext.passes.fuse import chains
+from tvm_ext.passes.fuse.choosing import Chooser
+from tvm_ext.passes.fuse.grouping import Group
 from tvm_ext.passes.graph import OPAQUE, Graph, Rewriter, Var, rewrite
-from tvm_ext.passes.grouping import Group
-from tvm_ext.passes.textures import Textures
+from tvm_ext.passes.lower.textures import Textures
 from tvm_ext.problems import Problem, TensorSpec
 from tvm_ext.schedules.kernel import Kernel
 from tvm_ext.strategies import table

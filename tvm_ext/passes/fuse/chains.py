@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from tvm_ext.errors import Error
 from tvm_ext.ir.equation import spare_labels
 from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, has_shape, same_dim, value_of
-from tvm_ext.passes import grouping
-from tvm_ext.passes.choosing import Chooser
+from tvm_ext.passes.fuse import grouping
+from tvm_ext.passes.fuse.choosing import Chooser
+from tvm_ext.passes.fuse.grouping import Group
+from tvm_ext.passes.fuse.matching import Match, permutation
 from tvm_ext.passes.graph import RESHAPES, Graph, Var
-from tvm_ext.passes.grouping import Group
-from tvm_ext.passes.matching import Match, permutation
 from tvm_ext.problems import (
     Attention,
     Contraction,

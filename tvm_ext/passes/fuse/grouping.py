@@ -4,10 +4,10 @@ import dataclasses
 from dataclasses import dataclass
 
 from tvm_ext.ir.tensors import Expr
-from tvm_ext.passes import neighbours
-from tvm_ext.passes.choosing import Chooser
+from tvm_ext.passes.fuse import neighbours
+from tvm_ext.passes.fuse.choosing import Chooser
+from tvm_ext.passes.fuse.matching import CONVOLUTIONS, Match, match
 from tvm_ext.passes.graph import Graph, Var
-from tvm_ext.passes.matching import CONVOLUTIONS, Match, match
 from tvm_ext.problems import Convolution
 from tvm_ext.strategies import table
 

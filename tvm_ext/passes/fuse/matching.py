@@ -10,9 +10,9 @@ from tvm_ext.errors import Error
 from tvm_ext.ir.equation import Equation, parse, spare_labels
 from tvm_ext.ir.losses import NO_IGNORE_INDEX
 from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim
-from tvm_ext.passes import normalisations
-from tvm_ext.passes.einsum_plan import plan
+from tvm_ext.passes.fuse import normalisations
 from tvm_ext.passes.graph import Graph, Var, inputs_of
+from tvm_ext.passes.normalise.einsum_plan import plan
 from tvm_ext.problems import (
     Contraction,
     Convolution,

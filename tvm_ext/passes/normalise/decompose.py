@@ -23,8 +23,8 @@ from tvm_ext.ir.tensors import (
     reshape,
     value_of,
 )
-from tvm_ext.passes.einsum_plan import slice_if_oversized
 from tvm_ext.passes.graph import Graph, Rewriter, Var, inputs_of, rewrite
+from tvm_ext.passes.normalise.einsum_plan import slice_if_oversized
 from tvm_ext.problems import accumulator_dtype
 from tvm_ext.schedules.index import product
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from tvm import relax
 
 from tvm_ext.ir.tensors import Expr, SizeNames, has_shape, value_of
-from tvm_ext.passes.decompose import is_average
 from tvm_ext.passes.graph import Graph, Var
+from tvm_ext.passes.normalise.decompose import is_average
 from tvm_ext.problems import Normalisation, nominal
 
 # A row goes to one thread and along the lanes. Otherwise separate sums are quicker.

@@ -10,8 +10,8 @@ import tvm
 from tvm import relax
 
 from tvm_ext.ir.tensors import Expr, dims_of, emit_named, has_shape, op_name, reshape
+from tvm_ext.passes.fuse.matching import CONVOLUTIONS
 from tvm_ext.passes.graph import Graph, Rewriter, Var, inputs_of
-from tvm_ext.passes.matching import CONVOLUTIONS
 
 Order = tuple[int, ...]  # for each axis of a transposed tensor, the axis that it was
 

@@ -1,0 +1,1 @@
+"""Describes operators and their neighbours as problems, and chooses implementations."""

@@ -1,0 +1,1 @@
+"""From problems to scheduled kernels, and on to TVM's virtual machine."""

@@ -1,0 +1,1 @@
+"""Rewrites that bring every way of writing an operator into one form."""

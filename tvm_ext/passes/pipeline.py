@@ -1,0 +1,59 @@
+"""The passes in the order in which they run."""
+
+from collections.abc import Mapping
+
+import tvm
+import tvm_ffi
+from tvm.target import Target
+
+from tvm_ext.errors import Error, NeedsStaticSizes
+from tvm_ext.hardware import targets
+from tvm_ext.options import Options
+from tvm_ext.options.records import Sources
+from tvm_ext.passes.fuse.choosing import Chooser
+from tvm_ext.passes.graph import canonical
+from tvm_ext.passes.lower.defaults import fuse_and_schedule_rest
+from tvm_ext.passes.lower.kernels import lower
+from tvm_ext.passes.normalise import indices
+from tvm_ext.passes.normalise.decompose import decompose
+from tvm_ext.passes.normalise.masked_losses import fuse_masked_losses
+from tvm_ext.passes.normalise.normal_form import to_normal_form
+
+# TVM would hand an unknown exception back from a pass as a RuntimeError.
+for _kind in (Error, NeedsStaticSizes):
+    tvm_ffi.register_error(f"tvm_ext.{_kind.__name__}", _kind)
+
+
+def pipeline(
+    target: targets.TargetLike = "cpu",
+    *,
+    force: Mapping[str, str] | None = None,
+    records: Sources | None = None,
+    winograd: bool = True,
+) -> tvm.transform.Pass:
+    """A pass after which every operator is a scheduled kernel, ready for `tvm.compile`.
+
+    Args:
+        target: A name or a TVM target. Build with the same one: see `tvm_ext.target`.
+        force, records, winograd: As for `compile`.
+    """
+    resolved, options = targets.target(target), Options(force, records, winograd)
+
+    def transform(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
+        return scheduled(mod, resolved, options)
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="tvm_ext.pipeline")
+
+
+def prepared(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+    """The module as kernels are matched in it."""
+    machine = targets.machine(target)
+    mod = indices.make_safe(fuse_masked_losses(to_normal_form(canonical(mod))), machine)
+    with target:
+        return decompose(mod)
+
+
+def scheduled(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRModule:
+    mod, machine = prepared(mod, target), targets.machine(target)
+    with target:
+        return fuse_and_schedule_rest(lower(mod, Chooser(machine, options)), machine)
