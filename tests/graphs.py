@@ -6,13 +6,13 @@ import pytest
 from onnx import helper, numpy_helper
 
 import tvm_ext
-from tvm_ext.compiler import Job
+from tvm_ext.compiler.driver import Job
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.options import Options
 from tvm_ext.passes import notes
-from tvm_ext.reference.compare import compare
-from tvm_ext.reference.evaluator import evaluator
 from tvm_ext.runtime import gpus
+from tvm_ext.verify.reference.compare import compare
+from tvm_ext.verify.reference.evaluator import evaluator
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 # One operator rounds once or a few times, so these are far tighter than `check` is on a model.

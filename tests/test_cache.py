@@ -10,7 +10,7 @@ from graphs import Graph, assert_agrees
 from processes import python
 
 import tvm_ext
-from tvm_ext.compiler import Job
+from tvm_ext.compiler.driver import Job
 from tvm_ext.schedules import naive
 
 

@@ -21,8 +21,8 @@ from processes import ROOT, command_line, execute, python
 
 import tvm_ext
 from tvm_ext.bench import workloads
-from tvm_ext.building import Build
-from tvm_ext.compiler import Job
+from tvm_ext.compiler.codegen import Build
+from tvm_ext.compiler.driver import Job
 from tvm_ext.hardware import nvcc
 from tvm_ext.options import Options
 from tvm_ext.passes.lower import storage

@@ -33,9 +33,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from tvm_ext import backend, relay
-    from tvm_ext.checking import check
-    from tvm_ext.compiling import compile
-    from tvm_ext.explaining import memory_scopes
+    from tvm_ext.compiler.entry import compile
+    from tvm_ext.explain.explaining import memory_scopes
     from tvm_ext.frontend.mxnet.convert import from_mxnet
     from tvm_ext.frontend.mxnet.params import load_ndarray_file
     from tvm_ext.frontend.onnx.entry import from_onnx
@@ -47,6 +46,7 @@ if TYPE_CHECKING:
     from tvm_ext.runtime.model import Model, load
     from tvm_ext.strategies import Implementation, register
     from tvm_ext.tuning.tuner import tune
+    from tvm_ext.verify.checking import check
 
 # Each name is imported on first use, so that a process that only loads never gets the compiler.
 _HOMES = {
@@ -54,15 +54,15 @@ _HOMES = {
     "Model": "runtime.model",
     "Predictor": "mxnet.predictor",
     "Remote": "rpc.remote",
-    "check": "checking",
-    "compile": "compiling",
+    "check": "verify.checking",
+    "compile": "compiler.entry",
     "connect": "rpc.remote",
     "device": "rpc.config",
     "from_mxnet": "frontend.mxnet.convert",
     "from_onnx": "frontend.onnx.entry",
     "load": "runtime.model",
     "load_ndarray_file": "frontend.mxnet.params",
-    "memory_scopes": "explaining",
+    "memory_scopes": "explain.explaining",
     "pipeline": "passes.pipeline",
     "register": "strategies",
     "target": "hardware.targets",

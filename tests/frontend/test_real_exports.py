@@ -12,7 +12,7 @@ from graphs import Graph, assert_agrees, kernels
 from onnxruntime import quantization
 
 import tvm_ext
-from tvm_ext.reference.ort import onnx_runtime
+from tvm_ext.verify.reference.ort import onnx_runtime
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -7,8 +7,8 @@ from graphs import Graph, assert_agrees
 from onnx import TensorProto
 
 import tvm_ext
-from tvm_ext.reference.ort import onnx_runtime
 from tvm_ext.runtime.model import is_built
+from tvm_ext.verify.reference.ort import onnx_runtime
 
 i64, f32 = np.int64, np.float32
 

@@ -10,7 +10,8 @@ from fixtures.mxnet.recorded import FOLDER, LAYERS, arrays, assert_close, conten
 from graphs import Graph
 from processes import command_line, python
 
-from tvm_ext import Error, Predictor, compiler
+from tvm_ext import Error, Predictor
+from tvm_ext.compiler import driver
 from tvm_ext.frontend.onnx import onnx_file
 
 
@@ -34,7 +35,7 @@ def output(predictor, **inputs):
 
 
 def test_reshaping_compiles_nothing_and_leaves_the_original(fcn, monkeypatch):
-    monkeypatch.setattr(compiler.Job, "build", None)
+    monkeypatch.setattr(driver.Job, "build", None)
     (x, y), (other_x, other_y) = runs("fcn")
     fcn.forward(data=x, softmax_label=np.zeros(1))
     assert_close(output(fcn.reshape({"data": other_x.shape}), data=other_x), other_y)

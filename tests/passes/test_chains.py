@@ -5,7 +5,7 @@ import pytest
 from graphs import Graph, assert_agrees
 
 import tvm_ext
-from tvm_ext.reference.ort import onnx_runtime
+from tvm_ext.verify.reference.ort import onnx_runtime
 
 
 def attention(keys=40):

@@ -9,7 +9,7 @@ from onnx import TensorProto, numpy_helper
 from torch.nn import functional
 
 import tvm_ext
-from tvm_ext.reference import operators
+from tvm_ext.verify.reference import operators
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

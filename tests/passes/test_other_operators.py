@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from graphs import Graph, assert_agrees
 
-from tvm_ext.reference.ort import onnx_runtime
 from tvm_ext.runtime.model import is_built
+from tvm_ext.verify.reference.ort import onnx_runtime
 
 pytestmark = pytest.mark.usefixtures("each_target")
 

@@ -6,7 +6,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from tvm_ext.reference import operators
+from tvm_ext.verify.reference import operators
 
 small = st.integers(1, 4)
 randoms = st.integers(0, 2**32).map(np.random.default_rng)

@@ -5,10 +5,10 @@ import pytest
 from graphs import Graph
 
 import tvm_ext
-from tvm_ext import checking
 from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.reference.compare import compare
-from tvm_ext.reference.inputs import generate
+from tvm_ext.verify import checking
+from tvm_ext.verify.reference.compare import compare
+from tvm_ext.verify.reference.inputs import generate
 
 EXPECTED = np.float32([1, -2, 0, np.nan, np.inf])
 

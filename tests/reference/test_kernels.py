@@ -6,12 +6,12 @@ import cases
 import pytest
 from graphs import assert_agrees
 
-from tvm_ext.compiler import Job
+from tvm_ext.compiler.driver import Job
 from tvm_ext.hardware import targets
-from tvm_ext.reference import kernels
-from tvm_ext.reference.compare import default_rtol
 from tvm_ext.strategies import table
 from tvm_ext.tuning import layers, trial
+from tvm_ext.verify.reference import kernels
+from tvm_ext.verify.reference.compare import default_rtol
 
 MAKERS = {
     "conv": functools.partial(cases.convolution, op_type="Conv"),

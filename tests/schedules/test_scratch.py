@@ -7,7 +7,7 @@ import tvm_ffi
 from tvm import relax, tirx
 
 from tvm_ext.bench import workloads
-from tvm_ext.compiler import Job
+from tvm_ext.compiler.driver import Job
 from tvm_ext.hardware.machine import item_bytes
 from tvm_ext.ir.tensors import dims_of, dtype_of, op_name
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tvm_ext
-from tvm_ext.reference import Inputs, Runner
+from tvm_ext.verify.reference import Inputs, Runner
 
 OURS = "tvm-ext"
 
@@ -19,7 +19,7 @@ def _ours(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
 
 
 def _onnx_runtime(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
-    from tvm_ext.reference.ort import onnx_runtime
+    from tvm_ext.verify.reference.ort import onnx_runtime
 
     return onnx_runtime(path, threads)
 

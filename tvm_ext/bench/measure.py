@@ -21,10 +21,10 @@ import tvm_ext
 from tvm_ext.bench.engines import OURS
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.reference import Inputs
-from tvm_ext.reference.compare import compare, default_rtol
 from tvm_ext.runtime.model import is_built
 from tvm_ext.support import tensor_files
+from tvm_ext.verify.reference import Inputs
+from tvm_ext.verify.reference.compare import compare, default_rtol
 
 _ROUND_SECONDS = 0.12
 _REPLY_SECONDS = 600

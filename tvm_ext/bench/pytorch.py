@@ -9,8 +9,8 @@ import onnx
 import torch
 from torch.nn import functional
 
-from tvm_ext.reference import Inputs, Runner
 from tvm_ext.runtime.executor import median_ms
+from tvm_ext.verify.reference import Inputs, Runner
 
 Call = Callable[..., Any]
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from tvm_ext.bench.engines import ENGINES, hide_other_packages
 from tvm_ext.errors import cause
-from tvm_ext.reference import Inputs, Runner
 from tvm_ext.support import tensor_files
+from tvm_ext.verify.reference import Inputs, Runner
 
 _MIN_RUNS = 3
 _LONG_SECONDS = 1.0  # one run of this length is measure enough

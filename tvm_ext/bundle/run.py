@@ -12,9 +12,9 @@ import tvm_ext
 from tvm_ext.bench import workloads
 from tvm_ext.cli.output import milliseconds, table
 from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.reference.evaluator import evaluator
-from tvm_ext.reference.inputs import generate
 from tvm_ext.runtime import gpus
+from tvm_ext.verify.reference.evaluator import evaluator
+from tvm_ext.verify.reference.inputs import generate
 
 _EXTENSIONS = {"float16": "cl_khr_fp16", "float64": "cl_khr_fp64"}
 _ROUNDS, _ROUND_SECONDS = 5, 0.1

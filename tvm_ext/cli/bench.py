@@ -55,7 +55,7 @@ def execute(args: argparse.Namespace) -> Outcome:
     from tvm_ext.bench import measure
     from tvm_ext.frontend.onnx import onnx_file
     from tvm_ext.hardware import host
-    from tvm_ext.reference import inputs as generated
+    from tvm_ext.verify.reference import inputs as generated
 
     remote = options.remote(args)
     if remote and args.peers:
@@ -108,7 +108,7 @@ def _models(args: argparse.Namespace) -> Iterator[tuple[str, str, Any]]:
     if args.input or args.shape:
         raise Error("--input and --shape need a model")
     selected = workloads.select(args.suite, args.only, args.seed)
-    stages = [logging.getLogger(f"tvm_ext.{name}") for name in ("compiler", "building", "checking")]
+    stages = [logging.getLogger(f"tvm_ext.{name}") for name in ("compiler", "verify")]
     for logger in stages:
         logger.setLevel(logging.WARNING)
     for n, workload in enumerate(selected, 1):

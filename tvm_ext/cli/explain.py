@@ -23,7 +23,7 @@ def execute(args: argparse.Namespace) -> Outcome:
     proto = onnx_file.read(args.model, dict(args.shape))
     inputs = options.given_inputs(args, [port.name for port in onnx_file.signature(proto).inputs])
     options.load_plugins(args)
-    from tvm_ext.explaining import explain
+    from tvm_ext.explain.explaining import explain
 
     data = explain(
         proto,

@@ -66,8 +66,8 @@ def _generated(model: "tvm_ext.Model", args: argparse.Namespace) -> dict[str, np
     import onnx
 
     from tvm_ext.ir.signature import Signature
-    from tvm_ext.reference import inputs
     from tvm_ext.runtime.model import source_of
+    from tvm_ext.verify.reference import inputs
 
     _log.info("no --input was given: generating inputs")
     source = source_of(model)

@@ -132,7 +132,7 @@ class _Source:
 
     def model(self, shapes: Shapes) -> Model:
         """One that runs at `shapes`, and at as many other sizes as the graph allows."""
-        from tvm_ext.compiling import compile
+        from tvm_ext.compiler.entry import compile
         from tvm_ext.frontend.mxnet.convert import Conversion
 
         # At the very sizes, so that what does not fit is refused now and by its layer's name.

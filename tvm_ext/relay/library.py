@@ -12,8 +12,8 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from tvm_ext.building import Build
-from tvm_ext.compiler import Job
+from tvm_ext.compiler.codegen import Build
+from tvm_ext.compiler.driver import Job
 from tvm_ext.errors import Error, NeedsStaticSizes, cause, choices
 from tvm_ext.hardware import host
 from tvm_ext.passes.lower import storage

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tvm_ext import compiler
-from tvm_ext.compiling import Order
+from tvm_ext.compiler import driver
+from tvm_ext.compiler.entry import Order
 from tvm_ext.ir.signature import Shapes
 from tvm_ext.options import Options
 from tvm_ext.options.records import Sources
@@ -17,7 +17,7 @@ from tvm_ext.runtime.model import Model
 from tvm_ext.support.files import PathLike
 
 if TYPE_CHECKING:
-    from tvm_ext.checking import Report
+    from tvm_ext.verify.checking import Report
 
 
 class Remote:
@@ -26,7 +26,7 @@ class Remote:
     def __init__(self, device: config.Device) -> None:
         """Not public: use `connect`."""
         self.device = device
-        self.target = compiler.device_target(device)
+        self.target = driver.device_target(device)
         self._server: LocalServer | None = None
         self._starting = threading.Lock()
         self._executor = RemoteExecutor(device, self._connection)
@@ -53,12 +53,12 @@ class Remote:
         self, path: PathLike, *, threads: int | None = None, memory_limit: int | None = None
     ) -> Model:
         """Opens a model that was compiled for the device, to run there."""
-        contents = artifact.read(path, compiler.platform_of(self.target).covers)
+        contents = artifact.read(path, driver.platform_of(self.target).covers)
         return Model(contents, self._executor, threads, memory_limit)
 
     def check(self, model: Any, **options: Any) -> "Report":
         """`tvm_ext.check` on the device."""
-        from tvm_ext.checking import check
+        from tvm_ext.verify.checking import check
 
         return check(model, device=self, **options)
 

@@ -7,7 +7,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tvm_ext.compiler import Job, blaming_tvm
+from tvm_ext.compiler.driver import Job, blaming_tvm
 from tvm_ext.errors import Error, NeedsStaticSizes
 from tvm_ext.hardware import targets
 from tvm_ext.ir.signature import Shapes

@@ -11,7 +11,7 @@ from tvm import relax
 from tvm.target import Target
 
 from tvm_ext import problems
-from tvm_ext.compiler import Job, device_target
+from tvm_ext.compiler.driver import Job, device_target
 from tvm_ext.errors import Error
 from tvm_ext.hardware import targets
 from tvm_ext.ir.tensors import constant
@@ -19,14 +19,14 @@ from tvm_ext.passes import notes
 from tvm_ext.passes.lower.defaults import fuse_and_schedule_rest
 from tvm_ext.passes.lower.kernels import call_kernel
 from tvm_ext.passes.lower.textures import Textures
-from tvm_ext.reference import kernels as reference
-from tvm_ext.reference.compare import compare, default_rtol
 from tvm_ext.rpc.config import Connection, Device
 from tvm_ext.rpc.executor import RemoteExecutor
 from tvm_ext.rpc.session import DeviceError, Unreachable
 from tvm_ext.runtime.program import Program
 from tvm_ext.strategies import table
 from tvm_ext.tuning.layers import Candidate, Layer
+from tvm_ext.verify.reference import kernels as reference
+from tvm_ext.verify.reference.compare import compare, default_rtol
 
 # A gain smaller than this may be noise, and is not worth leaving the default for.
 MARGIN = 0.97

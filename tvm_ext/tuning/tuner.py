@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ext.compiler import Job, device_target, platform_of
+from tvm_ext.compiler.driver import Job, device_target, platform_of
 from tvm_ext.errors import Error, choices
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.hardware import host, targets
@@ -20,7 +20,6 @@ from tvm_ext.ir.signature import Shapes
 from tvm_ext.options import Options
 from tvm_ext.options import records as stored
 from tvm_ext.passes.fuse.choosing import target_key
-from tvm_ext.reference import inputs as generated
 from tvm_ext.rpc.config import Device, DeviceLike
 from tvm_ext.rpc.remote import Remote, connect, connection_of
 from tvm_ext.rpc.session import pool_size
@@ -31,6 +30,7 @@ from tvm_ext.tuning.report import Tuning
 from tvm_ext.tuning.search import STRATEGIES, Search
 from tvm_ext.tuning.trial import MARGIN, Rig, in_turns
 from tvm_ext.tuning.worker import Worker
+from tvm_ext.verify.reference import inputs as generated
 
 _log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tvm_ext import cache as disk
+from tvm_ext.compiler import cache as disk
 from tvm_ext.errors import NeedsStaticSizes, Warnings
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.hardware import host
@@ -19,7 +19,7 @@ from tvm_ext.runtime.model import Model
 if TYPE_CHECKING:
     import tvm
 
-    from tvm_ext.compiler import Job
+    from tvm_ext.compiler.driver import Job
     from tvm_ext.hardware.targets import TargetLike
 
 _MAX_PROTO_BYTES = 2**31 - 1
@@ -83,7 +83,7 @@ class Order:
 
     @functools.cached_property
     def _job(self) -> "Job":
-        from tvm_ext.compiler import Job
+        from tvm_ext.compiler.driver import Job
 
         return Job(self._model, *self._arguments)
 

@@ -8,7 +8,7 @@ import onnx
 
 from tvm_ext.errors import Error
 from tvm_ext.ir.signature import Shapes, Signature
-from tvm_ext.reference.compare import is_float
+from tvm_ext.verify.reference.compare import is_float
 
 # For symbolic sizes. 32 survives the five halvings of a deep image network.
 _BATCH, _OTHER_SIZE = 2, 32

@@ -9,9 +9,15 @@ import numpy as np
 import onnx
 
 from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.reference import Inputs, Runner
-from tvm_ext.reference.compare import Comparison, compare, default_rtol, is_float, typical_magnitude
-from tvm_ext.reference.inputs import tensor_shapes
+from tvm_ext.verify.reference import Inputs, Runner
+from tvm_ext.verify.reference.compare import (
+    Comparison,
+    compare,
+    default_rtol,
+    is_float,
+    typical_magnitude,
+)
+from tvm_ext.verify.reference.inputs import tensor_shapes
 
 # Sums of up to this many terms fit the default tolerance. Past it, error grows with the root.
 _SHORT_SUM = 16_384

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tvm_ext import profiling
-from tvm_ext.compiler import Job
+from tvm_ext.compiler.driver import Job
 from tvm_ext.errors import Error, NeedsStaticSizes
+from tvm_ext.explain import profiling
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.hardware import host, targets
 from tvm_ext.ir.signature import Shapes
 from tvm_ext.options import Options
 from tvm_ext.options.records import Sources
 from tvm_ext.passes import notes
-from tvm_ext.reference import inputs as generated
 from tvm_ext.runtime.executor import InProcess
+from tvm_ext.verify.reference import inputs as generated
 
 _log = logging.getLogger(__name__)
 

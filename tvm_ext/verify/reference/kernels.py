@@ -9,7 +9,7 @@ import opt_einsum
 from tvm_ext import problems
 from tvm_ext.ir.signature import dtype_called
 from tvm_ext.problems import Elementwise, Problem, TensorSpec
-from tvm_ext.reference import operators
+from tvm_ext.verify.reference import operators
 
 Array = np.ndarray
 

@@ -7,7 +7,7 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
-from tvm_ext.reference import Inputs, Runner, operators
+from tvm_ext.verify.reference import Inputs, Runner, operators
 
 
 def evaluator(model: onnx.ModelProto) -> Runner:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tvm_ext.reference import Runner
+from tvm_ext.verify.reference import Runner
 
 
 def onnx_runtime(model: Path | bytes, threads: int = 0) -> Runner:

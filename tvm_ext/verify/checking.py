@@ -12,20 +12,20 @@ import numpy as np
 import onnx
 
 import tvm_ext
-from tvm_ext import locating
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.ir.signature import Port, Shapes, Signature
 from tvm_ext.options.records import Sources
-from tvm_ext.reference import Inputs, Runner
-from tvm_ext.reference import inputs as generated
-from tvm_ext.reference.compare import Comparison, default_rtol
-from tvm_ext.reference.evaluator import evaluator
-from tvm_ext.reference.judging import Tolerance, model_rtol
-from tvm_ext.reference.ort import onnx_runtime
 from tvm_ext.rpc.config import Device, DeviceLike
 from tvm_ext.runtime.model import Model, source_of, target_of
 from tvm_ext.support import files, tensor_files
+from tvm_ext.verify import locating
+from tvm_ext.verify.reference import Inputs, Runner
+from tvm_ext.verify.reference import inputs as generated
+from tvm_ext.verify.reference.compare import Comparison, default_rtol
+from tvm_ext.verify.reference.evaluator import evaluator
+from tvm_ext.verify.reference.judging import Tolerance, model_rtol
+from tvm_ext.verify.reference.ort import onnx_runtime
 
 if TYPE_CHECKING:
     from tvm_ext.hardware.targets import TargetLike

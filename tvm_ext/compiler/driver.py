@@ -10,7 +10,7 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext.building import Build
+from tvm_ext.compiler.codegen import Build
 from tvm_ext.errors import Error, NeedsStaticSizes, cause
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.frontend.onnx.importer import Importer

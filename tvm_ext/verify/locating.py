@@ -17,8 +17,8 @@ import onnx
 from onnx import helper
 
 from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.reference import Inputs, Runner
 from tvm_ext.support import files, tensor_files
+from tvm_ext.verify.reference import Inputs, Runner
 
 _log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""From a model and its options to a program, through the cache."""

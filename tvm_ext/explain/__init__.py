@@ -1,0 +1,1 @@
+"""Reports what the compiler chose, and how fast each kernel runs."""

@@ -1,0 +1,1 @@
+"""Checks results against references, and finds the node that goes wrong."""
