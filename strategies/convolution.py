@@ -2,9 +2,9 @@
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
-from tvm_ext.schedules import naive
-from tvm_ext.schedules.cpu import conv_channels, conv_spatial, conv_winograd, winograd_plan
-from tvm_ext.schedules.cpu.conv_geometry import Geometry
+from tvm_ext.schedules.common import naive
+from tvm_ext.schedules.cpu.conv import channels, spatial, winograd, winograd_plan
+from tvm_ext.schedules.cpu.conv.geometry import Geometry
 from tvm_ext.strategies.table import (
     ROLLING,
     THREADING,
@@ -30,9 +30,7 @@ def _not_for_channel_lanes(problem: Convolution, machine: Machine) -> str | None
 
 
 def _saves_too_little(problem: Convolution, machine: Machine) -> str | None:
-    own, *direct = (
-        x.estimates(problem, machine)[0][0] for x in (winograd_plan, conv_channels, conv_spatial)
-    )
+    own, *direct = (x.estimates(problem, machine)[0][0] for x in (winograd_plan, channels, spatial))
     share = own / max(1, min(direct))
     return f"estimated {share:.2f}x the time of the direct sum" if share > _WORTH_ROUNDING else None
 
@@ -44,7 +42,7 @@ IMPLEMENTATIONS = [
         Implementation(
             operator,
             "winograd",
-            conv_winograd.build,
+            winograd.build,
             priority=40,
             condition=winograd_plan.objection,
             avoid=_saves_too_little,
@@ -55,21 +53,21 @@ IMPLEMENTATIONS = [
         Implementation(
             operator,
             "channel_lanes",
-            conv_channels.build,
+            channels.build,
             priority=30,
             condition=_not_for_channel_lanes,
-            avoid=slower_than(conv_channels.estimates, conv_spatial.estimates, "spatial_lanes"),
-            choices=ranked(conv_channels.estimates),
+            avoid=slower_than(channels.estimates, spatial.estimates, "spatial_lanes"),
+            choices=ranked(channels.estimates),
             fuses=True,
             knobs=THREADING | ROLLING,
         ),
         Implementation(
             operator,
             "spatial_lanes",
-            conv_spatial.build,
+            spatial.build,
             priority=20,
             condition=_not_for_lanes,
-            choices=ranked(conv_spatial.estimates),
+            choices=ranked(spatial.estimates),
             fuses=True,
             knobs=THREADING | UNROLLING,
         ),

@@ -2,15 +2,9 @@
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
-from tvm_ext.schedules import naive
-from tvm_ext.schedules.cpu import (
-    einsum_batched,
-    einsum_gemm,
-    einsum_stream,
-    einsum_transpose,
-    gemm_plan,
-)
-from tvm_ext.schedules.einsum_nest import Nest
+from tvm_ext.schedules.common import naive
+from tvm_ext.schedules.common.einsum_nest import Nest
+from tvm_ext.schedules.cpu.einsum import batched, gemm, gemm_plan, stream, transpose
 from tvm_ext.strategies.table import ROLLING, THREADING, Implementation, ranked, slower_than
 
 
@@ -23,7 +17,7 @@ def not_a_product(problem: Contraction, machine: Machine) -> str | None:
 def _not_batch_last(problem: Contraction, machine: Machine) -> str | None:
     if objection := not_a_product(problem, machine):
         return objection
-    applies = einsum_batched.Roles(Nest(problem)).applies
+    applies = batched.Roles(Nest(problem)).applies
     return None if applies else "it is not a matrix product with a shared innermost axis"
 
 
@@ -31,14 +25,14 @@ def _not_a_transpose(problem: Contraction, machine: Machine) -> str | None:
     nest = Nest(problem)
     if len(nest.inputs) != 1 or nest.summed:
         return "it is not a permutation"
-    return None if einsum_transpose.read_loop(nest) else "the innermost axis stays in place"
+    return None if transpose.read_loop(nest) else "the innermost axis stays in place"
 
 
 IMPLEMENTATIONS = [
     Implementation(
         "einsum",
         "transpose",
-        einsum_transpose.build,
+        transpose.build,
         priority=40,
         condition=_not_a_transpose,
         choices=lambda problem, machine: [{"squares": squares} for squares in (4, 2, 8)],
@@ -48,21 +42,21 @@ IMPLEMENTATIONS = [
     Implementation(
         "einsum",
         "batch_lanes",
-        einsum_batched.build,
+        batched.build,
         priority=35,
         condition=_not_batch_last,
-        avoid=slower_than(einsum_batched.estimates, gemm_plan.estimates, "gemm"),
-        choices=ranked(einsum_batched.estimates),
+        avoid=slower_than(batched.estimates, gemm_plan.estimates, "gemm"),
+        choices=ranked(batched.estimates),
         fuses=True,
         knobs=THREADING,
     ),
     Implementation(
         "einsum",
         "gemm",
-        einsum_gemm.build,
+        gemm.build,
         priority=30,
         condition=not_a_product,
-        avoid=slower_than(gemm_plan.estimates, einsum_stream.estimates, "stream"),
+        avoid=slower_than(gemm_plan.estimates, stream.estimates, "stream"),
         choices=ranked(gemm_plan.estimates),
         fuses=True,
         knobs=THREADING | ROLLING,
@@ -70,9 +64,9 @@ IMPLEMENTATIONS = [
     Implementation(
         "einsum",
         "stream",
-        einsum_stream.build,
+        stream.build,
         priority=20,
-        choices=ranked(einsum_stream.estimates),
+        choices=ranked(stream.estimates),
         fuses=True,
         knobs=THREADING,
     ),

@@ -1,6 +1,6 @@
 """Implementations that each stand for a chain of operators."""
 
-from tvm_ext.schedules.cpu import attention, linear_loss, normalisation
+from tvm_ext.schedules.cpu.fused import attention, linear_loss, normalisation
 from tvm_ext.strategies.table import ROLLING, THREADING, Implementation
 
 IMPLEMENTATIONS = [

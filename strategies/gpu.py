@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction, Convolution
-from tvm_ext.schedules.einsum_nest import Nest
+from tvm_ext.schedules.common.einsum_nest import Nest
+from tvm_ext.schedules.dsl.kernel import Kernel
 from tvm_ext.schedules.gpu import (
     conv_direct,
     conv_tiled,
@@ -14,7 +15,6 @@ from tvm_ext.schedules.gpu import (
     loss,
     softmax,
 )
-from tvm_ext.schedules.kernel import Kernel
 from tvm_ext.schedules.texture import conv_transpose
 from tvm_ext.strategies.einsum import not_a_product
 from tvm_ext.strategies.table import Implementation, ranked

@@ -5,7 +5,7 @@ import math
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Loss, nominal
 from tvm_ext.schedules.cpu import loss
-from tvm_ext.schedules.kernel import Choice
+from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.strategies.table import THREADING, Implementation
 
 

@@ -12,7 +12,7 @@ from tvm import tirx
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Problem
-from tvm_ext.schedules.kernel import Choice, Kernel
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 OPERATORS: tuple[str, ...] = ("conv", "conv_transpose", "einsum", "loss", "softmax")
 # Each stands for several operators, which stay apart on a target that has no implementation.

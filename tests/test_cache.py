@@ -11,7 +11,7 @@ from processes import python
 
 import tvm_ext
 from tvm_ext.compiler.driver import Job
-from tvm_ext.schedules import naive
+from tvm_ext.schedules.common import naive
 
 
 @pytest.fixture

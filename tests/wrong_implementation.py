@@ -3,7 +3,7 @@
 import dataclasses
 
 import tvm_ext
-from tvm_ext.schedules import naive
+from tvm_ext.schedules.common import naive
 
 
 def build(problem, machine, choice):

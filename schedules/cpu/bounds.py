@@ -6,9 +6,9 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import TensorSpec
-from tvm_ext.schedules.builder import Builder, cast
-from tvm_ext.schedules.failure import bad_index, fail
-from tvm_ext.schedules.index import as_expr, product
+from tvm_ext.schedules.dsl.builder import Builder, cast
+from tvm_ext.schedules.dsl.failure import bad_index, fail
+from tvm_ext.schedules.dsl.index import as_expr, product
 
 
 def build(

@@ -12,9 +12,10 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.schedules import blocks, vector_math
-from tvm_ext.schedules.builder import SCHEDULED
-from tvm_ext.schedules.index import Expr
+from tvm_ext.schedules.common import blocks
+from tvm_ext.schedules.dsl import vector_math
+from tvm_ext.schedules.dsl.builder import SCHEDULED
+from tvm_ext.schedules.dsl.index import Expr
 
 _INLINE_MATH = {
     "tirx.exp": vector_math.exp,

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from tvm_ext.schedules import vector_math
-from tvm_ext.schedules.builder import Builder, Lanes, Memory, constant, like, splat
 from tvm_ext.schedules.cpu.registers import across_lanes
-from tvm_ext.schedules.index import Expr, Index, balanced, ceil_div, is_const, product
+from tvm_ext.schedules.dsl import vector_math
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, constant, like, splat
+from tvm_ext.schedules.dsl.index import Expr, Index, balanced, ceil_div, is_const, product
 
 # Vectors of scores taken in one step.
 _GROUP = 4

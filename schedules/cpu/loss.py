@@ -10,13 +10,22 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Loss, accumulator_dtype
-from tvm_ext.schedules import vector_math
-from tvm_ext.schedules.builder import Builder, Lanes, Memory, Variable, cast, constant, like, splat
 from tvm_ext.schedules.cpu.log_sum_exp import Block, Scores
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
-from tvm_ext.schedules.failure import bad_target, fail
-from tvm_ext.schedules.index import Expr, Index, as_expr, is_const, minimum, product
-from tvm_ext.schedules.kernel import Choice, Kernel
+from tvm_ext.schedules.dsl import vector_math
+from tvm_ext.schedules.dsl.builder import (
+    Builder,
+    Lanes,
+    Memory,
+    Variable,
+    cast,
+    constant,
+    like,
+    splat,
+)
+from tvm_ext.schedules.dsl.failure import bad_target, fail
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, is_const, minimum, product
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 # Raising an error returns without freeing scratch, so all scratch outside the threads must fit the
 # stack's 1 KiB: the partial sums, and the blocks of a problem too small for threads.

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.schedules.builder import Builder, Lanes, Memory, like
 from tvm_ext.schedules.cpu.registers import interleave
-from tvm_ext.schedules.index import Expr, Index, is_const
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, like
+from tvm_ext.schedules.dsl.index import Expr, Index, is_const
 
 
 def tiles(machine: Machine) -> list[tuple[int, int]]:

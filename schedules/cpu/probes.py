@@ -7,8 +7,8 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import TensorSpec
-from tvm_ext.schedules.builder import Builder, Lanes, constant
 from tvm_ext.schedules.cpu.registers import across_lanes
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, constant
 
 PARTS = 240  # work items: divisible by most thread counts
 _CHAINS = 12  # covers the latency of two multiply-add units, and fits 16 registers

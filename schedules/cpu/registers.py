@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.schedules.builder import Builder, shuffle, width_of
-from tvm_ext.schedules.index import Expr
+from tvm_ext.schedules.dsl.builder import Builder, shuffle, width_of
+from tvm_ext.schedules.dsl.index import Expr
 
 # Waking the other threads costs about as much as this many cycles of work.
 THREADING_CYCLES = 12_000

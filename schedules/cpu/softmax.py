@@ -2,12 +2,12 @@
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Softmax, accumulator_dtype
-from tvm_ext.schedules import vector_math
-from tvm_ext.schedules.builder import Builder, Lanes, like
 from tvm_ext.schedules.cpu.log_sum_exp import Scores
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES
-from tvm_ext.schedules.index import Index, product
-from tvm_ext.schedules.kernel import Choice, Kernel
+from tvm_ext.schedules.dsl import vector_math
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, like
+from tvm_ext.schedules.dsl.index import Index, product
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 
 def build(problem: Softmax, machine: Machine, choice: Choice) -> Kernel:

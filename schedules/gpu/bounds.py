@@ -6,10 +6,10 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import TensorSpec
-from tvm_ext.schedules import failure
-from tvm_ext.schedules.builder import cast
+from tvm_ext.schedules.dsl import failure
+from tvm_ext.schedules.dsl.builder import cast
+from tvm_ext.schedules.dsl.index import Expr, as_expr, ceil_div, product
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
-from tvm_ext.schedules.index import Expr, as_expr, ceil_div, product
 
 _NONE = 2**31 - 1
 

@@ -9,9 +9,9 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Size, TensorSpec
-from tvm_ext.schedules.builder import Builder, Memory, Thread, cast
-from tvm_ext.schedules.failure import fail
-from tvm_ext.schedules.index import Expr, Index, as_expr, ceil_div, maximum
+from tvm_ext.schedules.dsl.builder import Builder, Memory, Thread, cast
+from tvm_ext.schedules.dsl.failure import fail
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, maximum
 
 
 def guarded(condition: Expr, value: Expr, otherwise: float = 0) -> Expr:

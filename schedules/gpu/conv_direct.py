@@ -9,11 +9,11 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, accumulator_dtype
-from tvm_ext.schedules.builder import constant
+from tvm_ext.schedules.dsl.builder import constant
+from tvm_ext.schedules.dsl.index import Index, both, ceil_div, dot, product, row_major_strides
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.gpu.builder import GpuBuilder
 from tvm_ext.schedules.gpu.conv_operands import Operands
-from tvm_ext.schedules.index import Index, both, ceil_div, dot, product, row_major_strides
-from tvm_ext.schedules.kernel import Choice, Kernel
 
 
 def choices(problem: Convolution, machine: Machine) -> list[Choice]:

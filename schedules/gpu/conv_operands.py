@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from tvm_ext.problems import Convolution, TensorSpec
-from tvm_ext.schedules.builder import SCALAR
-from tvm_ext.schedules.elementwise import Epilogue, evaluate
+from tvm_ext.schedules.common.elementwise import Epilogue, evaluate
+from tvm_ext.schedules.dsl.builder import SCALAR
+from tvm_ext.schedules.dsl.index import Expr, Index, dot, row_major_strides
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
-from tvm_ext.schedules.index import Expr, Index, dot, row_major_strides
 
 
 class Operands:

@@ -13,11 +13,8 @@ from tvm import te
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, TensorSpec, accumulator_dtype, nominal
-from tvm_ext.schedules.builder import cast
-from tvm_ext.schedules.gpu import tiled
-from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded, within
-from tvm_ext.schedules.gpu.conv_operands import Operands
-from tvm_ext.schedules.index import (
+from tvm_ext.schedules.dsl.builder import cast
+from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
     both,
@@ -27,7 +24,10 @@ from tvm_ext.schedules.index import (
     round_up,
     row_major_strides,
 )
-from tvm_ext.schedules.kernel import Choice, Kernel, Packing
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
+from tvm_ext.schedules.gpu import tiled
+from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded, within
+from tvm_ext.schedules.gpu.conv_operands import Operands
 
 
 def phase_counts(problem: Convolution) -> tuple[int, ...]:

@@ -6,9 +6,9 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.schedules import blocks
-from tvm_ext.schedules.builder import SCHEDULED
-from tvm_ext.schedules.index import Expr, as_expr
+from tvm_ext.schedules.common import blocks
+from tvm_ext.schedules.dsl.builder import SCHEDULED
+from tvm_ext.schedules.dsl.index import Expr, as_expr
 
 
 def schedule(func: tirx.PrimFunc, machine: Machine) -> tirx.PrimFunc:

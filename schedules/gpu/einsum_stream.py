@@ -9,11 +9,11 @@ import operator
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
-from tvm_ext.schedules.builder import SCALAR, constant
-from tvm_ext.schedules.einsum_nest import Nest, Operands
+from tvm_ext.schedules.common.einsum_nest import Nest, Operands
+from tvm_ext.schedules.dsl.builder import SCALAR, constant
+from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, clamp, maximum, product
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.gpu.builder import GpuBuilder
-from tvm_ext.schedules.index import Expr, Index, ceil_div, clamp, maximum, product
-from tvm_ext.schedules.kernel import Choice, Kernel
 
 _WARP = 32
 _MAX_PIECES = 256

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
-from tvm_ext.schedules.builder import SCALAR
-from tvm_ext.schedules.einsum_nest import Nest, Operands
+from tvm_ext.schedules.common.einsum_nest import Nest, Operands
+from tvm_ext.schedules.dsl.builder import SCALAR
+from tvm_ext.schedules.dsl.index import Expr, Index, both, ceil_div, product
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.gpu import tiled
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded, within
-from tvm_ext.schedules.index import Expr, Index, both, ceil_div, product
-from tvm_ext.schedules.kernel import Choice, Kernel
 
 
 class Roles:

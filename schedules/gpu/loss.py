@@ -9,12 +9,12 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Loss, accumulator_dtype
-from tvm_ext.schedules import failure, vector_math
-from tvm_ext.schedules.builder import cast, constant
+from tvm_ext.schedules.dsl import failure, vector_math
+from tvm_ext.schedules.dsl.builder import cast, constant
+from tvm_ext.schedules.dsl.index import as_expr, ceil_div, clamp
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.gpu import softmax
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
-from tvm_ext.schedules.index import as_expr, ceil_div, clamp
-from tvm_ext.schedules.kernel import Choice, Kernel
 
 _MAX_BLOCKS = 2048
 _NONE = 2**31 - 1  # for the position of the first target out of range

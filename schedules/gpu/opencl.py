@@ -7,8 +7,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tvm_ext.schedules.builder import element_type, width_of
-from tvm_ext.schedules.index import Expr
+from tvm_ext.schedules.dsl.builder import element_type, width_of
+from tvm_ext.schedules.dsl.index import Expr
 
 _TYPES = {"float32": "float", "float64": "double", "float16": "half"}
 _TYPES |= {

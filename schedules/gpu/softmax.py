@@ -12,11 +12,11 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Softmax, TensorSpec, accumulator_dtype, nominal
-from tvm_ext.schedules import vector_math
-from tvm_ext.schedules.builder import Memory, constant, like
+from tvm_ext.schedules.dsl import vector_math
+from tvm_ext.schedules.dsl.builder import Memory, constant, like
+from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, product
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
-from tvm_ext.schedules.index import Expr, Index, ceil_div, product
-from tvm_ext.schedules.kernel import Choice, Kernel
 
 _WARP = 32
 _IN_FLIGHT = 4  # independent loads that a thread issues before it uses one

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from tvm_ext.schedules.builder import Memory, constant
+from tvm_ext.schedules.dsl.builder import Memory, constant
+from tvm_ext.schedules.dsl.index import Expr, Index
 from tvm_ext.schedules.gpu.builder import GpuBuilder
-from tvm_ext.schedules.index import Expr, Index
 
 SIDE = 64
 FRAGMENT = 16

@@ -12,12 +12,12 @@ from typing import Protocol
 
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import accumulator_dtype
-from tvm_ext.schedules.builder import Lanes, Memory, constant, shuffle
+from tvm_ext.schedules.common.register_tile import RegisterTile
+from tvm_ext.schedules.dsl.builder import Lanes, Memory, constant, shuffle
+from tvm_ext.schedules.dsl.index import Expr, Index, both, ceil_div, dot, minimum, row_major_strides
+from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.schedules.gpu import tensor_cores
 from tvm_ext.schedules.gpu.builder import GpuBuilder, within
-from tvm_ext.schedules.index import Expr, Index, both, ceil_div, dot, minimum, row_major_strides
-from tvm_ext.schedules.kernel import Choice
-from tvm_ext.schedules.register_tile import RegisterTile
 
 # From a step of the sum and an offset in its slice to an element, which is 0 past any edge.
 Line = Callable[[Index, Index], Expr]

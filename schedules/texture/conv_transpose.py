@@ -9,12 +9,12 @@ from tvm import te
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, TensorSpec
-from tvm_ext.schedules.builder import SCALAR, constant, splat
-from tvm_ext.schedules.elementwise import Epilogue, evaluate
+from tvm_ext.schedules.common.elementwise import Epilogue, evaluate
+from tvm_ext.schedules.dsl.builder import SCALAR, constant, splat
+from tvm_ext.schedules.dsl.index import Expr, both, ceil_div, dot, product, round_up
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
 from tvm_ext.schedules.gpu.conv_direct import taps
-from tvm_ext.schedules.index import Expr, both, ceil_div, dot, product, round_up
-from tvm_ext.schedules.kernel import Choice, Kernel, Packing
 from tvm_ext.schedules.texture.images import ACTIVATIONS, TEXEL, WEIGHTS, Image, blocked, lanes
 
 

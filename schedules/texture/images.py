@@ -7,9 +7,9 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import TensorSpec, accumulator_dtype
-from tvm_ext.schedules.builder import Lanes, cast, lane_numbers, shuffle, vector_type
+from tvm_ext.schedules.dsl.builder import Lanes, cast, lane_numbers, shuffle, vector_type
+from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, dot, product, row_major_strides
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
-from tvm_ext.schedules.index import Expr, Index, ceil_div, dot, product, row_major_strides
 
 # TVM's names. Activations are [N, C / 4, H, W, 4], a layer for each of the first two axes' pairs.
 ACTIVATIONS, WEIGHTS = "global.texture", "global.texture-weight"

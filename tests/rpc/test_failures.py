@@ -14,7 +14,7 @@ from graphs import assert_agrees
 from tvm import tirx
 
 import tvm_ext
-from tvm_ext.schedules.builder import Builder
+from tvm_ext.schedules.dsl.builder import Builder
 
 
 @pytest.fixture(scope="module")

@@ -18,8 +18,8 @@ from tvm import tirx
 
 import tvm_ext
 from tvm_ext.options import records
-from tvm_ext.schedules import naive
-from tvm_ext.schedules.builder import Builder
+from tvm_ext.schedules.common import naive
+from tvm_ext.schedules.dsl.builder import Builder
 from tvm_ext.tuning import tuner
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim, value_of
 from tvm_ext.passes.graph import Graph, Var
 from tvm_ext.problems import Elementwise, Reference, Step, TensorSpec, accumulator_dtype
-from tvm_ext.schedules.elementwise import CHEAP, COSTLY
+from tvm_ext.schedules.common.elementwise import CHEAP, COSTLY
 
 _MAX_STEPS = 16
 

@@ -15,9 +15,9 @@ from tvm_ext.ir.tensors import Expr, dims_of, has_shape, op_name, reshape
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, node_names, rewrite
 from tvm_ext.passes.lower import textures
-from tvm_ext.schedules.blocks import accept_unaligned, with_plain_names
-from tvm_ext.schedules.builder import SCHEDULED
+from tvm_ext.schedules.common.blocks import accept_unaligned, with_plain_names
 from tvm_ext.schedules.cpu import default as cpu_default
+from tvm_ext.schedules.dsl.builder import SCHEDULED
 from tvm_ext.schedules.gpu import default as gpu_default
 from tvm_ext.schedules.gpu import opencl
 

@@ -17,7 +17,7 @@ from tvm_ext.passes.fuse.grouping import Group
 from tvm_ext.passes.graph import OPAQUE, Graph, Rewriter, Var, rewrite
 from tvm_ext.passes.lower.textures import Textures
 from tvm_ext.problems import Problem, TensorSpec
-from tvm_ext.schedules.kernel import Kernel
+from tvm_ext.schedules.dsl.kernel import Kernel
 from tvm_ext.strategies import table
 
 

@@ -12,8 +12,8 @@ from tvm_ext.hardware.machine import item_bytes
 from tvm_ext.ir.tensors import Dim, Expr, dims_of, dtype_of, has_shape, op_name
 from tvm_ext.problems import TensorSpec
 from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES
-from tvm_ext.schedules.builder import Builder, cast, constant
-from tvm_ext.schedules.index import as_expr
+from tvm_ext.schedules.dsl.builder import Builder, cast, constant
+from tvm_ext.schedules.dsl.index import as_expr
 
 
 def to_virtual_machine(mod: tvm.IRModule) -> tvm.IRModule:

@@ -26,7 +26,7 @@ from tvm_ext.ir.tensors import (
 from tvm_ext.passes.graph import Graph, Rewriter, Var, inputs_of, rewrite
 from tvm_ext.passes.normalise.einsum_plan import slice_if_oversized
 from tvm_ext.problems import accumulator_dtype
-from tvm_ext.schedules.index import product
+from tvm_ext.schedules.dsl.index import product
 
 Builder: TypeAlias = relax.BlockBuilder
 

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Contraction
-from tvm_ext.schedules.builder import Builder, Lanes, Memory
+from tvm_ext.schedules.common.einsum_nest import Loop, Nest, Operands
+from tvm_ext.schedules.common.register_tile import RegisterTile
 from tvm_ext.schedules.cpu.registers import (
     THREADING_CYCLES,
     step_cycles,
     tile_shapes,
 )
-from tvm_ext.schedules.einsum_nest import Loop, Nest, Operands
-from tvm_ext.schedules.index import Index, as_expr, balanced, ceil_div, minimum, product
-from tvm_ext.schedules.kernel import Choice, Kernel
-from tvm_ext.schedules.register_tile import RegisterTile
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory
+from tvm_ext.schedules.dsl.index import Index, as_expr, balanced, ceil_div, minimum, product
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 _MAX_DEPTH = 2048
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from tvm_ext.schedules.builder import Builder, cast, like
-from tvm_ext.schedules.index import Index, as_expr
+from tvm_ext.schedules.dsl.builder import Builder, cast, like
+from tvm_ext.schedules.dsl.index import Index, as_expr
 
 _NUMBER_BYTES = 20  # a sign and the digits of any int64
 _TEXT_BYTES = 200  # keeps the message on the stack: an early return frees nothing

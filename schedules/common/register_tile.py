@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from tvm_ext.schedules.builder import Builder, constant, splat, width_of
-from tvm_ext.schedules.index import Expr
+from tvm_ext.schedules.dsl.builder import Builder, constant, splat, width_of
+from tvm_ext.schedules.dsl.index import Expr
 
 
 class RegisterTile:

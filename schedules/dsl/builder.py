@@ -14,7 +14,7 @@ from tvm import s_tir, tirx
 
 from tvm_ext.hardware.machine import item_bytes
 from tvm_ext.problems import Size, TensorSpec, accumulator_dtype
-from tvm_ext.schedules.index import Expr, Index, alike, as_expr, is_const, minimum, product
+from tvm_ext.schedules.dsl.index import Expr, Index, alike, as_expr, is_const, minimum, product
 
 SCHEDULED = "tirx.is_scheduled"
 _LINE_BYTES = 64

@@ -9,7 +9,7 @@ import operator
 from tvm import te, tirx
 
 from tvm_ext.problems import Contraction, Convolution, Problem, TensorSpec, accumulator_dtype
-from tvm_ext.schedules.index import Expr, Index, as_expr, maximum
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, maximum
 
 
 class Placeholders:

@@ -11,19 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
-from tvm_ext.schedules.builder import Builder, Lanes, Memory, Variable, constant
+from tvm_ext.schedules.common.einsum_nest import Loop, Nest, Operands
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
-from tvm_ext.schedules.einsum_nest import Loop, Nest, Operands
-from tvm_ext.schedules.index import (
-    Expr,
-    Index,
-    balanced,
-    ceil_div,
-    is_const,
-    maximum,
-    product,
-)
-from tvm_ext.schedules.kernel import Choice, Kernel
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, Variable, constant
+from tvm_ext.schedules.dsl.index import Expr, Index, balanced, ceil_div, is_const, maximum, product
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 # Outputs in one work item when the lanes run along the output: their sums stay in L1.
 _LINE = 1024

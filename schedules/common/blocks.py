@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from tvm_ext.hardware.machine import item_bytes
-from tvm_ext.schedules.index import Expr
+from tvm_ext.schedules.dsl.index import Expr
 
 _ASSUMED_EXTENT = 64
 _THREAD_AXES = {f"{kind}Idx.{axis}" for kind in ("block", "thread") for axis in "xyz"}

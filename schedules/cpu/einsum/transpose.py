@@ -2,11 +2,11 @@
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
-from tvm_ext.schedules.builder import Builder
+from tvm_ext.schedules.common.einsum_nest import Loop, Nest, Operands
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, interleave
-from tvm_ext.schedules.einsum_nest import Loop, Nest, Operands
-from tvm_ext.schedules.index import ceil_div, minimum
-from tvm_ext.schedules.kernel import Choice, Kernel
+from tvm_ext.schedules.dsl.builder import Builder
+from tvm_ext.schedules.dsl.index import ceil_div, minimum
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 
 def read_loop(nest: Nest) -> Loop | None:

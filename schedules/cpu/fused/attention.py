@@ -11,8 +11,8 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Attention, nominal
-from tvm_ext.schedules import vector_math
-from tvm_ext.schedules.builder import Builder, Lanes, Memory, constant, like
+from tvm_ext.schedules.common.elementwise import Epilogue
+from tvm_ext.schedules.common.register_tile import RegisterTile
 from tvm_ext.schedules.cpu import panels
 from tvm_ext.schedules.cpu.registers import (
     THREADING_CYCLES,
@@ -21,8 +21,9 @@ from tvm_ext.schedules.cpu.registers import (
     run_cycles,
     step_cycles,
 )
-from tvm_ext.schedules.elementwise import Epilogue
-from tvm_ext.schedules.index import (
+from tvm_ext.schedules.dsl import vector_math
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, constant, like
+from tvm_ext.schedules.dsl.index import (
     Index,
     as_expr,
     ceil_div,
@@ -32,8 +33,7 @@ from tvm_ext.schedules.index import (
     round_up,
     row_major_strides,
 )
-from tvm_ext.schedules.kernel import Choice, Kernel
-from tvm_ext.schedules.register_tile import RegisterTile
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 _ASSUMED_SIZE = 256
 _MAX_DEPTH = 512

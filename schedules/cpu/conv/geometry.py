@@ -17,7 +17,7 @@ import numpy as np
 from tvm import te, tirx
 
 from tvm_ext.problems import Convolution, Size, accumulator_dtype, nominal
-from tvm_ext.schedules.index import (
+from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
     balanced,
@@ -27,7 +27,7 @@ from tvm_ext.schedules.index import (
     round_up,
     row_major_strides,
 )
-from tvm_ext.schedules.kernel import Packing
+from tvm_ext.schedules.dsl.kernel import Packing
 
 
 class Tap(NamedTuple):

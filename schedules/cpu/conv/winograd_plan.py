@@ -7,12 +7,12 @@ from collections.abc import Iterator, Sequence
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, accumulator_dtype, nominal
-from tvm_ext.schedules import winograd
+from tvm_ext.schedules.common import winograd
+from tvm_ext.schedules.common.winograd import Axis
 from tvm_ext.schedules.cpu import panels
 from tvm_ext.schedules.cpu.registers import busiest_share, step_cycles
-from tvm_ext.schedules.index import balanced, ceil_div, round_up
-from tvm_ext.schedules.kernel import Choice
-from tvm_ext.schedules.winograd import Axis
+from tvm_ext.schedules.dsl.index import balanced, ceil_div, round_up
+from tvm_ext.schedules.dsl.kernel import Choice
 
 _MAX_GROWTH = 9.0
 _MAX_POINTS = 64

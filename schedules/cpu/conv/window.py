@@ -13,11 +13,11 @@ import numpy as np
 
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import TensorSpec
-from tvm_ext.schedules.builder import Builder, Lanes, Memory, constant, shuffle
-from tvm_ext.schedules.cpu.conv_geometry import Geometry, Tiling
+from tvm_ext.schedules.common.elementwise import Epilogue, evaluate
+from tvm_ext.schedules.cpu.conv.geometry import Geometry, Tiling
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES
-from tvm_ext.schedules.elementwise import Epilogue, evaluate
-from tvm_ext.schedules.index import (
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, constant, shuffle
+from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
     as_expr,
@@ -30,7 +30,7 @@ from tvm_ext.schedules.index import (
     round_up,
     row_major_strides,
 )
-from tvm_ext.schedules.kernel import Choice, Kernel
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 # Rows of a tile are too short for the hardware to prefetch, so we ask for a later channel's.
 _CHANNELS_AHEAD = 4

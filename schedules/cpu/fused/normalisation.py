@@ -8,7 +8,9 @@ from tvm import tirx
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.ir.equation import spare_labels
 from tvm_ext.problems import Contraction, Normalisation
-from tvm_ext.schedules.builder import (
+from tvm_ext.schedules.common.einsum_nest import Nest, Operands
+from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
+from tvm_ext.schedules.dsl.builder import (
     Builder,
     Lanes,
     Memory,
@@ -18,10 +20,8 @@ from tvm_ext.schedules.builder import (
     splat,
     width_of,
 )
-from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
-from tvm_ext.schedules.einsum_nest import Nest, Operands
-from tvm_ext.schedules.index import Expr, Index, as_expr, ceil_div, product
-from tvm_ext.schedules.kernel import Choice, Kernel
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, product
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 # Vectors in one chain of additions before it joins a float64 total, and chains side by side.
 _CHAIN, _CHAINS = 32, 4

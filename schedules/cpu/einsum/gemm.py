@@ -13,15 +13,16 @@ from tvm import te, tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction, TensorSpec
-from tvm_ext.schedules.builder import Builder, Lanes, Memory, splat
-from tvm_ext.schedules.cpu.gemm_fetching import Fetcher
-from tvm_ext.schedules.cpu.gemm_plan import TILES_PER_PACKING, Block, Roles, sharing
+from tvm_ext.schedules.common.einsum_nest import Nest, Operands
+from tvm_ext.schedules.common.register_tile import RegisterTile
+from tvm_ext.schedules.cpu.einsum.gemm_fetching import Fetcher
+from tvm_ext.schedules.cpu.einsum.gemm_plan import TILES_PER_PACKING, Block, Roles, sharing
 from tvm_ext.schedules.cpu.registers import (
     THREADING_CYCLES,
     interleave,
 )
-from tvm_ext.schedules.einsum_nest import Nest, Operands
-from tvm_ext.schedules.index import (
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, splat
+from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
     as_expr,
@@ -34,8 +35,7 @@ from tvm_ext.schedules.index import (
     product,
     row_major_strides,
 )
-from tvm_ext.schedules.kernel import Choice, Kernel, Packing
-from tvm_ext.schedules.register_tile import RegisterTile
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 
 # Steps of the sum in one turn of its loop, which has one round of prefetches.
 _UNROLL = 4

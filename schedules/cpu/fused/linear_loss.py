@@ -11,14 +11,23 @@ from tvm import te, tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import LinearLoss, TensorSpec, nominal
-from tvm_ext.schedules import vector_math
-from tvm_ext.schedules.builder import Builder, Lanes, Memory, Variable, cast, constant, like, splat
+from tvm_ext.schedules.common.elementwise import Epilogue
+from tvm_ext.schedules.common.register_tile import RegisterTile
 from tvm_ext.schedules.cpu import panels
 from tvm_ext.schedules.cpu.loss import PARTS, Targets
-from tvm_ext.schedules.elementwise import Epilogue
-from tvm_ext.schedules.index import Expr, Index, as_expr, ceil_div, clamp, minimum, round_up
-from tvm_ext.schedules.kernel import Choice, Kernel, Packing
-from tvm_ext.schedules.register_tile import RegisterTile
+from tvm_ext.schedules.dsl import vector_math
+from tvm_ext.schedules.dsl.builder import (
+    Builder,
+    Lanes,
+    Memory,
+    Variable,
+    cast,
+    constant,
+    like,
+    splat,
+)
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, clamp, minimum, round_up
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 
 # With fewer classes or rows the logits are small, and separate kernels use the lanes better.
 _MIN_CLASSES, _MIN_ROWS = 256, 48

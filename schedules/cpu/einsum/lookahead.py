@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from tvm_ext.schedules.builder import Builder, Memory, Variable
-from tvm_ext.schedules.index import Index, as_expr, ceil_div, is_const, maximum, minimum
+from tvm_ext.schedules.dsl.builder import Builder, Memory, Variable
+from tvm_ext.schedules.dsl.index import Index, as_expr, ceil_div, is_const, maximum, minimum
 
 
 class Region(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from tvm_ext.problems import Elementwise
-from tvm_ext.schedules import vector_math
-from tvm_ext.schedules.builder import Builder, Lanes, like
-from tvm_ext.schedules.index import Expr, Index, row_major_strides
+from tvm_ext.schedules.dsl import vector_math
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, like
+from tvm_ext.schedules.dsl.index import Expr, Index, row_major_strides
 
 
 def _nan_aware(pick: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:

@@ -16,12 +16,13 @@ from tvm import te, tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, TensorSpec
-from tvm_ext.schedules import winograd
-from tvm_ext.schedules.builder import Builder, Lanes, Memory, constant, like
+from tvm_ext.schedules.common import winograd
+from tvm_ext.schedules.common.elementwise import Epilogue, evaluate
+from tvm_ext.schedules.common.register_tile import RegisterTile
+from tvm_ext.schedules.cpu.conv.winograd_plan import Plan
 from tvm_ext.schedules.cpu.registers import across_lanes, interleave
-from tvm_ext.schedules.cpu.winograd_plan import Plan
-from tvm_ext.schedules.elementwise import Epilogue, evaluate
-from tvm_ext.schedules.index import (
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, constant, like
+from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
     as_expr,
@@ -34,8 +35,7 @@ from tvm_ext.schedules.index import (
     product,
     row_major_strides,
 )
-from tvm_ext.schedules.kernel import Choice, Kernel, Packing
-from tvm_ext.schedules.register_tile import RegisterTile
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 
 _DTYPE = "float32"
 _CHANNELS_AHEAD = 4

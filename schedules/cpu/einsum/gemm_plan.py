@@ -5,20 +5,15 @@ from collections.abc import Sequence
 
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Contraction
+from tvm_ext.schedules.common.einsum_nest import Nest, Operands
 from tvm_ext.schedules.cpu.registers import (
     busiest_share,
     run_cycles,
     step_cycles,
     tile_shapes,
 )
-from tvm_ext.schedules.einsum_nest import Nest, Operands
-from tvm_ext.schedules.index import (
-    Index,
-    balanced,
-    ceil_div,
-    clamp,
-)
-from tvm_ext.schedules.kernel import Choice
+from tvm_ext.schedules.dsl.index import Index, balanced, ceil_div, clamp
+from tvm_ext.schedules.dsl.kernel import Choice
 
 # Panels are aligned but arrive from L2.
 _VECTOR_COST = 2.5

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
-from tvm_ext.schedules.builder import Lanes, Memory
-from tvm_ext.schedules.cpu.conv_geometry import Geometry
-from tvm_ext.schedules.cpu.conv_window import Frame, Tile, capacities, frame_cycles, window_share
+from tvm_ext.schedules.common.register_tile import RegisterTile
+from tvm_ext.schedules.cpu.conv.geometry import Geometry
+from tvm_ext.schedules.cpu.conv.window import Frame, Tile, capacities, frame_cycles, window_share
 from tvm_ext.schedules.cpu.registers import (
     busiest_share,
     interleave,
@@ -19,9 +19,9 @@ from tvm_ext.schedules.cpu.registers import (
     step_cycles,
     tile_shapes,
 )
-from tvm_ext.schedules.index import Index, ceil_div, dot, minimum, product, round_up
-from tvm_ext.schedules.kernel import Choice, Kernel
-from tvm_ext.schedules.register_tile import RegisterTile
+from tvm_ext.schedules.dsl.builder import Lanes, Memory
+from tvm_ext.schedules.dsl.index import Index, ceil_div, dot, minimum, product, round_up
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 # Window loads start at any element, so most straddle two cache lines.
 _VECTOR_COST = 2.0

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
-from tvm_ext.schedules.builder import Builder, Lanes
-from tvm_ext.schedules.cpu.conv_geometry import Geometry
-from tvm_ext.schedules.cpu.conv_window import Frame, capacities, frame_cycles, window_share
+from tvm_ext.schedules.common.register_tile import RegisterTile
+from tvm_ext.schedules.cpu.conv.geometry import Geometry
+from tvm_ext.schedules.cpu.conv.window import Frame, capacities, frame_cycles, window_share
 from tvm_ext.schedules.cpu.registers import (
     busiest_share,
     interleave,
@@ -19,7 +19,8 @@ from tvm_ext.schedules.cpu.registers import (
     step_cycles,
     tile_shapes,
 )
-from tvm_ext.schedules.index import (
+from tvm_ext.schedules.dsl.builder import Builder, Lanes
+from tvm_ext.schedules.dsl.index import (
     Index,
     as_expr,
     ceil_div,
@@ -29,8 +30,7 @@ from tvm_ext.schedules.index import (
     round_up,
     row_major_strides,
 )
-from tvm_ext.schedules.kernel import Choice, Kernel
-from tvm_ext.schedules.register_tile import RegisterTile
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 # Weights arrive from L2 at best.
 _VECTOR_COST = 2.5

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tvm_ext.problems import Convolution
-from tvm_ext.schedules.builder import like
-from tvm_ext.schedules.index import Expr, Index, ceil_div
+from tvm_ext.schedules.dsl.builder import like
+from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div
 
 # By the number of multiplications; infinity is always the last. Pairs of opposite sign share their
 # sums, and these magnitudes, among multiples of 1/8, give about the least rounding error.

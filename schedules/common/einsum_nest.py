@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from tvm_ext.problems import Contraction, accumulator_dtype, nominal
-from tvm_ext.schedules.builder import Builder, Lanes
-from tvm_ext.schedules.elementwise import Epilogue
-from tvm_ext.schedules.index import Expr, Index, dot, product, row_major_strides
+from tvm_ext.schedules.common.elementwise import Epilogue
+from tvm_ext.schedules.dsl.builder import Builder, Lanes
+from tvm_ext.schedules.dsl.index import Expr, Index, dot, product, row_major_strides
 
 # Labels that run as one loop, outermost first. The empty string is a loop of one turn.
 Loop = str

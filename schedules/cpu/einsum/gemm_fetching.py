@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 
 from tvm_ext.hardware.machine import Machine, item_bytes
-from tvm_ext.schedules.builder import Memory
-from tvm_ext.schedules.cpu.gemm_plan import WAITING_ROOM, Block, Roles
-from tvm_ext.schedules.cpu.lookahead import Lookahead, Region
-from tvm_ext.schedules.einsum_nest import Loop, Operands
-from tvm_ext.schedules.index import Index, ceil_div, product
-from tvm_ext.schedules.kernel import Choice
+from tvm_ext.schedules.common.einsum_nest import Loop, Operands
+from tvm_ext.schedules.cpu.einsum.gemm_plan import WAITING_ROOM, Block, Roles
+from tvm_ext.schedules.cpu.einsum.lookahead import Lookahead, Region
+from tvm_ext.schedules.dsl.builder import Memory
+from tvm_ext.schedules.dsl.index import Index, ceil_div, product
+from tvm_ext.schedules.dsl.kernel import Choice
 
 # A shallower sum than this allows is bound by its stores, and gains nothing from more prefetches.
 _MAX_OUTPUT_LINES = 8

@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from tvm import tirx
 
-from tvm_ext.schedules.builder import cast, element_type, like, vector_type, width_of
-from tvm_ext.schedules.index import Expr
+from tvm_ext.schedules.dsl.builder import cast, element_type, like, vector_type, width_of
+from tvm_ext.schedules.dsl.index import Expr
 
 
 def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:

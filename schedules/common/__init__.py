@@ -1,0 +1,1 @@
+"""Parts of kernels that CPUs and GPUs share."""

@@ -1,0 +1,1 @@
+"""Einsums and matrix products on a CPU."""

@@ -1,0 +1,1 @@
+"""CPU kernels that each stand for a chain of operators."""
