@@ -1,7 +1,6 @@
 """Fast, correct transposed convolution, NLL / cross-entropy loss and einsum for Apache TVM."""
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
 from tvm_ext.errors import Error
@@ -68,10 +67,6 @@ _HOMES = {
     "target": "hardware.targets",
     "tune": "tuning.tuner",
 }
-
-# In a checkout, `strategies/`, `schedules/` and `rpc_configs/` sit beside this folder.
-if not os.path.isdir(os.path.join(__path__[0], "schedules")):
-    __path__.append(os.path.dirname(__path__[0]))
 
 
 def __getattr__(name: str) -> Any:

@@ -35,7 +35,7 @@ def execute(args: argparse.Namespace) -> Outcome:
     if not re.fullmatch(r"3\.\d+", args.python):
         raise Error(f"--python must be like 3.12, not {args.python!r}")
     files.check_destination(args.output, [])
-    for name in ("compiler", "building", "nvcc"):
+    for name in ("compiler", "hardware.nvcc"):
         logging.getLogger(f"tvm_ext.{name}").setLevel(logging.WARNING)
     listing = build(args.output, args.target, args.python, args.only.replace(",", " ").split())
     size = args.output.stat().st_size

@@ -39,8 +39,8 @@ def is_usable() -> bool:
 def _compiler_digest() -> str:
     """The source counts as well as the version, since a checkout changes within one."""
     digest, package = hashlib.sha256(repr(artifact.versions()).encode()), Path(tvm_ext.__path__[0])
-    beside = (Path(x, name) for x in tvm_ext.__path__[1:] for name in ("schedules", "strategies"))
-    for folder in (package, *beside):
+    # In a checkout those two are links, which rglob does not follow.
+    for folder in (package, package / "schedules", package / "strategies"):
         for path in sorted(x for x in folder.rglob("*") if x.suffix in _SOURCE_SUFFIXES):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import onnx
 
-from tvm_ext.compiler import entry
+from tvm_ext.compiler.entry import compile as compile_model
 from tvm_ext.errors import Error
 from tvm_ext.frontend.mxnet.convert import MONITORED
 from tvm_ext.runtime.model import Model, source_of, target_of
@@ -33,7 +33,7 @@ class Monitor:
         graph.output.extend(
             onnx.helper.make_empty_tensor_value_info(name) for name in wanted if name in computed
         )
-        self._model = entry.compile(proto, target_of(model), threads=model.threads)
+        self._model = compile_model(proto, target_of(model), threads=model.threads)
 
     def report(self, inputs: Mapping[str, np.ndarray]) -> None:
         values = {
