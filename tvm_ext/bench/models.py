@@ -9,10 +9,9 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from tvm_ext.errors import Error, cause
+from tvm_ext.bench.published import files
 
 OPSET, IR_VERSION = 17, 8  # old enough for every peer
-VOICES, VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 LATENT = "/Mul_7_output_0"  # the decoder's input: [batch, 192, frames]
 
 
@@ -49,14 +48,7 @@ class _Net:
 
 def decoder(frames: int) -> onnx.ModelProto:
     """The trained HiFi-GAN decoder of a piper voice."""
-    try:
-        from huggingface_hub import hf_hub_download
-
-        voice = onnx.load(hf_hub_download(VOICES, VOICE))
-    except (ImportError, OSError) as error:
-        raise Error(
-            f"the decoder is downloaded from {VOICES}, with huggingface_hub: {cause(error)}"
-        ) from None
+    voice = onnx.load(files.path("piper"))
     parts = onnx.utils.Extractor(onnx.shape_inference.infer_shapes(voice))
     model = parts.extract_model([LATENT], ["output"])
     for dim, size in zip(model.graph.input[0].type.tensor_type.shape.dim, (1, 192, frames)):

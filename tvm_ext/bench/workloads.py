@@ -12,9 +12,11 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from tvm_ext.bench import models, random_shapes
+from tvm_ext.bench.published import files
+from tvm_ext.bench.published.table import MODELS
 from tvm_ext.errors import Error, choices
 
-SUITES = ("standard", "varied", "random", "models")
+SUITES = ("standard", "varied", "random", "models", "published")
 
 Entry = dict[str, Any]
 
@@ -29,13 +31,16 @@ class Workload:
     def model(self) -> onnx.ModelProto:
         return _FAMILIES[self.family](self.entry)
 
+    def inputs(self) -> dict[str, np.ndarray]:
+        """Those that the workload prescribes. The others are generated."""
+        return MODELS[self.name].inputs() if self.family == "published" else {}
+
 
 def select(suite: str, only: Sequence[str] = (), seed: int = 0) -> list[Workload]:
     """A suite's workloads. `only` names families of that suite, or workloads of any."""
     every = []
     for name in SUITES:
-        file = resources.files(__package__).joinpath(f"{name}.json")
-        listed = random_shapes.draw(seed) if name == "random" else json.loads(file.read_text())
+        listed = _entries(name, seed)
         every += [Workload(x["name"], f, name, x) for f in _FAMILIES for x in listed.get(f, [])]
     known = [*_FAMILIES, *(workload.name for workload in every)]
     for name in only:
@@ -43,6 +48,15 @@ def select(suite: str, only: Sequence[str] = (), seed: int = 0) -> list[Workload
             raise Error(f"no workload or family is called {name!r}: {choices(name, known)}")
     families = only or _FAMILIES
     return [x for x in every if x.name in only or (x.suite == suite and x.family in families)]
+
+
+def _entries(suite: str, seed: int) -> dict[str, list[Entry]]:
+    """By family."""
+    if suite == "random":
+        return random_shapes.draw(seed)
+    if suite == "published":
+        return {"published": [{"name": name} for name in MODELS]}
+    return json.loads(resources.files(__package__).joinpath(f"{suite}.json").read_text())
 
 
 def _model(
@@ -115,4 +129,5 @@ _FAMILIES: dict[str, Callable[[Entry], onnx.ModelProto]] = {
     "loss": _loss,
     "einsum": _einsum,
     "model": _whole,
+    "published": lambda entry: onnx.load(files.path(entry["name"])),
 }

@@ -14,6 +14,7 @@ from tvm_ext.cli.output import Outcome, milliseconds, table
 from tvm_ext.errors import Error, choices
 
 _log = logging.getLogger(__name__)
+_WHOLE_MODELS = ("models", "published")
 Result = dict[str, Any]
 
 
@@ -22,9 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     suite = parser.add_mutually_exclusive_group()
     suite.add_argument(
         "--suite",
-        choices=["standard", "varied", "random", "models"],
+        choices=["standard", "varied", "random", "models", "published"],
         default="standard",
-        help="random draws 30 shapes a family, from --seed",
+        help="random draws 30 shapes a family, from --seed; published downloads or exports",
     )
     suite.add_argument(
         "--models", dest="suite", action="store_const", const="models", help="time whole models"
@@ -67,9 +68,9 @@ def execute(args: argparse.Namespace) -> Outcome:
     )
     options.load_plugins(args)
     results: list[Result] = []
-    for name, family, model in _models(args):
+    for name, family, model, prescribed in _models(args):
         signature = onnx_file.signature(model)
-        given = options.given_inputs(args, [port.name for port in signature.inputs])
+        given = prescribed or options.given_inputs(args, [port.name for port in signature.inputs])
         inputs = generated.generate(signature, model, dict(args.shape), given, args.seed)
         signature.arrays(inputs)
         if remote:
@@ -96,14 +97,15 @@ def execute(args: argparse.Namespace) -> Outcome:
     return Outcome(data, _report(data), not any(x["engines"][OURS]["fault"] for x in results))
 
 
-def _models(args: argparse.Namespace) -> Iterator[tuple[str, str, Any]]:
+def _models(args: argparse.Namespace) -> Iterator[tuple[str, str, Any, dict[str, Any]]]:
+    """The name, family, model and prescribed inputs of each."""
     from tvm_ext.bench import workloads
     from tvm_ext.frontend.onnx import onnx_file
 
     if args.model:
         if args.only:
             raise Error("--only picks built-in workloads, so it cannot go with a model")
-        yield args.model, "file", onnx_file.read(args.model, dict(args.shape))
+        yield args.model, "file", onnx_file.read(args.model, dict(args.shape)), {}
         return
     if args.input or args.shape:
         raise Error("--input and --shape need a model")
@@ -120,13 +122,13 @@ def _models(args: argparse.Namespace) -> Iterator[tuple[str, str, Any]]:
                 raise
             _log.warning("%s is left out: %s", workload.name, error)
             continue
-        yield workload.name, workload.family, model
+        yield workload.name, workload.family, model, workload.inputs()
 
 
 def _peer_versions(args: argparse.Namespace) -> dict[str, str]:
     versions, known = {}, [name for name in ENGINES if name != OURS]
     # PyTorch reads no ONNX, and so has no whole model.
-    usual = [x for x in DEFAULT_PEERS if x != "pytorch" or args.suite != "models"]
+    usual = [x for x in DEFAULT_PEERS if x != "pytorch" or args.suite not in _WHOLE_MODELS]
     for name in usual if args.peers is None else args.peers:
         if name not in known:
             raise Error(f"no peer is called {name!r}: {choices(name, known)}")

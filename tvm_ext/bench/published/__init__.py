@@ -1,0 +1,1 @@
+"""Published models, whole: each is downloaded or exported when it is first needed."""

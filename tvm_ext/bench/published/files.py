@@ -1,0 +1,37 @@
+"""The ONNX file of a published model."""
+
+import hashlib
+from pathlib import Path
+
+from tvm_ext.bench.published.table import MODELS, Downloaded
+from tvm_ext.errors import Error, cause
+from tvm_ext.runtime.plugin import cache_folder
+from tvm_ext.support import files
+
+
+def path(name: str) -> Path:
+    """Downloads stay in Hugging Face's cache, and exports in ours."""
+    model = MODELS[name]
+    try:
+        if isinstance(model.source, Downloaded):
+            from huggingface_hub import hf_hub_download
+
+            return Path(hf_hub_download(model.source.repository, model.source.file))
+        exported = cache_folder() / "published" / f"{name}-{_recipes_digest()}.onnx"
+        if not exported.exists():
+            from tvm_ext.bench.published.exporting import export
+
+            exported.parent.mkdir(parents=True, exist_ok=True)
+            with files.atomic(exported) as temporary:
+                export(model.source, model.inputs(len(model.sizes) - 1), temporary)
+        return exported
+    except ImportError as error:
+        raise Error(f"{name} needs `pip install 'tvm-ext[models]'`: {cause(error)}") from None
+    except OSError as error:
+        raise Error(f"{name} cannot be fetched: {cause(error)}") from None
+
+
+def _recipes_digest() -> str:
+    """A change to this package's source must not leave an older export in use."""
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:8]
