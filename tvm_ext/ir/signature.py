@@ -17,6 +17,8 @@ Shapes = Mapping[str, Sequence[int]]
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES = (*FLOATS, *INTEGERS, "bool")
+# What a program may take after the model's inputs, each an int64 vector of one element.
+SEED, MEMORY_LIMIT = "tvm_ext.seed", "tvm_ext.memory_limit"
 
 
 def dtype_called(name: str) -> np.dtype:

@@ -2,18 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax, te, tirx
 
-from tvm_ext.errors import NeedsStaticSizes
+from tvm_ext.errors import Error, NeedsStaticSizes
 from tvm_ext.problems import Shape, TensorSpec
 
 Expr = Any  # a Relax expression
 Dim = Any  # an int or a TIR expression
 CORNER = "tvm_ext.corner"
+OPAQUE = 8  # TVM's pattern for a function that FuseOps must leave alone
 
 
 def as_expr(dim: Dim) -> Expr:
@@ -40,7 +42,19 @@ def describe(dims: Sequence[Dim]) -> str:
 
 def value_of(expr: Expr) -> np.ndarray | None:
     """The contents of a constant."""
-    return expr.value.numpy() if isinstance(expr, tvm.ir.GenericConst) else None
+    return expr.value.numpy() if is_constant(expr) else None
+
+
+def is_constant(expr: Expr) -> bool:
+    return isinstance(expr, tvm.ir.GenericConst)
+
+
+def is_static(*dims: Dim) -> bool:
+    return all(isinstance(dim, int) for dim in dims)
+
+
+def is_number(dim: Dim, number: int) -> bool:
+    return isinstance(dim, int) and dim == number
 
 
 def constant(value: Any, dtype: str | None = None) -> Expr:
@@ -79,14 +93,14 @@ def corner(builder: relax.BlockBuilder, tensor: Expr, dims: Sequence[Dim]) -> Ex
     )
 
 
-def _variable(builder: relax.BlockBuilder, name: str, ty: tvm.ir.Type) -> Expr:
+def variable(builder: relax.BlockBuilder, name: str, ty: tvm.ir.Type) -> Expr:
     return (relax.DataflowVar if builder.current_block_is_dataflow() else relax.Var)(name, ty)
 
 
 def emit_named(builder: relax.BlockBuilder, value: Expr, name: str) -> Expr:
     """Unlike the builder's own `emit`, keeps a name that is already in use."""
     value = builder.normalize(value)
-    var = _variable(builder, name, value.ty)
+    var = variable(builder, name, value.ty)
     builder.emit_normalized(relax.VarBinding(var, value))
     return var
 
@@ -94,6 +108,10 @@ def emit_named(builder: relax.BlockBuilder, value: Expr, name: str) -> Expr:
 def same_dim(a: Dim, b: Dim) -> bool:
     if isinstance(a, int) and isinstance(b, int):
         return a == b
+    if tvm_ffi.structural_equal(as_expr(a), as_expr(b)):
+        return True
+    if all(isinstance(x, int | tirx.IntImm | tirx.Var) for x in (a, b)):
+        return False
     return bool(tvm.sym.Analyzer().can_prove_equal(as_expr(a), as_expr(b)))
 
 
@@ -107,9 +125,43 @@ def require_equal(
     """
     pairs = [[as_expr(x), as_expr(y)] for x, y in zip(a, b) if not same_dim(x, y)]
     if pairs:
-        gaps = relax.ShapeType([tirx.max(x, y) - tirx.min(x, y) for x, y in pairs])
-        zeros = relax.ShapeExpr([0] * len(pairs))
-        builder.emit_normalized(relax.MatchCast(_variable(builder, node, gaps), zeros, gaps))
+        _require_zeros(builder, [tirx.max(x, y) - tirx.min(x, y) for x, y in pairs], f"{node}\n")
+
+
+def require(builder: relax.BlockBuilder, excess: Dim, node: str, cause: str) -> None:
+    """Refuses a run in which the size `excess` is not zero.
+
+    The error names `node` and gives `cause`, then the excess if that ends in a dash or a space.
+    """
+    if not isinstance(excess, int):
+        _require_zeros(builder, [excess], f"{node}\n{cause}")
+    elif excess:
+        raise Error(f"{cause}{excess}" if shows_excess(cause) else cause)
+
+
+def shows_excess(cause: str) -> bool:
+    return cause.endswith(("-", " "))
+
+
+def _require_zeros(builder: relax.BlockBuilder, gaps: Sequence[Expr], label: str) -> None:
+    ty, zeros = relax.ShapeType(list(gaps)), relax.ShapeExpr([0] * len(gaps))
+    builder.emit_normalized(relax.MatchCast(variable(builder, label, ty), zeros, ty))
+
+
+class Requirement(NamedTuple):
+    """Sizes that must be zero. `cause` is empty if they are differences of sizes taken as equal."""
+
+    node: str
+    cause: str
+    gaps: list[Expr]
+
+
+def requirement(binding: relax.Binding) -> Requirement | None:
+    """What `require` or `require_equal` asked for, if one of them emitted `binding`."""
+    if not isinstance(binding, relax.MatchCast) or not isinstance(binding.value, relax.ShapeExpr):
+        return None
+    node, separator, cause = str(binding.var.name).rpartition("\n")
+    return Requirement(node, cause, list(binding.ty.values)) if separator else None
 
 
 def conformed(builder: relax.BlockBuilder, tensor: Expr, dims: Sequence[Dim], node: str) -> Expr:

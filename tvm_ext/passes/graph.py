@@ -10,9 +10,9 @@ import tvm
 from tvm import relax
 
 from tvm_ext.ir.tensors import Expr, dtype_of, op_name, value_of
+from tvm_ext.support import tvm_private
 
 Var: TypeAlias = relax.Var
-OPAQUE = 8  # TVM's pattern for a function that FuseOps must leave alone
 RESHAPES = ("expand_dims", "flatten", "reshape", "squeeze")
 _NARROW = {"int64": "int32"}
 _GENERATED_NAME = re.compile(r"[lg]v\d*")
@@ -35,7 +35,9 @@ def node_names(bindings: Sequence[relax.Binding]) -> dict[Var, str]:
     """Frontends name a node's last binding after it; unnamed ones before that belong to it too."""
     names, current = {}, None
     for binding in reversed(bindings):
-        if not _GENERATED_NAME.fullmatch(binding.var.name):
+        if isinstance(binding, relax.VarBinding) and not _GENERATED_NAME.fullmatch(
+            binding.var.name
+        ):
             current = str(binding.var.name)
         names[binding.var] = current or str(binding.var.name)
     return names
@@ -148,7 +150,7 @@ class _BlockMutator(relax.PyExprMutator):
     def visit_dataflow_block_(self, block: relax.DataflowBlock) -> relax.DataflowBlock:
         builder = self.builder_
         rewriter = self._start(Graph(block), builder)
-        builder._begin_dataflow_block()
+        tvm_private.begin_block(builder)
         try:
             for binding in block.bindings:
                 value = rewriter(binding.var) if isinstance(binding, relax.VarBinding) else None
@@ -156,7 +158,7 @@ class _BlockMutator(relax.PyExprMutator):
                     binding = relax.VarBinding(binding.var, builder.normalize(value))
                 builder.emit_normalized(binding)
         finally:
-            rewritten = builder._end_block()  # TVM prints a warning if one is left open
+            rewritten = tvm_private.end_block(builder)  # TVM prints a warning if one is left open
         return rewritten
 
 

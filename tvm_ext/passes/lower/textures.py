@@ -7,9 +7,9 @@ from tvm import relax, tirx
 from tvm.target import Target
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, value_of
+from tvm_ext.ir.tensors import OPAQUE, Expr, dims_of, dtype_of, value_of
 from tvm_ext.passes import notes
-from tvm_ext.passes.graph import OPAQUE, Graph, Rewriter, Var, rewrite
+from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
 from tvm_ext.problems import TensorSpec
 from tvm_ext.schedules.texture import images
 

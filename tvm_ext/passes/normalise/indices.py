@@ -13,6 +13,7 @@ from tvm_ext.errors import Error
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.ir import losses
 from tvm_ext.ir.tensors import (
+    OPAQUE,
     Expr,
     SizeNames,
     constant,
@@ -26,7 +27,7 @@ from tvm_ext.ir.tensors import (
     value_of,
 )
 from tvm_ext.passes import notes
-from tvm_ext.passes.graph import OPAQUE, RESHAPES, Graph, Rewriter, Var, inputs_of, rewrite
+from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, inputs_of, rewrite
 from tvm_ext.schedules.cpu import bounds as cpu_bounds
 from tvm_ext.schedules.gpu import bounds as gpu_bounds
 
