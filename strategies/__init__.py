@@ -1,14 +1,17 @@
 """For each operator, the table of implementations from which a kernel is chosen."""
 
-from tvm_ext.strategies import convolution, einsum, fused, gpu, loss, softmax, table
+from tvm_ext.strategies import convolution, einsum, fused, gpu, loss, primitives, softmax, table
 from tvm_ext.strategies.table import Implementation, register
 
 __all__ = ["Implementation", "register"]
 
 _BUILT_IN = [
-    x for module in (convolution, einsum, fused, gpu, loss, softmax) for x in module.IMPLEMENTATIONS
+    x
+    for module in (convolution, einsum, fused, gpu, loss, primitives, softmax)
+    for x in module.IMPLEMENTATIONS
 ]
 for _implementation in _BUILT_IN:
+    table.declare(_implementation.operator)
     register(_implementation)
 
 

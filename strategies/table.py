@@ -75,11 +75,20 @@ class Selection:
 _TABLES: dict[str, list[Implementation]] = {operator: [] for operator in OPERATORS}
 
 
+def declare(operator: str) -> None:
+    """Starts the table of a primitive operator, unless it has one."""
+    _TABLES.setdefault(operator, [])
+
+
+def operators() -> list[str]:
+    return list(_TABLES)
+
+
 def register(implementation: Implementation) -> None:
     """Adds an implementation to its operator's table, for every later compile in this process."""
     operator, name = implementation.operator, implementation.name
     if operator not in _TABLES:
-        raise Error(f"no operator is called {operator!r}: {choices(operator, OPERATORS)}")
+        raise Error(f"no operator is called {operator!r}: {choices(operator, _TABLES)}")
     kind = implementation.target_kind
     if any((known.name, known.target_kind) == (name, kind) for known in _TABLES[operator]):
         raise Error(f"{operator} already has an implementation called {name!r} for {kind}")
@@ -93,7 +102,7 @@ def everything() -> list[Implementation]:
 def table(operator: str, machine: Machine) -> list[Implementation]:
     """An operator's implementations for a machine, the highest priority first."""
     kinds = ["any", machine.kind, *["gpu"] * machine.is_gpu]
-    usable = [known for known in _TABLES[operator] if known.target_kind in kinds]
+    usable = [known for known in _TABLES.get(operator, []) if known.target_kind in kinds]
     return sorted(usable, key=lambda known: -known.priority)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 # A string names a size known only at run time. Equal names mean equal sizes.
 Size = int | str
@@ -279,7 +279,27 @@ class LinearLoss:
         return self.logits.work
 
 
-Problem = Convolution | Contraction | Loss | Softmax | Normalisation | Attention | LinearLoss
+@dataclass(frozen=True)
+class Primitive:
+    """An operator that Relax lacks. `problem["name"]` is a parameter that its converter gave."""
+
+    operator: str
+    parameters: tuple[tuple[str, Any], ...]
+    inputs: tuple[TensorSpec, ...]
+    constant: tuple[bool, ...]
+    output: TensorSpec
+
+    def __getitem__(self, name: str) -> Any:
+        return dict(self.parameters)[name]
+
+    @property
+    def work(self) -> Shape:
+        return self.output.shape
+
+
+Problem = (
+    Convolution | Contraction | Loss | Softmax | Normalisation | Attention | LinearLoss | Primitive
+)
 
 
 def operands(problem: Problem) -> tuple[TensorSpec, ...]:

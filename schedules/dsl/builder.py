@@ -418,6 +418,11 @@ class Builder:
         for worker in self.workers(threaded):
             yield from self.share(worker, extents)
 
+    def each(self, count: Index, threaded: bool = True) -> Iterator[Index]:
+        """Independent items. A GPU's builder has the same method, so such a kernel suits both."""
+        for (item,) in self.parallel([count], threaded):
+            yield item
+
     def finish(self) -> tirx.PrimFunc:
         attrs = tvm.ir.make_node("ir.DictAttrs", **{SCHEDULED: True, "tirx.noalias": True})
         self._scopes[-1] = self._threads.pop().around(self._scopes[-1])

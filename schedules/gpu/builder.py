@@ -64,7 +64,7 @@ class GpuBuilder(Builder):
             body = tirx.AttrStmt(axis, "thread_extent", extent, body)
         self.emit(body)
 
-    def each(self, count: Index) -> Iterator[Index]:
+    def each(self, count: Index, threaded: bool = True) -> Iterator[Index]:
         """A kernel with a thread for each of `count` items."""
         count = self.let(count)
         for block, thread in self.launch(ceil_div(count, self.threads)):
@@ -156,3 +156,8 @@ class GpuBuilder(Builder):
             tirx.DeclBuffer(buffer, data=tirx.reinterpret(buffer.data.ty, stack))
         )
         return buffer
+
+
+def builder_for(machine: Machine) -> Builder:
+    """For a kernel that is written with `each`, and so suits any target."""
+    return GpuBuilder(machine) if machine.is_gpu else Builder()

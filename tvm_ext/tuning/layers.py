@@ -18,7 +18,7 @@ from tvm_ext.passes.fuse import chains
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.graph import Graph, Rewriter, rewrite
 from tvm_ext.passes.lower.kernels import require_known
-from tvm_ext.problems import Problem, TensorSpec
+from tvm_ext.problems import Primitive, Problem, TensorSpec
 from tvm_ext.strategies import table
 
 
@@ -87,6 +87,8 @@ def _collect(job: Job, mod: tvm.IRModule, shapes: Shapes) -> list[Layer]:
                 is_folded = all(getattr(problem, "constant", [False]))
                 if len(known) < len(sizes) or is_folded or 0 in problem.work:
                     continue
+                if isinstance(problem, Primitive):
+                    continue  # trials have no reference for one
                 default = usual.implementation
                 others = (x for x in chooser.allowed(group.node, problem) if x.priority > 0)
                 layer = Layer(problem, known, list(dict.fromkeys([default, *others])))

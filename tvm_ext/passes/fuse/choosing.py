@@ -24,7 +24,7 @@ class Chooser:
         self._target = target_key(Target.current())
         self._select = functools.cache(table.select)
         self._recorded = functools.cache(self._look_up)
-        for operator in set(options.force) & set(table.OPERATORS):
+        for operator in set(options.force) & set(table.operators()):
             table.find(operator, options.force[operator], machine)
 
     def covers(self, operator: str) -> bool:

@@ -8,7 +8,7 @@ from tvm_ext.passes.fuse import neighbours
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.matching import CONVOLUTIONS, Match, match
 from tvm_ext.passes.graph import Graph, Var
-from tvm_ext.problems import Convolution
+from tvm_ext.problems import Convolution, Primitive, Problem
 from tvm_ext.strategies import table
 
 
@@ -27,7 +27,7 @@ class Group:
 def groups(graph: Graph, chooser: Chooser) -> dict[Var, Group]:
     """By the variable that each computes."""
     matches = {b.var: found for b in graph.bindings if (found := match(graph, b.var))}
-    matches = {var: x for var, x in matches.items() if chooser.covers(x.stages[-1][0].operator)}
+    matches = {var: x for var, x in matches.items() if _has_kernel(chooser, x.stages[-1][0])}
     absorbed = {var for found in matches.values() for var in found.absorbed}
     claimed, found_groups = set(absorbed), {}
     for var, found in matches.items():
@@ -35,6 +35,11 @@ def groups(graph: Graph, chooser: Chooser) -> dict[Var, Group]:
             group = _group(graph, chooser, var, found, claimed)
             found_groups[group.members[-1]] = group
     return found_groups
+
+
+def _has_kernel(chooser: Chooser, problem: Problem) -> bool:
+    """A primitive has no other way to be computed, so choosing for it must say what is missing."""
+    return isinstance(problem, Primitive) or chooser.covers(problem.operator)
 
 
 def _group(graph: Graph, chooser: Chooser, var: Var, found: Match, claimed: set[Var]) -> Group:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from tvm import relax
 
 from tvm_ext.errors import Error
+from tvm_ext.ir import primitives
 from tvm_ext.ir.equation import Equation, parse, spare_labels
 from tvm_ext.ir.losses import NO_IGNORE_INDEX
 from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim
@@ -17,6 +18,7 @@ from tvm_ext.problems import (
     Contraction,
     Convolution,
     Loss,
+    Primitive,
     Problem,
     Softmax,
     TensorSpec,
@@ -119,6 +121,15 @@ def _normalisation(graph: Graph, var: Var, call: Expr) -> Match | None:
     return found and Match(names, [found.data], [(found.problem, [0])], found.parts)
 
 
+def _primitive(graph: Graph, var: Var, call: Expr) -> Match | None:
+    if (parsed := primitives.parse(call)) is None:
+        return None
+    names, tensors = SizeNames(), list(call.args[1:])
+    specs, constant = tuple(map(names.spec, tensors)), tuple(map(graph.is_constant, tensors))
+    problem = Primitive(*parsed, specs, constant, names.spec(var))
+    return Match(names, tensors, [(problem, range(len(tensors)))])
+
+
 def permutation(call: Expr) -> list[int]:
     rank = call.args[0].ty.ndim
     axes = call.attrs.axes
@@ -213,6 +224,7 @@ CONVOLUTIONS = [f"nn.conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("
 
 _MATCHERS: dict[str, Callable[[Graph, Var, Expr], Match | None]] = {
     **dict.fromkeys(CONVOLUTIONS, _convolution),
+    "call_pure_packed": _primitive,
     "divide": _normalisation,
     "einsum": _einsum,
     "matmul": _matmul,

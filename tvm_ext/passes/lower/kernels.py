@@ -9,12 +9,12 @@ from tvm.target import Target
 
 from tvm_ext import problems
 from tvm_ext.errors import Error, choices
-from tvm_ext.ir.tensors import Expr, conformed, constant, dims_of, reshape
+from tvm_ext.ir.tensors import OPAQUE, Expr, conformed, constant, dims_of, reshape
 from tvm_ext.passes import notes
 from tvm_ext.passes.fuse import chains
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.grouping import Group
-from tvm_ext.passes.graph import OPAQUE, Graph, Rewriter, Var, rewrite
+from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
 from tvm_ext.passes.lower.textures import Textures
 from tvm_ext.problems import Problem, TensorSpec
 from tvm_ext.schedules.dsl.kernel import Kernel
@@ -30,8 +30,8 @@ def lower(mod: tvm.IRModule, chooser: Chooser) -> tvm.IRModule:
 
 def require_known(chooser: Chooser, nodes: Sequence[str]) -> None:
     for key in chooser.options.force:
-        if key not in nodes and key not in table.OPERATORS:
-            known = choices(key, [*table.OPERATORS, *nodes])
+        if key not in nodes and key not in table.operators():
+            known = choices(key, [*table.operators(), *nodes])
             raise Error(
                 f"cannot force {key!r}: it is no operator, nor a node with implementations: {known}"
             )

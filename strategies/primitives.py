@@ -1,0 +1,5 @@
+"""Implementations of the operators that converters call through `ir.primitives`."""
+
+from tvm_ext.strategies.table import Implementation
+
+IMPLEMENTATIONS: list[Implementation] = []
