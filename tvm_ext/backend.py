@@ -53,9 +53,9 @@ def supports_device(device: str) -> bool:
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
     """Whether the device and every operator of the model are supported."""
     from tvm_ext.frontend.onnx.onnx_file import read
-    from tvm_ext.frontend.onnx.support import unsupported
+    from tvm_ext.frontend.onnx.support import obstacles
 
-    return supports_device(device) and not unsupported(read(model).graph)
+    return supports_device(device) and not obstacles(read(model))
 
 
 def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:

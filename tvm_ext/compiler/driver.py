@@ -12,8 +12,7 @@ from tvm.target import Target
 
 from tvm_ext.compiler.codegen import Build
 from tvm_ext.errors import Error, NeedsStaticSizes, cause
-from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.frontend.onnx.importer import Importer
+from tvm_ext.frontend.onnx import importer, onnx_file
 from tvm_ext.hardware import host, targets
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.ir.tensors import dims_of, dtype_of, has_shape
@@ -70,7 +69,7 @@ class Job:
     def imported(self, signature: Signature) -> tvm.IRModule:
         _log.info("importing the model for %s", signature.describe())
         if self.proto is not None:
-            return Importer(self.proto, signature, self._memory_limit).convert()
+            return importer.convert(self.proto, signature, self._memory_limit)
         pinned = {port.name: port.shape or () for port in signature.inputs}
         return _pin(self._module, self.signature, pinned)
 
@@ -89,7 +88,7 @@ class Job:
             if self.platform.device == "cpu":
                 mod, large = as_parameters(mod)
             built = Build(storage.to_virtual_machine(mod), self.target, self._linker)
-        checked = tuple(str(check.var.name) for check in storage.size_checks(mod["main"]))
+        checked = tuple(check.node for check in storage.size_checks(mod["main"]))
         copied, held = storage.shared_outputs(mod["main"]), weights.gathered(large)
         return Program(
             signature,

@@ -6,8 +6,8 @@ from typing import Any
 import onnx
 import tvm
 
-import tvm_ext.frontend
 from tvm_ext.errors import Error
+from tvm_ext.frontend.onnx import entry as onnx_entry
 from tvm_ext.frontend.onnx import onnx_file, support
 from tvm_ext.ir.signature import FLOATS
 from tvm_ext.relay import expr, missing, nd
@@ -41,7 +41,7 @@ class _OnnxFunction(Function):
         return model
 
     def to_relax(self) -> tvm.IRModule:
-        mod = tvm_ext.frontend.from_onnx(self._model)
+        mod = onnx_entry.from_onnx(self._model)
         self.ret_type = type_of(mod["main"].ret_ty)
         return mod
 
@@ -59,8 +59,7 @@ def from_onnx(
     proto = _copy(onnx_file.read(model))
     if not isinstance(shape, Mapping | None):
         raise Error(f"shape is a dict from input name to shape, not {shape!r}")
-    if unsupported := support.unsupported(proto.graph):
-        raise Error(f"unsupported operators: {', '.join(unsupported)}")
+    support.require_supported(proto)
     signature = onnx_file.signature(proto)
     signature.check_names(shape or {}, complete=False)
     for port in signature.inputs:

@@ -89,7 +89,7 @@ class Built(Library):
             name,
             job.signature,
             job.platform,
-            tuple(str(check.var.name) for check in storage.size_checks(main)),
+            tuple(check.node for check in storage.size_checks(main)),
             tuple(key for key in params or () if key not in inputs),
             isinstance(main.ret_ty, relax.TupleType),
             graph_json.describe(lowered),

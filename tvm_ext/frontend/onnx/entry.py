@@ -2,8 +2,7 @@
 
 import tvm
 
-from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.frontend.onnx.importer import Importer
+from tvm_ext.frontend.onnx import importer, onnx_file
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Shapes
 
@@ -17,4 +16,4 @@ def from_onnx(model: onnx_file.Source, *, shapes: Shapes | None = None) -> tvm.I
     """
     proto = onnx_file.read(model, shapes)
     signature = onnx_file.signature(proto).pin(shapes or {})
-    return Importer(proto, signature, host.memory_limit()).convert()
+    return importer.convert(proto, signature, host.memory_limit())

@@ -78,6 +78,31 @@ def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
                 yield from all_nodes(attribute.g)
 
 
+def free_names(graph: onnx.GraphProto) -> set[str]:
+    """What a nested graph reads from the graphs around it."""
+    own = {x.name for x in (*graph.input, *graph.initializer)}
+    own.update(name for node in graph.node for name in node.output)
+    read = {name for node in graph.node for name in (*node.input, *captured_names(node))}
+    return (read | {output.name for output in graph.output}) - own - {""}
+
+
+def captured_names(node: onnx.NodeProto) -> list[str]:
+    return sorted({name for x in node.attribute if x.HasField("g") for name in free_names(x.g)})
+
+
+def used_names(graph: onnx.GraphProto) -> set[str]:
+    """What any node reads, or any graph outputs."""
+    nodes = list(all_nodes(graph))
+    graphs = [graph, *(x.g for node in nodes for x in node.attribute if x.HasField("g"))]
+    read = {name for node in nodes for name in node.input if name}
+    return read | {output.name for inner in graphs for output in inner.output}
+
+
+def is_random(node: onnx.NodeProto) -> bool:
+    is_drawn = node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
+    return is_drawn and is_standard(node.domain)
+
+
 def element_types(model: onnx.ModelProto) -> set[str]:
     """The types of the model's inputs, outputs, weights and casts."""
     graph = model.graph

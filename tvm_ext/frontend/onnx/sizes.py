@@ -1,24 +1,31 @@
-"""Shape arithmetic on symbolic sizes, done while importing.
-
-TVM's importer handles little of it, and takes two sizes that it cannot compare for unequal.
-"""
+"""Shape arithmetic on symbolic sizes, done while importing."""
 
 import functools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
-import tvm
-from tvm import relax, te, tirx
+from tvm import relax, tirx
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import folding
-from tvm_ext.ir.tensors import Dim, Expr, as_expr, constant, dims_of, has_shape, value_of
+from tvm_ext.ir.compute import compute
+from tvm_ext.ir.computed import choose, simplified
+from tvm_ext.ir.tensors import (
+    Dim,
+    Expr,
+    as_expr,
+    constant,
+    dims_of,
+    dtype_of,
+    is_static,
+    value_of,
+)
 
 _MAX_ELEMENTS = 64
-_MAX_SIZE = 1 << 40
 _DTYPES = ("int64", "int32", "bool")
 
 
@@ -33,52 +40,42 @@ class Sizes:
         """The values, computed at run time."""
         shape = self.values.shape
 
-        def compute(values: Sequence[Dim]) -> te.Tensor:
-            def element(*index: Expr) -> Expr:
-                flat = functools.reduce(lambda a, b: a * b[1] + b[0], zip(index, shape), 0)
-                result = as_expr(values[0])
-                for n, value in enumerate(values[1:], 1):
-                    result = tirx.Select(tirx.EQ(flat, as_expr(n)), as_expr(value), result)
-                return result.astype(self.dtype)
+        def element(index: Sequence[Expr], values: Sequence[Expr]) -> Expr:
+            flat = functools.reduce(lambda a, b: a * b[1] + b[0], zip(index, shape), as_expr(0))
+            result = values[0]
+            for n, value in enumerate(values[1:], 1):
+                result = tirx.Select(tirx.EQ(flat, as_expr(n)), value, result)
+            return result.astype(self.dtype)
 
-            return te.compute(tuple(map(as_expr, shape)), element)
-
-        values = relax.ShapeExpr([as_expr(value) for value in self.values.flat])
-        return builder.emit_te(compute, values, primfunc_name_hint="sizes")
-
-
-def simplified(value: Dim) -> Dim:
-    """Every variable is the size of an input's axis, and so is not negative."""
-    if not isinstance(value, int):
-        analyzer = tvm.sym.Analyzer()
-        for var in tirx.analysis.undefined_vars(value):
-            analyzer.bind(var, tvm.ir.Range(as_expr(0), as_expr(_MAX_SIZE)))
-        value = analyzer.simplify(value)
-    return int(value) if isinstance(value, tirx.IntImm) else value
+        return compute(builder, "sizes", shape, element, list(self.values.flat))
 
 
 def of(values: Sequence[Dim] | np.ndarray, dtype: str = "int64") -> Sizes | Expr:
     """A constant if every value is a number."""
-    array = _mapped(simplified, values if isinstance(values, np.ndarray) else _objects(values))
-    is_static = all(isinstance(value, int) for value in array.flat)
-    return constant(array.astype(dtype)) if is_static else Sizes(array, dtype)
+    array = _mapped(simplified, values if isinstance(values, np.ndarray) else objects(values))
+    return constant(array.astype(dtype)) if is_static(*array.flat) else Sizes(array, dtype)
 
 
-def known(value: Sizes | Expr | None) -> Sizes | None:
+def known(value: Sizes | Expr | None, most: int = _MAX_ELEMENTS) -> Sizes | None:
     """`value`, if it is a `Sizes` or a small integer constant."""
     if value is None or isinstance(value, Sizes):
         return value
-    array = value_of(value)
-    if array is None or array.size > _MAX_ELEMENTS or array.dtype.name not in _DTYPES:
+    array = value_of(value) if is_short_list(value, most) else None
+    if array is None:
         return None
     return Sizes(array.astype(np.int64).astype(object), array.dtype.name)
 
 
-def choose(condition: Expr, a: Dim, b: Dim) -> Dim:
-    return simplified(tirx.Select(condition, as_expr(a), as_expr(b)))
+def is_short_list(value: object, most: int = _MAX_ELEMENTS) -> bool:
+    """Whether `value` is a tensor of a few integers."""
+    if isinstance(value, Sizes):
+        return True
+    if not hasattr(value, "ty") or dtype_of(value) not in _DTYPES:
+        return False
+    return is_static(*dims_of(value)) and math.prod(dims_of(value)) <= most
 
 
-def _objects(values: Sequence[Dim]) -> np.ndarray:
+def objects(values: Sequence[Dim]) -> np.ndarray:
     array = np.empty(len(values), object)
     for n, value in enumerate(values):
         array[n] = value
@@ -88,7 +85,7 @@ def _objects(values: Sequence[Dim]) -> np.ndarray:
 def _mapped(function: Callable[..., Dim], *arrays: np.ndarray) -> np.ndarray:
     spread = np.broadcast_arrays(*arrays)
     results = [function(*elements) for elements in zip(*(array.flat for array in spread))]
-    return _objects(results).reshape(spread[0].shape)
+    return objects(results).reshape(spread[0].shape)
 
 
 def _divisor(value: Expr) -> Expr:
@@ -134,19 +131,28 @@ _MOVES = {"Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice
 _MOVES |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
 
 
+# Values that are read at run time are capped, which these steps tolerate and division does not.
+_TRACEABLE = _MOVES | {"Add", "Cast", "Equal", "Max", "Min", "Mul", "Neg", "Sub", "Where"}
+
+
+def is_traceable(node: onnx.NodeProto) -> bool:
+    return node.op_type in _TRACEABLE
+
+
+def is_move(node: onnx.NodeProto) -> bool:
+    return node.op_type in _MOVES
+
+
+def moved_inputs(node: onnx.NodeProto) -> int:
+    return len(node.input) if node.op_type == "Concat" else 1
+
+
 def evaluate(
     node: onnx.NodeProto, inputs: Sequence[Sizes | Expr | None], opset: int
 ) -> list[Sizes | Expr] | None:
-    """The node's outputs, if it reads a shape or does arithmetic on sizes."""
+    """The node's outputs, if it does arithmetic on sizes."""
     op, attributes = node.op_type, {attribute.name: attribute.i for attribute in node.attribute}
-    if op in ("Shape", "Size"):
-        (data,) = inputs
-        if not isinstance(data, Sizes) and not has_shape(data):
-            return None
-        dims = list(data.values.shape) if isinstance(data, Sizes) else dims_of(data)
-        dims = dims[attributes.get("start") : attributes.get("end")]
-        return [of(dims) if op == "Shape" else _product(_objects(dims), ())]
-    if not any(isinstance(value, Sizes) for value in inputs):
+    if node.domain not in ("", "ai.onnx") or not any(isinstance(value, Sizes) for value in inputs):
         return None
     if op in _MOVES:
         return _move(node, inputs, opset)
@@ -163,19 +169,19 @@ def evaluate(
             Sizes(operands[0].values, onnx.helper.tensor_dtype_to_np_dtype(attributes["to"]).name)
         ]
     if op == "ReduceProd" and arrays[0].ndim == 1 and not attributes.get("noop_with_empty_axes"):
-        return [_product(arrays[0], (1,) * attributes.get("keepdims", 1), operands[0].dtype)]
+        return [product(arrays[0], (1,) * attributes.get("keepdims", 1), operands[0].dtype)]
     return None
 
 
-def _product(values: np.ndarray, shape: tuple[int, ...], dtype: str = "int64") -> Sizes | Expr:
-    return of(_objects([functools.reduce(operator.mul, values, 1)]).reshape(shape), dtype)
+def product(values: Iterable[Dim], shape: tuple[int, ...], dtype: str = "int64") -> Sizes | Expr:
+    return of(objects([functools.reduce(operator.mul, values, 1)]).reshape(shape), dtype)
 
 
 def _move(
     node: onnx.NodeProto, inputs: Sequence[Sizes | Expr | None], opset: int
 ) -> list[Sizes | Expr] | None:
     """Has ONNX's evaluator move a number for each element."""
-    count = len(inputs) if node.op_type == "Concat" else 1
+    count = moved_inputs(node)
     moved = [operand for value in inputs[:count] if (operand := known(value))]
     if len(moved) < count or any(isinstance(value, Sizes) for value in inputs[count:]):
         return None

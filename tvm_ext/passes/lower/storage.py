@@ -9,7 +9,16 @@ from tvm.relax import transform
 
 from tvm_ext.errors import NeedsStaticSizes
 from tvm_ext.hardware.machine import item_bytes
-from tvm_ext.ir.tensors import Dim, Expr, dims_of, dtype_of, has_shape, op_name
+from tvm_ext.ir.tensors import (
+    Dim,
+    Expr,
+    Requirement,
+    dims_of,
+    dtype_of,
+    has_shape,
+    op_name,
+    requirement,
+)
 from tvm_ext.problems import TensorSpec
 from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES
 from tvm_ext.schedules.dsl.builder import Builder, cast, constant
@@ -40,15 +49,9 @@ def to_virtual_machine(mod: tvm.IRModule) -> tvm.IRModule:
     return mod
 
 
-def size_checks(main: relax.Function) -> list[relax.MatchCast]:
-    """What `tensors.require_equal` emitted."""
-    return [
-        binding
-        for block in main.body.blocks
-        for binding in block.bindings
-        if isinstance(binding, relax.MatchCast) and isinstance(binding.value, relax.ShapeExpr)
-        if all(isinstance(size, tirx.IntImm) and int(size) == 0 for size in binding.value.values)
-    ]
+def size_checks(main: relax.Function) -> list[Requirement]:
+    found = (requirement(binding) for block in main.body.blocks for binding in block.bindings)
+    return [check for check in found if check]
 
 
 def shared_outputs(main: relax.Function) -> tuple[int, ...]:
@@ -145,7 +148,7 @@ def _footprint(main: relax.Function) -> tirx.PrimFunc:
     result[0], result[1], result[2] = least.value, peak.value, constant(-1, "float64")
     result[3] = most.value
     for n, check in reversed(list(enumerate(size_checks(main)))):
-        for gap in check.ty.values:
+        for gap in check.gaps:
             for _ in k.when(is_known(gap) and substituted(gap) > 0):
                 result[2] = constant(n, "float64")
     return k.finish()

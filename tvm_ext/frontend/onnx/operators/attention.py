@@ -7,6 +7,7 @@ from tvm.relax import op
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx.node import Node, common_dtype, static
+from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.ir.signature import FLOATS
 from tvm_ext.ir.tensors import Dim, Expr, as_expr, constant, dims_of, dtype_of, reshape, same_dim
 from tvm_ext.problems import accumulator_dtype
@@ -14,6 +15,7 @@ from tvm_ext.problems import accumulator_dtype
 _FLOAT, _DOUBLE = 1, 11  # ONNX's codes of types
 
 
+@operator("Attention", folds=False, outputs=1)
 def attention(node: Node) -> Expr:
     """Labels: batch, head of the keys, query head within its group, query, key, depth, value."""
     _refuse_unsupported(node)

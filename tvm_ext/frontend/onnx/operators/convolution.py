@@ -6,9 +6,12 @@ from tvm import relax
 
 from tvm_ext.errors import Error, Warnings
 from tvm_ext.frontend.onnx.node import Node, common_dtype, static
+from tvm_ext.frontend.onnx.operators.slicing import padded
+from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.ir import padding
+from tvm_ext.ir.computed import larger, simplified
 from tvm_ext.ir.signature import FLOATS
-from tvm_ext.ir.tensors import Dim, Expr, along, describe, dims_of
+from tvm_ext.ir.tensors import Dim, Expr, along, describe, dims_of, is_static
 
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -29,18 +32,26 @@ class _Layer:
     pads: list[tuple[int, int]]
     auto_pad: str
 
-    def finish(self, suffix: str, pads: list[tuple[int, int]], out_sizes: list[Dim]) -> Expr:
+    def finish(self, suffix: str, pads: list[tuple[Dim, Dim]], out_sizes: list[Dim]) -> Expr:
         if any(isinstance(size, int) and size < 1 for size in out_sizes):
             raise Error(f"the output would have the spatial size {describe(out_sizes)}")
         rank = len(self.kernel)
+        # Kernels take static pads. Others are applied to the larger side in a step of their own.
+        fixed = [pad if is_static(*pad) else (0, 0) for pad in pads]
+        rest = [(0, 0), (0, 0), *((0, 0) if is_static(*pad) else pad for pad in pads)]
         result = getattr(relax.op.nn, f"conv{rank}d{suffix}")(
-            self.data,
+            self.data if suffix else padded(self.node, self.data, rest),
             self.weights,
             strides=self.strides,
-            padding=[pad[side] for side in (0, 1) for pad in pads],
+            padding=[pad[side] for side in (0, 1) for pad in fixed],
             dilation=self.dilations,
             groups=self.groups,
         )
+        if suffix and not all(is_static(*pad) for pad in pads):
+            dims = [dims_of(self.data)[0], self.out_channels, *out_sizes]
+            result = padded(
+                self.node, self.node.emit(result), [(-a, -b) for a, b in rest], dims=dims
+            )
         bias = self.node.optional(2)
         if bias is None:
             return result
@@ -91,21 +102,21 @@ def _read(node: Node, transposed: bool) -> _Layer:
     )
 
 
+# Never folded: ONNX's evaluator does not check these, and gets some of their forms wrong.
+@operator("Conv", folds=False)
 def conv(node: Node) -> Expr:
     layer = _read(node, transposed=False)
     pads, out_sizes = [], []
     axes = zip(layer.sizes, layer.kernel, layer.strides, layer.dilations, layer.pads)
     for size, kernel, stride, dilation, pad in axes:
         if layer.auto_pad.startswith("SAME"):
-            remainder = 0 if stride == 1 else static([size], "size under SAME padding")[0] % stride
-            pad = padding.same_pads(
-                remainder, kernel, stride, dilation, layer.auto_pad == "SAME_UPPER"
-            )
+            pad = same_pads(size, kernel, stride, dilation, layer.auto_pad == "SAME_UPPER")
         pads.append(pad)
         out_sizes.append((size + sum(pad) - padding.span(kernel, dilation)) // stride + 1)
     return layer.finish("", pads, out_sizes)
 
 
+@operator("ConvTranspose", folds=False)
 def conv_transpose(node: Node) -> Expr:
     layer = _read(node, transposed=True)
     wanted = _output_shape(layer)
@@ -121,8 +132,7 @@ def conv_transpose(node: Node) -> Expr:
         full = padding.uncropped_size(size, kernel, stride, dilation) + extra
         begin, end = layer.pads[axis]
         if wanted:
-            excess = static([full], "size under output_shape")[0] - wanted[axis]
-            begin, end = padding.crop(excess, layer.auto_pad == "SAME_UPPER")
+            begin, end = _crop(full - wanted[axis], layer.auto_pad == "SAME_UPPER")
         elif layer.auto_pad.startswith("SAME"):
             excess = padding.span(kernel, dilation) + extra - stride
             begin, end = padding.crop(excess, layer.auto_pad == "SAME_UPPER")
@@ -132,7 +142,7 @@ def conv_transpose(node: Node) -> Expr:
                     "output has the specification's size, input * stride; ONNX Runtime's is less",
                 )
         pads.append((begin, end - extra))
-        out_sizes.append(full - begin - end)
+        out_sizes.append(wanted[axis] if wanted else simplified(full - begin - end))
     return layer.finish("_transpose", pads, out_sizes)
 
 
@@ -151,3 +161,15 @@ def _output_shape(layer: _Layer) -> list[int]:
             )
         return node.integers("output_shape", rank + 2, 1, least=1)[2:]
     return node.integers("output_shape", rank, 1, least=1)
+
+
+def _crop(excess: Dim, extra_at_end: bool) -> tuple[Dim, Dim]:
+    """`padding.crop`, for an excess that may be symbolic."""
+    begin = larger(excess // 2 if extra_at_end else excess - excess // 2, 0)
+    return begin, simplified(excess - begin)
+
+
+def same_pads(size: Dim, kernel: int, stride: int, dilation: int, upper: bool) -> tuple[Dim, Dim]:
+    """Pads that leave ceil(size / stride) windows."""
+    last_stride = 1 if stride == 1 else (size + stride - 1) % stride + 1
+    return _crop(larger(padding.span(kernel, dilation) - last_stride, 0), upper)

@@ -4,13 +4,15 @@ from tvm import relax
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx.node import Node, common_dtype
+from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.ir import equation
 from tvm_ext.ir.signature import FLOATS, INTEGERS
 from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, reshape
 
 
+@operator("Einsum", folds=False)
 def einsum(node: Node) -> Expr:
-    operands = [node.required(n, "operand") for n in range(max(1, len(node.inputs)))]
+    operands = node.tensors()
     common_dtype(operands, FLOATS + INTEGERS)
     names = SizeNames()
     parsed = equation.parse(

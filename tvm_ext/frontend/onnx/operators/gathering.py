@@ -6,21 +6,22 @@ from tvm import relax
 
 from tvm_ext.frontend.onnx import sizes
 from tvm_ext.frontend.onnx.node import Node
-from tvm_ext.ir.tensors import Expr, constant, dims_of, dtype_of, has_shape, value_of
+from tvm_ext.frontend.onnx.registry import operator
+from tvm_ext.ir.tensors import Expr, constant, dims_of, dtype_of, value_of
 
 
-def gather(node: Node) -> Expr | None:
+@operator("Gather")
+def gather(node: Node) -> Expr:
     return _convert(node, relax.op.take)
 
 
-def gather_elements(node: Node) -> Expr | None:
+@operator("GatherElements")
+def gather_elements(node: Node) -> Expr:
     return _convert(node, relax.op.gather_elements)
 
 
-def _convert(node: Node, operator: Callable[[Expr, Expr, int], Expr]) -> Expr | None:
+def _convert(node: Node, gather: Callable[[Expr, Expr, int], Expr]) -> Expr:
     data, indices = node.required(0, "data"), node.required(1, "indices")
-    if not has_shape(data):
-        return None
     (axis,) = node.axes([node.integer("axis", 0)], data.ty.ndim)
     values = value_of(indices)
     if values is None or (values < 0).any():
@@ -29,4 +30,4 @@ def _convert(node: Node, operator: Callable[[Expr, Expr, int], Expr]) -> Expr | 
         wrapped = relax.op.add(indices, relax.op.reshape(extent, []))
         is_negative = relax.op.less(indices, constant(0, dtype_of(indices)))
         indices = relax.op.where(is_negative, wrapped, indices)
-    return operator(data, indices, axis)
+    return gather(data, indices, axis)

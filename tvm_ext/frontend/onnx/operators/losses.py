@@ -4,15 +4,18 @@ from tvm import relax
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx.node import Node, common_dtype
+from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.ir import losses
 from tvm_ext.ir.signature import FLOATS
 from tvm_ext.ir.tensors import Expr, describe, dims_of, dtype_of
 
 
+@operator("NegativeLogLikelihoodLoss", folds=False)
 def negative_log_likelihood(node: Node) -> Expr:
     return _loss(node, _scores(node))
 
 
+@operator("SoftmaxCrossEntropyLoss", folds=False)
 def softmax_cross_entropy(node: Node) -> Expr:
     log_probabilities = node.builder.emit(relax.op.nn.log_softmax(_scores(node), axis=1))
     loss = _loss(node, log_probabilities)

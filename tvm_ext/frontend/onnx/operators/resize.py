@@ -15,8 +15,9 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from tvm_ext.errors import Error, NeedsStaticSizes
+from tvm_ext.frontend.onnx import registry
 from tvm_ext.frontend.onnx.node import Node, static
-from tvm_ext.frontend.onnx.sizes import simplified
+from tvm_ext.ir.computed import simplified
 from tvm_ext.ir.tensors import Dim, Expr, as_expr, dims_of, dtype_of, has_shape, same_dim, value_of
 from tvm_ext.problems import accumulator_dtype
 
@@ -96,14 +97,15 @@ class _Filter:
         return [positions, te.compute(shape, lambda tap, at: raw[tap, at] / total[at])]
 
 
-def resize(node: Node) -> Expr | None:
+@registry.operator("Resize", "Upsample")
+def resize(node: Node) -> Expr:
     data, is_old = node.required(0, "data"), node.opset < 11
     coordinates = node.text(
         "coordinate_transformation_mode", "asymmetric" if is_old else "half_pixel"
     )
     wanted = _wanted(node, dims_of(data)) if has_shape(data) else None
     if wanted is None or coordinates not in _COORDINATES:
-        return None
+        raise Error("its scales must be constants, and it cannot crop")
     settings = _Filter(
         node.text("mode", "nearest", ("nearest", *_REACH)),
         coordinates,

@@ -1,43 +1,77 @@
-"""Operators that reshape, cut, pad or join tensors, for sizes that may be symbolic.
-
-Two sizes that must be equal and cannot be proved so are checked at run time. A converter gives
-None to leave its node to TVM.
-"""
+"""Operators that make a tensor, or give one another shape or order."""
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import onnx
-from tvm import relax, te, tirx
+from tvm import relax, tirx
 
 from tvm_ext.errors import Error, NeedsStaticSizes
-from tvm_ext.frontend.onnx.node import Node
-from tvm_ext.frontend.onnx.sizes import choose, simplified
+from tvm_ext.frontend.onnx import broadcasting, sizes
+from tvm_ext.frontend.onnx.axes import Chosen
+from tvm_ext.frontend.onnx.node import Node, common_dtype, supported
+from tvm_ext.frontend.onnx.registry import operator
+from tvm_ext.ir import computed, tensors
+from tvm_ext.ir.computed import choose, simplified
+from tvm_ext.ir.signature import DTYPES
 from tvm_ext.ir.tensors import (
     Dim,
     Expr,
     as_expr,
     constant,
-    corner,
     describe,
     dims_of,
     dtype_of,
-    has_shape,
+    is_number,
+    is_static,
     require_equal,
     same_dim,
-    value_of,
 )
 
-# Exporters write the largest int32 or int64 for "to the end".
-_ENDLESS = 2**31 - 1
+
+@operator("Identity", folds=False)
+def identity(node: Node) -> object:
+    if node.given(0) is None:
+        raise Error("its input is missing")
+    return node.given(0)
 
 
-def _is(dim: Dim, number: int) -> bool:
-    return isinstance(dim, int) and dim == number
+@operator("Constant", folds=False)
+def constant_(node: Node) -> Expr:
+    if len(node.attributes) != 1:
+        empty = [x.name for x in node.proto.attribute if x.name in ("value_ints", "value_floats")]
+        if not empty:
+            raise Error("it needs exactly one attribute, which holds its value")
+    name, value = next(iter(node.attributes.items())) if node.attributes else (empty[0], ())
+    if name == "value":
+        array = onnx.numpy_helper.to_array(value)
+    elif name == "sparse_value":
+        array = _dense(value)
+    else:
+        array = np.array(value, {"int": "int64", "flo": "float32"}.get(name[6:9], "object"))
+    return constant(array, supported(array.dtype.name))
 
 
-def _all_static(*dims: Dim) -> bool:
-    return all(isinstance(dim, int) for dim in dims)
+def _dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
+    values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
+    array = np.zeros(tuple(sparse.dims), values.dtype)
+    try:
+        (array.reshape(-1) if indices.ndim == 1 else array)[tuple(np.atleast_2d(indices.T))] = (
+            values
+        )
+    except (IndexError, ValueError):
+        raise Error("the indices of its sparse value do not fit its shape") from None
+    return array
+
+
+@operator("Shape", "Size", folds=False)
+def shape(node: Node) -> object:
+    data = node.given(0)
+    dims = data.values.shape if isinstance(data, sizes.Sizes) else dims_of(node.required(0, "data"))
+    if node.op_type == "Size":
+        return sizes.product(dims, ())
+    return sizes.of(list(dims)[node.integer("start", None) : node.integer("end", None)])
 
 
 def _factors(dim: Dim) -> list[Dim]:
@@ -50,7 +84,7 @@ def _quotient(dividend: Sequence[Dim], divisor: Sequence[Dim]) -> Dim:
     """Cancels common factors, which TVM's simplifier cannot."""
     above, below = [x for dim in dividend for x in _factors(dim)], []
     for factor in (x for dim in divisor for x in _factors(dim)):
-        shared = [n for n, x in enumerate(above) if not _all_static(x) and same_dim(x, factor)]
+        shared = [n for n, x in enumerate(above) if not is_static(x) and same_dim(x, factor)]
         if shared:
             del above[shared[0]]
         else:
@@ -58,232 +92,240 @@ def _quotient(dividend: Sequence[Dim], divisor: Sequence[Dim]) -> Dim:
     return simplified(as_expr(math.prod(above)) // tirx.max(as_expr(math.prod(below)), as_expr(1)))
 
 
-def reshape(node: Node) -> Expr | None:
-    data, dims = node.required(0, "data"), node.sizes(1)
-    if dims is None or not has_shape(data):
-        return None
+@operator("Reshape")
+def reshape(node: Node) -> Expr:
+    data, dims = node.required(0, "data"), node.sizes(1, "shape")
     old = dims_of(data)
-    if not node.integer("allowzero", 0):
-        dims = [old[n] if _is(dim, 0) and n < len(old) else dim for n, dim in enumerate(dims)]
-    rest = [dim for dim in dims if not _is(dim, -1)]
-    if len(rest) < len(dims) - 1 or any(_all_static(dim) and dim < 0 for dim in rest):
-        raise Error(f"{describe(dims)} is not a shape")
-    dims = [_quotient(old, rest) if _is(dim, -1) else dim for dim in dims]
-    before, after = (simplified(math.prod(sizes)) for sizes in (old, dims))
-    if _all_static(before, after) and before != after:
-        raise Error(f"data of shape {describe(old)} cannot take the shape {describe(dims)}")
-    if _is(after, 0):
-        return relax.op.zeros(dims, dtype_of(data))
-    require_equal(node.builder, [before], [after], node.name)
-    return relax.op.reshape(data, dims)
-
-
-def squeeze(node: Node) -> Expr | None:
-    data, axes = node.required(0, "data"), node.sizes(1, "axes")
-    if not has_shape(data) or _all_static(*dims_of(data)):
-        return None
-    if not axes or not _all_static(*axes):
-        raise NeedsStaticSizes("without axes, its result's rank depends on the sizes")
-    axes = node.axes(axes, data.ty.ndim)
-    dims = [1 if n in axes else dim for n, dim in enumerate(dims_of(data))]
-    return relax.op.squeeze(node.conform(data, dims, "data"), axes)
-
-
-def unsqueeze(node: Node) -> Expr | None:
-    """PyTorch may give one axis as a scalar, which TVM refuses."""
-    data, axes = node.required(0, "data"), node.sizes(1, "axes")
-    if not axes or not has_shape(data) or not _all_static(*axes):
-        return None
-    return relax.op.expand_dims(data, sorted(node.axes(axes, data.ty.ndim + len(axes))))
-
-
-def expand(node: Node) -> Expr | None:
-    data, wanted = node.required(0, "data"), node.sizes(1)
-    if wanted is None or not has_shape(data):
-        return None
-    old, rank = dims_of(data), max(len(wanted), data.ty.ndim)
-    pairs = list(zip([1] * (rank - len(old)) + old, [1] * (rank - len(wanted)) + wanted))
+    copies = [] if node.integer("allowzero", 0) else old
     dims = [
-        a if _is(b, 1) or (_all_static(a) and a != 1 and not _all_static(b)) else b
-        for a, b in pairs
+        copies[n] if is_number(dim, 0) and n < len(copies) else dim for n, dim in enumerate(dims)
     ]
-    assumed = [1 if _is(a, 1) else b for a, b in zip(old, dims[rank - len(old) :])]
-    return relax.op.broadcast_to(node.conform(data, assumed, "data"), dims)
+    rest = [dim for dim in dims if not is_number(dim, -1)]
+    if len(rest) < len(dims) - 1 or any(is_static(dim) and dim < 0 for dim in rest):
+        raise Error(f"{describe(dims)} is not a shape")
+    if any(map(computed.is_signed, dims)):
+        dims = _read_shape(node, old, dims, copies)
+    else:
+        dims = [_quotient(old, rest) if is_number(dim, -1) else dim for dim in dims]
+    return reshaped(node, data, [node.as_size(dim) for dim in dims])
 
 
-def constant_of_shape(node: Node) -> Expr | None:
-    dims, given = node.sizes(0), node.attributes.get("value")
-    if dims is None:
+def _read_shape(node: Node, old: list[Dim], dims: list[Dim], copies: list[Dim]) -> list[Dim]:
+    """A size that is read at run time may turn out to be one of the codes 0 and -1."""
+    plain = [computed.if_not_negative(dim) for dim in dims]
+    if same_dim(math.prod(plain), math.prod(old)):
+        return plain
+    dims = [
+        choose(tirx.EQ(dim, as_expr(0)), copies[n], dim)
+        if computed.is_signed(dim) and n < len(copies)
+        else dim
+        for n, dim in enumerate(dims)
+    ]
+    is_rest = [tirx.EQ(as_expr(dim), as_expr(-1)) for dim in dims]
+    node.require(sum(choose(x, 1, 0) for x in is_rest) - 1, "its shape has -1 more than once")
+    known = math.prod(choose(x, 1, dim) for x, dim in zip(is_rest, dims))
+    rest = as_expr(math.prod(old)) // tirx.max(as_expr(known), as_expr(1))
+    return [choose(x, rest, dim) for x, dim in zip(is_rest, dims)]
+
+
+def reshaped(node: Node, data: Expr, dims: Sequence[Dim]) -> Expr:
+    """`data` with the shape `dims`, checked to have as many elements."""
+    old = dims_of(data)
+    before, after = (simplified(math.prod(x)) for x in (old, dims))
+    if is_static(before, after) and before != after:
+        raise Error(f"data of shape {describe(old)} cannot take the shape {describe(dims)}")
+    require_equal(node.builder, [before], [after], node.name)
+    return node.emit(tensors.reshape(data, dims))
+
+
+@operator("Flatten")
+def flatten(node: Node) -> Expr:
+    data, axis = node.required(0, "data"), node.integer("axis", 1)
+    dims = dims_of(data)
+    if not -len(dims) <= axis <= len(dims):
+        raise Error(f"the axis {axis} does not fit a tensor of rank {len(dims)}")
+    return tensors.reshape(data, [simplified(math.prod(x)) for x in (dims[:axis], dims[axis:])])
+
+
+@operator("Squeeze")
+def squeeze(node: Node) -> Expr:
+    data, axes = node.required(0, "data"), node.sizes(1, "axes")
+    dims = dims_of(data)
+    if not axes:
+        if not is_static(*dims) and not any(map(computed.is_from_data, dims)):
+            raise NeedsStaticSizes("without axes, its result's rank depends on the sizes")
+        for dim in dims:
+            if not is_static(dim):
+                cause = "without axes, a computed size of 1 would change its result's rank"
+                node.require(choose(tirx.EQ(dim, as_expr(1)), 1, 0), cause)
+        axes = [n for n, dim in enumerate(dims) if is_number(dim, 1)]
+    if not is_static(*axes):
+        kept = Chosen(node, axes, len(dims)).without(dims)
+        return reshaped(node, data, [node.as_size(dim) for dim in kept])
+    axes = node.axes(axes, len(dims))
+    single = node.conform(data, [1 if n in axes else dim for n, dim in enumerate(dims)], "data")
+    return relax.op.squeeze(single, axes) if axes else data
+
+
+@operator("Unsqueeze")
+def unsqueeze(node: Node) -> Expr:
+    data, axes = node.required(0, "data"), node.sizes(1, "axes")
+    rank = data.ty.ndim + len(axes)
+    if not is_static(*axes):
+        dims = Chosen(node, axes, rank).with_ones(dims_of(data))
+        return reshaped(node, data, [node.as_size(dim) for dim in dims])
+    return relax.op.expand_dims(data, sorted(node.axes(axes, rank))) if axes else data
+
+
+@operator("Transpose")
+def transpose(node: Node) -> Expr:
+    data = node.required(0, "data")
+    rank = data.ty.ndim
+    order = node.axes(node.attributes.get("perm") or range(rank)[::-1], rank)
+    if len(order) != rank:
+        raise Error(f"perm {order} does not list the {rank} axes of its input")
+    return data if order == sorted(order) else relax.op.permute_dims(data, order)
+
+
+@operator("Expand")
+def expand(node: Node) -> Expr:
+    data, wanted = node.required(0, "data"), [node.as_size(x) for x in node.sizes(1)]
+    old, rank = dims_of(data), max(len(wanted), data.ty.ndim)
+    dims = []
+    for own, asked in zip([1] * (rank - len(old)) + old, [1] * (rank - len(wanted)) + wanted):
+        if is_static(own) or is_number(asked, 1) or computed.is_from_data(asked):
+            dims.append(broadcasting.joint_size(node, own, asked))
+            continue
+        # Going on with the size that was asked for keeps it comparable with others.
+        if not same_dim(own, asked):
+            gap = choose(tirx.EQ(own, as_expr(1)), 0, computed.larger(own - asked, asked - own))
+            require_equal(node.builder, [gap], [0], node.name)
+        dims.append(asked)
+    return broadcasting.expanded(node, data, dims)
+
+
+@operator("Tile", since=6)
+def tile(node: Node) -> Expr:
+    data, repeats = node.required(0, "data"), [node.as_size(x) for x in node.sizes(1)]
+    old = dims_of(data)
+    if len(repeats) != len(old):
+        raise Error(f"it has {len(repeats)} repeats for a tensor of rank {len(old)}")
+    pairs = [pair for count, size in zip(repeats, old) for pair in ((1, count), (size, size))]
+    spread = node.emit(tensors.reshape(data, [own for own, _ in pairs]))
+    copies = broadcasting.expanded(node, spread, [wanted for _, wanted in pairs])
+    return tensors.reshape(copies, [simplified(count * size) for count, size in zip(repeats, old)])
+
+
+@operator("ConstantOfShape")
+def constant_of_shape(node: Node) -> Expr:
+    dims, given = [node.as_size(x) for x in node.sizes(0)], node.attributes.get("value")
+    fill = np.float32(0) if given is None else onnx.numpy_helper.to_array(given)
+    if fill.size != 1:
+        raise Error(f"its value must have one element, not {fill.size}")
+    return relax.op.broadcast_to(constant(fill.reshape(()), supported(fill.dtype.name)), dims)
+
+
+@operator("EyeLike")
+def eye_like(node: Node) -> Expr:
+    data, shift = node.required(0, "data"), node.integer("k", 0)
+    if data.ty.ndim != 2:
+        raise Error(f"its input must be a matrix, not of rank {data.ty.ndim}")
+    ones = node.compute(dims_of(data), lambda at: tirx.EQ(at[0] + shift, at[1]))
+    return node.cast(ones, node.dtype("dtype", dtype_of(data)))
+
+
+@operator("Range")
+def arange(node: Node) -> Expr:
+    start, limit, step = (node.scalar(n, x) for n, x in enumerate(("start", "limit", "delta")))
+    dtype = common_dtype([start, limit, step], DTYPES)
+    if (value := node.value(2)) is not None and not value.all():
+        raise Error("delta must not be 0")
+    wide = dtype if dtype == "float64" else "float32" if "float" in dtype else "int64"
+    start, limit, step = (node.cast(x, wide) for x in (start, limit, step))
+    count = _whole_count(node)
+    if count is None:
+        is_from_data = any(map(node.around.is_from_data, node.proto.input))
+        found = node.compute([2], _count_and_fault, start, limit, step)
+        count, fault = computed.read_counts(node.builder, found, is_from_data)
+        node.require(fault, "delta is 0, or one of its inputs is not finite")
+    values = node.compute([count], lambda at, a, d: a[()] + at[0].astype(wide) * d[()], start, step)
+    return node.cast(values, dtype)
+
+
+def _whole_count(node: Node) -> Dim | None:
+    """The length as a formula, which stays comparable with other sizes, if delta is static."""
+    step = node.value(2)
+    if step is None or step != np.round(step):
         return None
-    fill = constant(0, "float32")
-    if given is not None:
-        fill = constant(onnx.numpy_helper.to_array(given).reshape(()))
-    return relax.op.full(dims, fill, dtype_of(fill))
-
-
-def arange(node: Node) -> Expr | None:
-    bounds = [size for n in range(3) for size in node.sizes(n) or []]
-    if len(bounds) != 3 or not _all_static(bounds[2]) or bounds[2] == 0:
+    start, limit = (node.around.whole_number(name) for name in node.proto.input[:2])
+    if start is None or limit is None:
         return None
-    start, limit, step = bounds
-    dtype = dtype_of(node.required(2, "step"))
-
-    def compute(sizes: Sequence[Expr]) -> te.Tensor:
-        return te.compute((sizes[0],), lambda i: (sizes[1] + i * step).astype(dtype))
-
-    sizes = relax.ShapeExpr([as_expr(_count(start, limit, step)), as_expr(start)])
-    return node.builder.emit_te(compute, sizes, primfunc_name_hint="range")
+    if is_static(start) and start >= 0 and step > 0 and computed.is_as_read(limit):
+        limit = computed.if_not_negative(limit)
+    return node.as_size(steps_between(start, limit, int(step.item())))
 
 
-def _count(start: Dim, end: Dim, step: int) -> Dim:
+def _count_and_fault(index: Sequence[Expr], *scalars: Expr) -> Expr:
+    start, limit, step = (x[()] for x in scalars)
+    zero = tirx.const(0, scalars[0].dtype)
+    if "float" in str(scalars[0].dtype):
+        steps = (limit - start) / step
+        is_fault = tirx.isnan(steps - steps)
+        count = tirx.min(tirx.ceil(steps), tirx.const(computed.MAX_SIZE // 2, scalars[0].dtype))
+        count = tirx.Select(is_fault, zero, count)
+    else:
+        is_fault = tirx.EQ(step, zero)
+        distance = tirx.Select(step < 0, start - limit, limit - start)
+        count = (distance - 1) // tirx.max(tirx.abs(step), as_expr(1)) + 1
+        count = tirx.min(count, as_expr(computed.MAX_SIZE))
+    count = tirx.max(count, zero).astype("int64")
+    return tirx.Select(index[0] < 1, count, is_fault.astype("int64"))
+
+
+def steps_between(start: Dim, end: Dim, step: int) -> Dim:
     distance = as_expr(end - start if step > 0 else start - end)
-    return simplified(tirx.max((distance + (abs(step) - 1)) // abs(step), as_expr(0)))
+    return computed.larger((distance + (abs(step) - 1)) // abs(step), 0)
 
 
-def concat(node: Node) -> Expr | None:
-    tensors = [node.required(n, "data") for n in range(len(node.inputs))]
-    if not all(map(has_shape, tensors)) or len({x.ty.ndim for x in tensors}) != 1:
-        return None
-    (axis,) = node.axes([node.integer("axis", 0)], tensors[0].ty.ndim)
-    shared = [min(dims, key=_complexity) for dims in zip(*map(dims_of, tensors))]
+@operator("Concat")
+def concat(node: Node) -> Expr:
+    return joined(node, node.tensors(), node.integer("axis", 0))
+
+
+def joined(node: Node, parts: Sequence[Expr], axis: int) -> Expr:
+    common_dtype(parts, DTYPES)
+    # PyTorch lets a vector with no elements join tensors of any rank.
+    rank = max(part.ty.ndim for part in parts)
+    parts = [x for x in parts if rank == 1 or x.ty.ndim != 1 or not is_number(dims_of(x)[0], 0)]
+    if any(part.ty.ndim != rank for part in parts):
+        raise Error("its inputs must have one rank")
+    (axis,) = node.axes([axis], rank)
+    shared = [broadcasting.simplest(dims) for dims in zip(*map(dims_of, parts))]
     parts = [
         node.conform(x, [*shared[:axis], dims_of(x)[axis], *shared[axis + 1 :]], f"input {n}")
-        for n, x in enumerate(tensors)
+        for n, x in enumerate(parts)
     ]
-    return relax.op.concat(parts, axis)
+    parts = [x for x in parts if not is_number(dims_of(x)[axis], 0)] or parts[:1]
+    return node.emit(relax.op.concat(parts, axis)) if parts[1:] else parts[0]
 
 
-def _complexity(dim: Dim) -> int:
-    return 0 if isinstance(dim, int) else len(str(dim))
-
-
-def align(node: Node) -> list[Expr | None]:
-    """The inputs of an operator that broadcasts, their symbolic sizes taken to be equal."""
-    tensors = [node.optional(n) for n in range(len(node.inputs))]
-    if not all(x is not None and has_shape(x) for x in tensors):
-        return tensors
-    shared: dict[int, Dim] = {}
-    for dims in map(dims_of, tensors):
-        for axis, dim in enumerate(dims, -len(dims)):
-            if not _is(dim, 1):
-                shared[axis] = min(shared.get(axis, dim), dim, key=_complexity)
-    return [
-        node.conform(
-            x, [1 if _is(dim, 1) else shared[n] for n, dim in enumerate(dims, -len(dims))], "input"
-        )
-        for x, dims in zip(tensors, map(dims_of, tensors))
-    ]
-
-
-def _slice_bound(bound: Dim, size: Dim, low: int, high: Dim) -> Dim:
-    if _all_static(bound) and abs(bound) >= _ENDLESS:
-        return high if bound > 0 else low
-    wrapped = as_expr(choose(as_expr(bound) < 0, bound + size, bound))
-    return simplified(tirx.min(tirx.max(wrapped, as_expr(low)), as_expr(high)))
-
-
-def slice_(node: Node) -> Expr | None:
-    data = node.required(0, "data")
-    starts, ends, axes, steps = (
-        node.sizes(n, name) for n, name in enumerate(("starts", "ends", "axes", "steps"), 1)
-    )
-    if starts is None or ends is None or axes is None or steps is None or not has_shape(data):
-        return None
-    dims, steps = dims_of(data), steps or [1] * len(starts)
-    axes = node.axes(axes or range(len(starts)), len(dims))
-    if not _all_static(*steps):
-        return None
-    if 0 in steps or not len(starts) == len(ends) == len(axes) == len(steps):
-        raise Error("starts, ends, axes and steps must have one length, and no step may be 0")
-    firsts, strides = [0] * len(dims), [1] * len(dims)
-    for axis, start, end, step in zip(axes, starts, ends, steps):
-        size, backwards = dims[axis], step < 0
-        firsts[axis], strides[axis] = _slice_bound(start, size, 0, size - backwards), step
-        dims[axis] = _count(
-            firsts[axis], _slice_bound(end, size, -backwards, size - backwards), step
-        )
-
-    if any(_is(dim, 0) for dim in dims):
-        return relax.op.zeros(dims, dtype_of(data))
-    if min(steps, default=1) > 0 and all(map(same_dim, dims, dims_of(data))):
-        return data
-    if min(steps) > 0 and _all_static(*(x[n] for x in (dims_of(data), dims, firsts) for n in axes)):
-        # A transpose can be moved past Relax's own operator.
-        begins = [firsts[n] for n in axes]
-        stops = [firsts[n] + (dims[n] - 1) * strides[n] + 1 for n in axes]
-        return relax.op.strided_slice(data, axes, begins, stops, [strides[n] for n in axes])
-    if set(strides) == {1} and all(same_dim(first, 0) for first in firsts):
-        return corner(node.builder, data, dims)
-
-    def compute(x: te.Tensor, shape: Sequence[Expr], origin: Sequence[Expr]) -> te.Tensor:
-        return te.compute(
-            shape, lambda *index: x[tuple(a + i * n for a, i, n in zip(origin, index, strides))]
-        )
-
-    return node.builder.emit_te(
-        compute, data, _shape(dims), _shape(firsts), primfunc_name_hint="slice"
-    )
-
-
-def _shape(dims: Sequence[Dim]) -> Expr:
-    return relax.ShapeExpr([as_expr(dim) for dim in dims])
-
-
-def pad(node: Node) -> Expr | None:
-    data, axes = node.required(0, "data"), node.sizes(3)
-    pads = node.sizes(1, "pads") or node.sizes(1, "paddings")
-    if pads is None or axes is None or not has_shape(data):
-        return None
-    mode = node.text("mode", "constant", ("constant", "reflect", "edge", "wrap"))
-    dims, fill = dims_of(data), node.optional(2)
-    axes = node.axes(axes or range(len(dims)), len(dims))
-    if len(pads) != 2 * len(axes):
-        raise Error(f"pads has {len(pads)} values where {2 * len(axes)} are needed")
-    if fill is None:
-        fill = constant(node.attributes.get("value", 0), dtype_of(data))
-    borders = {
-        n: pair
-        for n, *pair in zip(axes, pads, pads[len(axes) :])
-        if not all(_is(x, 0) for x in pair)
-    }
-    if not borders:
-        return data
-    for axis, (before, after) in borders.items():
-        dims[axis] = simplified(dims[axis] + before + after)
-    if any(_all_static(dim) and dim < 0 for dim in dims):
-        raise Error(f"the output would have the shape {describe(dims)}")
-    is_zero = (value := value_of(fill)) is not None and not any(value.tobytes())
-    if mode == "constant" and is_zero and _all_static(*pads) and min(pads) >= 0:
-        # A transpose can be moved past Relax's own operator.
-        return relax.op.nn.pad(data, [x for n in range(len(dims)) for x in borders.get(n, (0, 0))])
-
-    def compute(
-        x: te.Tensor, value: te.Tensor, shape: Sequence[Expr], flat: Sequence[Expr]
-    ) -> te.Tensor:
-        def element(*index: Expr) -> Expr:
-            place, conditions = list(index), []
-            for axis, before, after in zip(borders, flat[::2], flat[1::2]):
-                place[axis], exists = _padded(mode, index[axis], x.shape[axis], before, after)
-                conditions.append(exists)
-            return tirx.if_then_else(
-                tirx.all(*conditions), x[tuple(place)], value[(0,) * value.ndim]
-            )
-
-        return te.compute(shape, element)
-
-    flat = _shape([size for pair in borders.values() for size in pair])
-    return node.builder.emit_te(compute, data, fill, _shape(dims), flat, primfunc_name_hint="pad")
-
-
-def _padded(mode: str, at: Expr, size: Expr, before: Expr, after: Expr) -> tuple[Expr, Expr]:
-    """The input position that an output takes, and whether it exists. Negative pads crop first."""
-    if mode == "constant":
-        return at - before, tirx.all(at >= before, at - before < size)
-    zero, one = as_expr(0), as_expr(1)
-    first = tirx.max(-before, zero)
-    length, at = size - first - tirx.max(-after, zero), at - before - first
-    if mode == "edge":
-        return first + tirx.min(tirx.max(at, zero), length - 1), length > 0
-    period = tirx.max(length if mode == "wrap" else 2 * length - 2, one)
-    outside = at % period if mode == "wrap" else tirx.min(at % period, period - at % period)
-    return first + tirx.if_then_else(tirx.all(at >= 0, at < length), at, outside), length > 0
+@operator("DepthToSpace", "SpaceToDepth")
+def move_blocks(node: Node) -> Expr:
+    data, block = node.required(0, "data"), node.integer("blocksize", 0)
+    if data.ty.ndim != 4 or block < 1:
+        raise Error("it needs data of 4 axes and a positive blocksize")
+    batch, channels, height, width = dims_of(data)
+    is_block_first = node.text("mode", "DCR", ("DCR", "CRD")) == "DCR"
+    if node.op_type == "DepthToSpace":
+        depth = simplified(channels // block**2)
+        split = [block, block, depth] if is_block_first else [depth, block, block]
+        parts = [batch, *split, height, width]
+        order = [0, 3, 4, 1, 5, 2] if is_block_first else [0, 1, 4, 2, 5, 3]
+        dims = [batch, depth, height * block, width * block]
+    else:
+        rows, columns = simplified(height // block), simplified(width // block)
+        parts = [batch, channels, rows, block, columns, block]
+        order = [0, 3, 5, 1, 2, 4] if is_block_first else [0, 1, 3, 5, 2, 4]
+        dims = [batch, channels * block**2, rows, columns]
+    moved = node.emit(relax.op.permute_dims(reshaped(node, data, parts), order))
+    return tensors.reshape(moved, dims)

@@ -1,0 +1,232 @@
+"""Converts the nodes of one graph, in order."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from tvm import relax
+
+from tvm_ext.errors import Error, amount, cause
+from tvm_ext.frontend.onnx import broadcasting, folding, onnx_file, registry, sizes, support
+from tvm_ext.frontend.onnx.node import Node, static, supported
+from tvm_ext.frontend.onnx.refusals import Incomplete, Refusals
+from tvm_ext.frontend.onnx.sizes import Sizes
+from tvm_ext.hardware.machine import item_bytes
+from tvm_ext.ir import computed
+from tvm_ext.ir.tensors import (
+    Dim,
+    Expr,
+    constant,
+    describe,
+    dims_of,
+    dtype_of,
+    emit_named,
+    is_constant,
+    is_static,
+    value_of,
+)
+
+_MAX_READ_ELEMENTS = 1024
+
+
+@dataclass
+class Conversion:
+    """What the graphs of one model share."""
+
+    builder: relax.BlockBuilder
+    opset: int
+    memory_limit: float
+    used: set[str]
+    refusals: Refusals
+    # Tensors that would be constants if the inputs' sizes were pinned.
+    from_sizes: set[str] = field(default_factory=set)
+
+
+class Scope:
+    """Binds each node's result to a variable that has the node's name."""
+
+    def __init__(self, conversion: Conversion, values: dict[str, Any], seed: Expr | None) -> None:
+        self._conversion, self._builder, self._seed = conversion, conversion.builder, seed
+        self._values = dict(values)
+        self._producers: dict[str, onnx.NodeProto] = {}
+        self._sizes: dict[str, Sizes] = {}
+        self._unknown: set[str] = set()  # results of nodes that were refused
+        self.shared: dict[Any, Any] = {}
+
+    def convert(self, graph: onnx.GraphProto) -> list[Any]:
+        """The graph's outputs."""
+        for tensor in graph.initializer:
+            self._values.setdefault(tensor.name, _initializer(tensor))
+        for node in graph.node:
+            self._add(node)
+        if self._unknown.intersection(output.name for output in graph.output):
+            raise Incomplete
+        for output in graph.output:
+            if output.name not in self._values:
+                raise Error(f"no node produces the graph's output {output.name!r}")
+        return [self._values[output.name] for output in graph.output]
+
+    def sizes(self, name: str) -> Sizes:
+        if name not in self._sizes:
+            self._sizes[name] = self._traced(name) or self._read(name)
+        return self._sizes[name]
+
+    def whole_number(self, name: str) -> Dim | None:
+        value, node = self._values[name], self._producers.get(name)
+        if isinstance(value, Sizes) or "float" not in dtype_of(value):
+            return self.sizes(name).values.item()
+        if (array := value_of(value)) is not None:
+            return int(array.item()) if float(array.item()).is_integer() else None
+        # Narrower types cannot hold every size.
+        is_cast = node is not None and node.op_type == "Cast" and "16" not in dtype_of(value)
+        return self.whole_number(node.input[0]) if node and is_cast else None
+
+    def is_from_data(self, name: str) -> bool:
+        return name not in self._conversion.from_sizes and not is_constant(self._values[name])
+
+    def seed(self) -> Expr:
+        return self._seed
+
+    def captured(self, graphs: Sequence[onnx.GraphProto]) -> dict[str, Any]:
+        names = sorted({name for graph in graphs for name in onnx_file.free_names(graph)})
+        return {name: self._values[name] for name in names if name in self._values}
+
+    def evaluate(self, graph: onnx.GraphProto, given: dict[str, Any], seed: Expr) -> list[Any]:
+        own = {tensor.name for tensor in graph.initializer} - {info.name for info in graph.input}
+        visible = {name: value for name, value in given.items() if name not in own}
+        return Scope(self._conversion, visible, seed).convert(graph)
+
+    def _traced(self, name: str) -> Sizes | None:
+        """Follows a list of sizes back to its parts, so that those that are known stay so."""
+        if (found := sizes.known(self._values[name], _MAX_READ_ELEMENTS)) is not None:
+            return found
+        node = self._producers.get(name)
+        if node is None or not sizes.is_traceable(node):
+            return None
+        if not all(sizes.is_short_list(self._values[x]) for x in node.input if x):
+            return None
+        if sizes.is_move(node) and not all(
+            is_constant(self._values[x]) for x in node.input[sizes.moved_inputs(node) :] if x
+        ):
+            return None
+        inputs = [self._operand(x) if x else None for x in node.input]
+        results = sizes.evaluate(node, inputs, self._conversion.opset)
+        return sizes.known(results[list(node.output).index(name)]) if results else None
+
+    def _operand(self, name: str) -> Sizes | Expr:
+        return self._values[name] if is_constant(self._values[name]) else self.sizes(name)
+
+    def _read(self, name: str) -> Sizes:
+        tensor = self._values[name]
+        if not isinstance(getattr(tensor, "ty", None), relax.TensorType):
+            raise Error(f"its input {name!r} is not a tensor")
+        if "float" in dtype_of(tensor):
+            raise Error(f"its input {name!r} must hold integers, not {dtype_of(tensor)}")
+        if (array := value_of(tensor)) is not None:
+            return Sizes(array.astype(object), dtype_of(tensor))
+        shape = static(dims_of(tensor), f"length of its input {name!r}")
+        if math.prod(shape) > _MAX_READ_ELEMENTS:
+            raise Error(f"its input {name!r} lists over {_MAX_READ_ELEMENTS} sizes")
+        values = computed.read(self._builder, tensor, self.is_from_data(name))
+        return Sizes(sizes.objects(values).reshape(shape), dtype_of(tensor))
+
+    def _add(self, node: onnx.NodeProto) -> None:
+        conversion, results = self._conversion, None
+        reads = [*filter(None, node.input), *onnx_file.captured_names(node)]
+        is_possible = not support.obstacle(node, conversion.opset, conversion.used)
+        if is_possible and self._unknown.isdisjoint(reads):
+            with conversion.refusals.noting(node):
+                results = self._results(node, reads)
+        if results is None:
+            results = conversion.refusals.stand_ins(self._builder, node)
+            self._unknown.update(x for x, value in zip(node.output, results) if value is None)
+        self._values.update((name, value) for name, value in zip(node.output, results) if name)
+        self._producers.update(dict.fromkeys(node.output, node))
+
+    def _results(self, node: onnx.NodeProto, reads: Sequence[str]) -> list[Any]:
+        for name in reads:
+            if name not in self._values:
+                raise Error(f"its input {name!r} is not produced before it")
+        entry, opset = registry.find(node.domain, node.op_type), self._conversion.opset
+        assert entry
+        inputs = [self._values[name] if name else None for name in node.input]
+        self._note_origin(node, reads)
+        results = sizes.evaluate(node, inputs, opset)
+        is_fixed = all(x is None or is_constant(x) for x in inputs)
+        if results is None and is_fixed and entry.folds and not entry.domain:
+            results = folding.fold(node, inputs, opset)
+        return self._converted(node, entry, inputs) if results is None else results
+
+    def _note_origin(self, node: onnx.NodeProto, reads: Sequence[str]) -> None:
+        if node.op_type in ("Shape", "Size") and reads:
+            data = self._values[reads[0]]
+            dims = dims_of(data) if isinstance(data, relax.Var) else []
+            is_from_sizes = not any(map(computed.is_from_data, dims))
+        else:
+            is_from_sizes = not any(map(self.is_from_data, reads)) and not onnx_file.is_random(node)
+        if is_from_sizes:
+            self._conversion.from_sizes.update(node.output)
+        else:
+            self._conversion.from_sizes.difference_update(node.output)
+
+    def _converted(
+        self, proto: onnx.NodeProto, entry: registry.Operator, inputs: Sequence[Any]
+    ) -> list[Any]:
+        name, opset = onnx_file.node_name(proto), self._conversion.opset
+        count = len(proto.output[: entry.outputs])
+        node = Node(name, self._builder, inputs, _attributes(proto), count, opset, proto, self)
+        for position in entry.constants:
+            if node.given(position) is not None and node.value(position) is None:
+                raise self._conversion.refusals.not_constant(
+                    proto.input[position], self.is_from_data(proto.input[position])
+                )
+        if entry.broadcasts:
+            node = replace(node, inputs=broadcasting.aligned(node, node.tensors()))
+        results = entry.convert(node)
+        results = list(results) if isinstance(results, list | relax.Tuple) else [results]
+        if self._conversion.used.intersection(proto.output[len(results) :]):
+            raise Error(f"it has {len(results)} outputs, and the graph reads more")
+        return [self._named(value, name, inputs) for value in results[:count]]
+
+    def _named(self, value: Any, name: str, inputs: Sequence[Any]) -> Any:
+        if not hasattr(value, "ty") or any(value is given for given in inputs):
+            return value
+        value = self._builder.normalize(value)
+        if is_constant(value):
+            return value
+        self._admit(value)
+        return emit_named(self._builder, value, name)
+
+    def _admit(self, tensor: Expr) -> None:
+        """Runs before constant folding could allocate the tensor."""
+        dims, limit = dims_of(tensor), self._conversion.memory_limit
+        size = math.prod(filter(is_static, dims)) * item_bytes(supported(dtype_of(tensor)))
+        if size > limit:
+            raise Error(
+                f"its result of shape {describe(dims)} needs {amount(size)}, "
+                f"over the memory limit of {amount(limit)}"
+            )
+
+
+def _initializer(tensor: onnx.TensorProto) -> Expr:
+    try:
+        array: np.ndarray = onnx.numpy_helper.to_array(tensor)
+        return constant(array, supported(array.dtype.name))
+    except (Error, ValueError, TypeError, KeyError) as error:
+        raise Error(f"initializer {tensor.name!r} cannot be read: {cause(error)}") from None
+
+
+def _attributes(node: onnx.NodeProto) -> dict[str, Any]:
+    """An empty list means the same as no attribute."""
+    try:
+        values = {entry.name: onnx.helper.get_attribute_value(entry) for entry in node.attribute}
+    except ValueError as error:
+        raise Error(f"an attribute cannot be read: {cause(error)}") from None
+    return {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in values.items()
+        if not isinstance(value, list) or value
+    }
