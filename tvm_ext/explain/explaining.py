@@ -74,7 +74,9 @@ def explain(
     feeds = generated.generate(signature, model, shapes, inputs, seed)
     arrays, program = signature.arrays(feeds), job.build(signature, lowered)
     program.admit(
-        {name: array.shape for name, array in feeds.items()}, host.memory_limit(), InProcess()
+        {name: array.shape for name, array in feeds.items()},
+        host.memory_limit(),
+        InProcess().footprint,
     )
     threads = host.usable_threads(threads)
     _log.info("profiling")

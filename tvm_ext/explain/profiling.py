@@ -76,8 +76,8 @@ def profile(
     limits: Limits,
 ) -> list[Timing | None]:
     """For each note, its kernel's median time within whole runs; None if it never ran."""
-    recorder, machine = _Recorder(notes), program.machine()
-    machine["set_instrument"](recorder.on_call)
+    recorder, machine = _Recorder(notes), program.new_machine()
+    machine.watch(recorder.on_call)
     deadline = math.inf
     for run in range(_MAX_RUNS):
         recorder.position = 0

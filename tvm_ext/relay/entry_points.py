@@ -2,15 +2,14 @@
 
 Scripts call `library["default"](device)` on what an RPC session loaded, so that function has to be
 in the library itself. The source has no includes, since a server compiles a `.tar` without TVM's.
+It only starts the machine, with the settings of `runtime.vm`, which then drives it.
 """
 
 import json
 import string
-from collections.abc import Sequence
-
-import tvm_ffi
 
 from tvm_ext.relay import manifest
+from tvm_ext.runtime import vm
 
 _SOURCE = string.Template(r"""
 struct Value {  // TVMFFIAny, whose layout and type numbers are stable
@@ -21,7 +20,8 @@ struct Header {  // TVMFFIObject, which a handle points to
   unsigned long long references;
   int type;
 };
-enum { INTEGER = 1, DEVICE = 6, STRING = 8, FUNCTION = 68, MODULE = 73, POOLED = 2, CPU = 1 };
+enum { INTEGER = 1, DEVICE = 6, STRING = 8, FUNCTION = 68, MODULE = 73, CPU = 1 };
+enum { POOLED = $pooled };
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 extern "C" {
@@ -90,13 +90,13 @@ EXPORT int __tvm_ffi_$name(void*, Value* given, int count, Value* machine) {
 """)
 
 
-def source(about: manifest.Manifest, devices: Sequence[str]) -> str:
-    """`devices` are the virtual machine's."""
+def source(about: manifest.Manifest) -> str:
     return _SOURCE.substitute(
         name=about.name,
         manifest_function=manifest.FUNCTION,
         # ASCII in quotes reads the same in both languages, once it can hold no trigraph.
         manifest=json.dumps(about.text()).replace("?", r"\?"),
-        kinds=", ".join(str(tvm_ffi.device(name).dlpack_device_type()) for name in devices),
+        kinds=", ".join(str(vm.device_code(name)) for name in vm.devices(about.platform.device)),
+        pooled=vm.POOLED,
         device=about.platform.device,
     )

@@ -19,7 +19,7 @@ from tvm_ext.hardware import host
 from tvm_ext.passes.lower import storage
 from tvm_ext.relay import entry_points, graph_json, missing, target
 from tvm_ext.relay.function import main_of
-from tvm_ext.relay.machine import Machine, program_of
+from tvm_ext.relay.machine import Machine
 from tvm_ext.relay.manifest import Manifest, digest
 from tvm_ext.support import files
 
@@ -133,7 +133,7 @@ class Built(Library):
     ) -> None:
         """Writes a shared library, or for a name that ends in `.tar` the files to link."""
         files.check_destination(file_name, ())
-        code = entry_points.source(self.about, program_of(self.about, self._module).devices())
+        code = entry_points.source(self.about)
         root = tvm_ffi.get_global_func("runtime.CSourceModuleCreate")(code, "cc", [], [])
         for part in self._build.parts():
             root.import_module(part)

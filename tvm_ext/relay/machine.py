@@ -1,94 +1,63 @@
 """One instance of a model on one device, here or over RPC. Both executors are views of it."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
-from tvm.rpc.base import RPC_SESS_MASK
 from tvm.runtime.module import BenchmarkResult
 
-from tvm_ext.errors import Error, cause, choices
+from tvm_ext.errors import Error, choices
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import dtype_called
 from tvm_ext.relay import nd
 from tvm_ext.relay.manifest import Manifest, digest
-from tvm_ext.runtime import library
-from tvm_ext.runtime.executor import InProcess, median_ms
-from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES, Program, SizeError
-
-Result = TypeVar("Result")
-
-_POOLED = 2  # TVM's allocator type
-
-
-def program_of(about: Manifest, module: Callable[[], Any]) -> Program:
-    """For its checks of sizes and its list of devices."""
-    return Program(about.signature, about.platform.device, (), about.checked, module, bytes)
-
-
-def _session(module: Any) -> int:
-    """What a session adds to the number of each kind of device, or 0 for this process."""
-    if module.kind != "rpc":
-        return 0
-    return int(library.function("rpc.SessTableIndex")(module) + 1) * RPC_SESS_MASK
-
-
-def _device(module: Any, kind: str, index: int = 0) -> Any:
-    return tvm.device(tvm_ffi.device(kind).dlpack_device_type() + _session(module), index)
-
-
-class _Footprint(InProcess):
-    def footprint(self, program: Program, sizes: np.ndarray) -> np.ndarray:
-        module = program.module()
-        cpu = _device(module, "cpu")
-        result = tvm.runtime.tensor(np.zeros(FOOTPRINT_VALUES), cpu)
-        module.get_function(FOOTPRINT, query_imports=True)(tvm.runtime.tensor(sizes, cpu), result)
-        return result.numpy()
+from tvm_ext.runtime import failures, vm
+from tvm_ext.runtime.executor import median_ms
+from tvm_ext.runtime.program import Program
 
 
 class Machine:
-    """`module` is TVM's virtual machine, initialised."""
+    """Keeps the inputs and outputs between calls, as Relay's executors did."""
 
     def __init__(self, module: Any, about: Manifest, index: int = 0) -> None:
-        if not _session(module):
+        """`module` is TVM's virtual machine, initialised."""
+        kind = about.platform.device
+        self._vm = vm.VirtualMachine(module, kind, index)
+        if not self._vm.is_remote:
             about.platform.check()
-        self.module, self.about = module, about
+        self.about = about
         self.inputs: dict[str, nd.NDArray] = {}
-        self._device = _device(module, about.platform.device, index)
-        self._program = program_of(about, lambda: module)
+        # Only for its checks of sizes: the weights and the code are in the library.
+        self._program = Program(about.signature, kind, (), about.checked, lambda: module, bytes)
         self._admitted: dict[str, tuple[int, ...]] | None = None
-        self._has_run, self._threads = False, host.usable_threads(None)
+        self._outputs: list[Any] | None = None
+        self._threads = host.usable_threads(None)
 
     @staticmethod
     def start(about: Manifest, load: Callable[[], Any], device: Any) -> "Machine":
         """`load` gives the library. It is called once this process is known to run it."""
         if not isinstance(device, tvm.runtime.Device):
             raise Error(f"expected a device such as tvm.cpu(), not {device!r}")
-        kind, session = about.platform.device, device.dlpack_device_type() // RPC_SESS_MASK
-        if device.dlpack_device_type() % RPC_SESS_MASK != tvm.device(kind).dlpack_device_type():
-            given = tvm.device(device.dlpack_device_type() % RPC_SESS_MASK, device.index)
+        kind = about.platform.device
+        session, code = divmod(device.dlpack_device_type(), vm.SESSION_STEP)
+        if code != vm.device_code(kind):
+            given = tvm.device(code, device.index)
             raise Error(f"the model was compiled for {kind}, and cannot run on {given}")
         if not session:
             about.platform.check()
-        program = program_of(about, load)
-        if _session(program.module()) != session * RPC_SESS_MASK:
+        library = load()
+        if vm.session_offset(library) != session * vm.SESSION_STEP:
             raise Error(
                 "the library and the device are not in the same place: for a remote device, "
                 "export the library, upload it and load it through that session"
             )
         if not device.exist:
             raise Error(f"there is no {kind} device number {device.index}")
-        with _reporting():
-            module = program.module()["vm_load_executable"]()
-            devices = [tvm.device(x, 0 if x == "cpu" else device.index) for x in program.devices()]
-            module["vm_initialization"](
-                *(n for x in devices for n in (x.dlpack_device_type(), x.index, _POOLED))
-            )
-        return Machine(module, about, device.index)
+        with _reporting(session > 0):
+            started = vm.VirtualMachine.start(library, kind, device.index)
+        return Machine(started.module, about, device.index)
 
     def __getitem__(self, name: str) -> Any:
         raise Error(f"pass this to graph_executor.GraphModule, and call {name} on that")
@@ -113,8 +82,8 @@ class Machine:
             value, signature.inputs[self.names.index(name)].dtype, f"input {name!r}"
         )
         signature.bind({name: values.shape})
-        with _reporting():
-            self.inputs[name] = nd.array(values, self._device)
+        with _reporting(self._vm.is_remote):
+            self.inputs[name] = nd.array(values, self._vm.device)
 
     def set_inputs(self, values: Mapping[str, Any]) -> None:
         """Scripts pass the weights again, which is harmless if they are the same."""
@@ -136,17 +105,17 @@ class Machine:
         self.set_input(name, np.zeros(sizes, dtype_called(port.dtype)))
 
     def run(self) -> None:
-        self._has_run = False
-        self._call(lambda: self.module["invoke_stateful"]("main"))
-        self._has_run = True
+        self._outputs = None
+        with _reporting(self._vm.is_remote):
+            self._outputs = self._vm.run(self._arguments(), self._threads)
 
     def output(self, index: int) -> nd.NDArray:
         count = len(self.about.signature.outputs)
         if not isinstance(index, int) or not 0 <= index < count:
             raise Error(f"there is no output {index!r}: the model has {count}")
-        if not self._has_run:
+        if self._outputs is None:
             raise Error("there is no output until the model has run")
-        return nd.NDArray(self.module["get_output"]("main", *[index] * self.about.returns_tuple))
+        return nd.NDArray(self._outputs[index])
 
     def outputs(self) -> list[nd.NDArray]:
         return [self.output(n) for n in range(len(self.about.signature.outputs))]
@@ -159,20 +128,20 @@ class Machine:
         """`pacing` goes to TVM's timer. Inputs that were not set are zeros meanwhile."""
         if min(number, repeat) < 1:
             raise Error(f"number and repeat must be positive, not {number} and {repeat}")
-        given, self._has_run = dict(self.inputs), False
+        given, self._outputs = dict(self.inputs), None
         try:
             for name in set(self.names) - set(given):
                 self.set_zeros(name)
             if end_to_end:
                 return self._time_with_copies(number, repeat)
-            timer = self.module.time_evaluator(
-                "invoke_stateful", self._device, number, repeat, *pacing
-            )
-            result = self._call(lambda: timer("main"))
-            self._has_run = True
+            with _reporting(self._vm.is_remote):
+                result = self._vm.time(self._arguments(), self._threads, number, repeat, *pacing)
+                self._outputs = self._vm.kept_outputs()
             return result
         finally:
-            self._has_run, self.inputs = self._has_run and len(given) == len(self.names), given
+            self.inputs = given
+            if len(given) < len(self.names):
+                self._outputs = None
 
     def _time_with_copies(self, number: int, repeat: int) -> BenchmarkResult:
         arrays = {name: tensor.numpy() for name, tensor in self.inputs.items()}
@@ -186,32 +155,30 @@ class Machine:
 
         return BenchmarkResult([median_ms(runs, 0) / 1e3 / number for _ in range(repeat)])
 
-    def _call(self, action: Callable[[], Result]) -> Result:
+    def _arguments(self) -> list[Any]:
+        """The inputs in order, once they are known to be complete and to fit."""
         signature = self.about.signature
         signature.check_names(self.inputs, complete=True)
         shapes = {name: tensor.shape for name, tensor in self.inputs.items()}
-        with _reporting():
-            if shapes != self._admitted:
-                try:
-                    self._program.admit(shapes, host.memory_limit(), _Footprint())
-                except SizeError as error:
-                    raise Error(
-                        f"cannot run on {signature.pin(shapes).describe()}: {error}"
-                    ) from None
-                self._admitted = shapes
-            self.module["set_input"]("main", *(self.inputs[name].tensor for name in self.names))
-            return (
-                action() if _session(self.module) else library.with_threads(self._threads, action)
-            )
+        if shapes != self._admitted:
+            try:
+                self._program.admit(shapes, host.memory_limit(), self._footprint)
+            except failures.SizeError as error:
+                given = signature.pin(shapes).describe()
+                raise failures.InputsRefused(f"cannot run on {given}: {error}") from None
+            self._admitted = shapes
+        return [self.inputs[name].tensor for name in self.names]
+
+    def _footprint(self, program: Program, sizes: np.ndarray) -> np.ndarray:
+        return vm.footprint(self._vm.module, sizes)
 
 
 @contextlib.contextmanager
-def _reporting() -> Iterator[None]:
+def _reporting(remote: bool) -> Iterator[None]:
     try:
         yield
-    except (ValueError, RuntimeError, TypeError, MemoryError) as error:
-        # Our kernels name their node; a server puts its traceback before that.
-        kernel = re.search(r"\bnode ['\"].*", str(error))
-        if "kShutdown" in str(error):
+    except failures.FROM_TVM as error:
+        failure = failures.read(error, remote=remote)
+        if failure.kind is failures.Kind.SESSION_CLOSED:
             raise Error("the RPC server closed the session") from None
-        raise Error(kernel[0] if kernel else cause(error)) from None
+        raise Error(failure.message) from None

@@ -10,6 +10,7 @@ from tvm.rpc import client
 from tvm_ext.errors import Error, cause
 from tvm_ext.relay.library import Library
 from tvm_ext.relay.missing import namespace
+from tvm_ext.runtime import failures
 from tvm_ext.support import files
 
 __all__ = ["LocalSession", "connect", "connect_tracker"]
@@ -38,7 +39,7 @@ class _Session:
         try:
             return Library.of(self._session.load_module(self._stored.get(path, path)))
         except (Error, RuntimeError, ValueError, OSError) as error:
-            reason = cause(Exception(str(error).strip().rpartition("\n")[2]))
+            reason = failures.read(error, remote=True).message
             raise Error(f"the server cannot load {path}: {reason}") from None
 
     def download(self, path: str) -> Any:

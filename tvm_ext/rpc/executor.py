@@ -4,29 +4,29 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import tvm
-from tvm.runtime.vm import VirtualMachine
 
 from tvm_ext.hardware import host
 from tvm_ext.rpc.config import Connection, Device
 from tvm_ext.rpc.session import DeviceError, Session, Unreachable
-from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES, Platform, Program
+from tvm_ext.runtime import vm
+from tvm_ext.runtime.program import Platform, Program
 
 _BIG_CORES = 1  # TVM's default affinity mode
+_REPEATS = 3
 
 
 @dataclass
 class _Loaded:
     program: Program
     module: Any
-    machine: VirtualMachine
-    device: Any
+    machine: vm.VirtualMachine
     weights: list[Any]
     inputs: Sequence[np.ndarray] | None = None
+    arguments: list[Any] = field(default_factory=list)  # `inputs` on the device, then `weights`
 
 
 class RemoteExecutor:
@@ -54,17 +54,13 @@ class RemoteExecutor:
             self._session, self._loaded, self._threads = None, [], 0
 
     def footprint(self, program: Program, sizes: np.ndarray) -> np.ndarray:
-        with self._using(program, "checking the sizes") as (remote, loaded):
-            result = tvm.runtime.tensor(np.zeros(FOOTPRINT_VALUES), remote.cpu())
-            evaluate = loaded.module.get_function(FOOTPRINT, query_imports=True)
-            evaluate(tvm.runtime.tensor(sizes, remote.cpu()), result)
-            return np.asarray(result.numpy())
+        with self._using(program, "checking the sizes") as (_, loaded):
+            return vm.footprint(loaded.module, sizes)
 
     def run(self, program: Program, inputs: Sequence[np.ndarray], threads: int) -> list[np.ndarray]:
         with self._using(program, "running the model") as (remote, loaded):
-            self._start(remote, loaded, inputs, threads)
-            results = loaded.machine.get_outputs("main")
-            return [x.numpy() for x in (results if isinstance(results, tuple) else [results])]
+            results = self._start(remote, loaded, inputs, threads)
+            return [loaded.machine.download(tensor) for tensor in results]
 
     def time(
         self, program: Program, inputs: Sequence[np.ndarray], threads: int, seconds: float
@@ -72,22 +68,20 @@ class RemoteExecutor:
         with self._using(program, "timing the model") as (remote, loaded):
             if loaded.inputs is not inputs:
                 self._start(remote, loaded, inputs, threads)
-            timer = loaded.machine.time_evaluator(
-                "invoke_stateful", loaded.device, 1, 3, min_repeat_ms=int(seconds * 1e3 / 3)
-            )
-            return float(timer("main").median * 1e3)
+            each_ms = int(seconds * 1e3 / _REPEATS)
+            result = loaded.machine.time(loaded.arguments, threads, 1, _REPEATS, each_ms)
+            return float(result.median * 1e3)
 
     def _start(
         self, remote: Any, loaded: _Loaded, inputs: Sequence[np.ndarray], threads: int
-    ) -> None:
+    ) -> list[Any]:
+        """Sends the inputs and runs the model once."""
         if threads != self._threads:
             remote.get_function("runtime.config_threadpool")(_BIG_CORES, threads)
             self._threads = threads
-        # Calling `main` itself fails remotely when it returns a tuple.
-        tensors = [tvm.runtime.tensor(array, loaded.device) for array in inputs]
-        loaded.machine.set_input("main", *tensors, *loaded.weights)
+        loaded.arguments = [*map(loaded.machine.upload, inputs), *loaded.weights]
         loaded.inputs = inputs
-        loaded.machine.invoke_stateful("main")
+        return loaded.machine.run(loaded.arguments, threads)
 
     def _connected(self) -> Session:
         if self._session is None or not self._session.has_time:
@@ -119,12 +113,11 @@ class RemoteExecutor:
 
 def _load(remote: Any, program: Program, binary: bytes) -> _Loaded:
     # The server's loader would hand back an earlier library of the same name.
-    name, device = f"{uuid.uuid4().hex}.so", remote.device(program.device)
-    if not device.exist:
+    name = f"{uuid.uuid4().hex}.so"
+    if not remote.device(program.device).exist:
         raise Unreachable(f"the server has no {program.device} device")
     remote.upload(bytearray(binary), name)
     module = remote.load_module(name)
     remote.remove(name)
-    machine = VirtualMachine(module, list(map(remote.device, program.devices())))
-    weights = [tvm.runtime.tensor(array, device) for array in program.weights()]
-    return _Loaded(program, module, machine, device, weights)
+    machine = vm.VirtualMachine.start(module, program.device)
+    return _Loaded(program, module, machine, [*map(machine.upload, program.weights())])

@@ -1,7 +1,6 @@
 """One session with a server, found directly or through a tracker. Every wait has a deadline."""
 
 import contextlib
-import re
 import socket
 import struct
 import subprocess
@@ -17,6 +16,8 @@ from tvm.rpc import base
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.rpc import relay
 from tvm_ext.rpc.config import LOOPBACK, Connection, Timeouts
+from tvm_ext.runtime import failures
+from tvm_ext.runtime.failures import Kind
 
 # A server that has just started, or has just dropped a client, needs a moment to join its tracker.
 _JOINING_SECONDS = 2.0
@@ -74,19 +75,19 @@ class Session:
             raise
         except Exception as error:
             # TVM raises whichever kind of exception the server names.
-            if kernel := re.search(r"\bnode ['\"].*", str(error)):
-                raise Error(kernel[0]) from None
+            failure = failures.read(error, remote=True)
+            if failure.kind is Kind.KERNEL:
+                raise Error(failure.message) from None
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._relay.wait(_EXIT_SECONDS)
-            ends = {relay.SERVER_SILENT: silence, relay.SERVER_LEFT: loss}
-            key = self._server.key
-            texts = {
-                "server that matches key": f"does not have the key {key!r}: set connection.key",
-                "is not TVM RPC server": "is not an RPC server of TVM's",
-                "session has expired": silence,
+            by_relay = {relay.SERVER_SILENT: silence, relay.SERVER_LEFT: loss}
+            by_kind = {
+                Kind.WRONG_KEY: f"does not have the key {self._server.key!r}: set connection.key",
+                Kind.NOT_A_SERVER: "is not an RPC server of TVM's",
+                Kind.SESSION_EXPIRED: silence,
             }
-            usual = ends.get(self._relay.returncode, f"failed: {_last_line(error)}")
-            reason = next((reason for text, reason in texts.items() if text in str(error)), usual)
+            usual = by_relay.get(self._relay.returncode, f"failed: {failure.message}")
+            reason = by_kind.get(failure.kind, usual)
             self.close()
             raise DeviceError(f"{self._server} {reason}") from None
         except BaseException:
@@ -97,13 +98,6 @@ class Session:
 def _stop(process: "subprocess.Popen[bytes]") -> None:
     process.kill()
     process.wait()
-
-
-def _last_line(error: Exception) -> str:
-    """The server's message, without its traceback. A driver's goes on with its build log."""
-    if "OpenCL: " in str(error):
-        return cause(Exception(str(error)[str(error).index("OpenCL: ") :]))
-    return cause(Exception(next(filter(str.strip, reversed(str(error).splitlines())), "")))
 
 
 def _open(connection: Connection, seconds: float) -> socket.socket:

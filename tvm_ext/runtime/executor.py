@@ -8,7 +8,8 @@ from typing import Protocol
 import numpy as np
 
 from tvm_ext.hardware import host
-from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES, Platform, Program
+from tvm_ext.runtime import vm
+from tvm_ext.runtime.program import Platform, Program
 
 _MIN_RUNS = 3
 
@@ -21,7 +22,7 @@ class Executor(Protocol):
         """How many threads a run gets when `count` are asked for."""
 
     def footprint(self, program: Program, sizes: np.ndarray) -> np.ndarray:
-        """The result of the program's `FOOTPRINT`."""
+        """The result of the program's `vm.FOOTPRINT`."""
 
     def run(self, program: Program, inputs: Sequence[np.ndarray], threads: int) -> list[np.ndarray]:
         """The program's outputs."""
@@ -40,9 +41,7 @@ class InProcess:
         return host.usable_threads(count)
 
     def footprint(self, program: Program, sizes: np.ndarray) -> np.ndarray:
-        result = np.zeros(FOOTPRINT_VALUES)
-        program.module().get_function(FOOTPRINT, query_imports=True)(sizes, result)
-        return result
+        return vm.footprint(program.module(), sizes)
 
     def run(self, program: Program, inputs: Sequence[np.ndarray], threads: int) -> list[np.ndarray]:
         return program.run(inputs, threads)
@@ -51,7 +50,9 @@ class InProcess:
         self, program: Program, inputs: Sequence[np.ndarray], threads: int, seconds: float
     ) -> float:
         program.run(inputs, threads)
-        return median_ms(program.launcher(inputs, threads), seconds)
+        machine = program.machine()
+        tensors = program.arguments(machine, inputs)
+        return median_ms(lambda: machine.run(tensors, threads), seconds)
 
 
 def median_ms(run: Callable[[], object], seconds: float) -> float:

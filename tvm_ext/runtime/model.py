@@ -13,7 +13,8 @@ from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.runtime import artifact
 from tvm_ext.runtime.executor import Executor, InProcess
-from tvm_ext.runtime.program import Program, SizeError
+from tvm_ext.runtime.failures import InputsRefused, SizeError
+from tvm_ext.runtime.program import Program
 from tvm_ext.support.files import PathLike
 
 Result = TypeVar("Result")
@@ -78,7 +79,7 @@ class Model:
             return action(self._program(arrays, exact=True), arrays, self._threads)
         except SizeError as error:
             pinned = self._contents.signature.pin(self._shapes(arrays))
-            raise Error(f"cannot run on {pinned.describe()}: {error}") from None
+            raise InputsRefused(f"cannot run on {pinned.describe()}: {error}") from None
 
     def save(self, path: PathLike, *, source: bool = True) -> None:
         """Writes the model atomically. `source=False` leaves out the ONNX that it came from."""
@@ -124,10 +125,10 @@ class Model:
             try:
                 program = self._specialise(pinned)
             except Error as error:
-                raise Error(f"cannot run on {pinned.describe()}: {error}") from None
+                raise InputsRefused(f"cannot run on {pinned.describe()}: {error}") from None
             programs.append(program)
         self._executor.accept(self._contents.platform)
-        program.admit(shapes, self._memory_limit, self._executor)
+        program.admit(shapes, self._memory_limit, self._executor.footprint)
         return program
 
     def _held(self) -> str:

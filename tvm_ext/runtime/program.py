@@ -1,34 +1,23 @@
-"""One compiled library, and its virtual machine."""
+"""One compiled library, with what it needs of the machine and of its inputs."""
 
-import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tvm_ffi
 
-from tvm_ext.errors import Error, amount, cause
+from tvm_ext.errors import Error, amount
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Shapes, Signature
-from tvm_ext.runtime import arrays, gpus, library
+from tvm_ext.runtime import arrays, failures, gpus
+from tvm_ext.runtime.failures import SizeError
+from tvm_ext.runtime.vm import VirtualMachine
 
-if TYPE_CHECKING:
-    from tvm_ext.runtime.executor import Executor
-
-# Takes the symbolic sizes. Gives the smallest extent of any tensor, the bytes that a run needs, the
-# number of the first check of sizes that fails or -1, and the elements of the largest tensor.
-FOOTPRINT, FOOTPRINT_VALUES = "tvm_ext_footprint", 4
-
-_POOLED = 2  # TVM's allocator type
 # GPU kernels index with 32 bits, and their tiles reach a little past the end.
 _MAX_GPU_ELEMENTS = 2**31 - 2**24
-
-
-class SizeError(Error):
-    """These input sizes do not fit the compiled program."""
 
 
 @dataclass(frozen=True)
@@ -83,21 +72,18 @@ class Program:
         self.weights = weights = functools.cache(self.weights)
         self._bound = functools.cache(lambda: [arrays.to_tensor(array) for array in weights()])
 
-    def devices(self) -> list[str]:
-        """The virtual machine's. OpenCL's buffers and its two kinds of image each count as one."""
-        return [self.device] * {"cpu": 0, "opencl": 3}.get(self.device, 1) + ["cpu"]
+    def admit(
+        self,
+        shapes: Shapes,
+        memory_limit: float,
+        footprint: Callable[["Program", np.ndarray], np.ndarray],
+    ) -> None:
+        """Refuses inputs of these shapes, before anything is allocated, if they cannot run.
 
-    def machine(self) -> tvm_ffi.Module:
-        """A new virtual machine. One must not be called from two threads."""
-        machine = self.module()["vm_load_executable"]()
-        kinds = [tvm_ffi.device(name).dlpack_device_type() for name in self.devices()]
-        machine["vm_initialization"](*(x for kind in kinds for x in (kind, 0, _POOLED)))
-        return machine
-
-    def admit(self, shapes: Shapes, memory_limit: float, executor: "Executor") -> None:
-        """Refuses inputs of these shapes, before anything is allocated, if they cannot run."""
+        `footprint` evaluates `vm.FOOTPRINT` wherever the program is loaded.
+        """
         sizes = np.array([*self.signature.bind(shapes).values(), 0], np.int64)
-        result = executor.footprint(self, sizes)
+        result = footprint(self, sizes)
         if result[0] < 0:
             raise SizeError(
                 "the inputs are too small: a tensor in the model would have a negative size"
@@ -114,48 +100,30 @@ class Program:
                 f"{amount(memory_limit)}"
             )
 
+    def new_machine(self) -> VirtualMachine:
+        """One in this process."""
+        return VirtualMachine.start(self.module(), self.device)
+
+    def machine(self) -> VirtualMachine:
+        """The calling thread's."""
+        if not hasattr(self._local, "machine"):
+            self._local.machine = self.new_machine()
+        return self._local.machine
+
+    def arguments(self, machine: VirtualMachine, inputs: Sequence[np.ndarray]) -> list[Any]:
+        """What `main` takes, for a machine in this process."""
+        return [*map(machine.upload, inputs), *self._bound()]
+
     def run(
-        self, inputs: Sequence[np.ndarray], threads: int, machine: Any = None
+        self, inputs: Sequence[np.ndarray], threads: int, machine: VirtualMachine | None = None
     ) -> list[np.ndarray]:
-        with _reporting():
-            results = self.launcher(inputs, threads, machine)()
-            tensors = [results] if isinstance(results, tvm_ffi.Tensor) else results
-            outputs = [arrays.to_array(self._moved(x, "cpu")) for x in tensors]
+        """Runs in this process."""
+        try:
+            machine = machine or self.machine()
+            results = machine.run(self.arguments(machine, inputs), threads)
+            outputs = [machine.download(tensor) for tensor in results]
+        except failures.FROM_TVM as error:
+            raise failures.of_local_run(error) from None
         for n in self.copied:
             outputs[n] = outputs[n].copy()
         return outputs
-
-    def launcher(
-        self, inputs: Sequence[np.ndarray], threads: int, machine: Any = None
-    ) -> Callable[[], Any]:
-        """Moves the inputs to the device. Each call of the result runs the model to its end."""
-        if machine is None and not hasattr(self._local, "main"):
-            self._local.main = self.machine()["main"]
-        main = self._local.main if machine is None else machine["main"]
-        tensors = [self._moved(arrays.to_tensor(array), self.device) for array in inputs]
-        tensors += self._bound()
-
-        def on_gpu() -> Any:
-            results = main(*tensors)
-            library.function("runtime.Device_StreamSync")(tvm_ffi.device(self.device), 0)
-            return results
-
-        if self.device != "cpu":
-            return on_gpu
-        return lambda: library.with_threads(threads, lambda: main(*tensors))
-
-    def _moved(self, tensor: Any, device: str) -> Any:
-        if self.device == "cpu":
-            return tensor
-        kind = tvm_ffi.device(device).dlpack_device_type()
-        return library.function("vm.builtin.to_device")(tensor, kind, 0, "global")
-
-
-@contextlib.contextmanager
-def _reporting() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, RuntimeError, TypeError, MemoryError) as error:
-        # Our kernels name their node, and drivers themselves. The rest are TVM's checks of shapes.
-        is_final = str(error).startswith(("node ", "OpenCL")) or "CUDA" in str(error)
-        raise (Error if is_final else SizeError)(cause(error)) from None

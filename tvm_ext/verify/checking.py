@@ -17,6 +17,7 @@ from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.ir.signature import Port, Shapes, Signature
 from tvm_ext.options.records import Sources
 from tvm_ext.rpc.config import Device, DeviceLike
+from tvm_ext.runtime.failures import InputsRefused
 from tvm_ext.runtime.model import Model, source_of, target_of
 from tvm_ext.support import files, tensor_files
 from tvm_ext.verify import locating
@@ -169,7 +170,7 @@ def _run(
             port.name not in (shapes or {}) and port.shape != feeds[port.name].shape
             for port in made_up
         )
-        if is_guess and str(error).startswith("cannot run on"):
+        if is_guess and isinstance(error, InputsRefused):
             raise Error(f"{error}; those sizes were a guess: give others with --shape") from None
         raise
 

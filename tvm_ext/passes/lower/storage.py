@@ -20,7 +20,7 @@ from tvm_ext.ir.tensors import (
     requirement,
 )
 from tvm_ext.problems import TensorSpec
-from tvm_ext.runtime.program import FOOTPRINT, FOOTPRINT_VALUES
+from tvm_ext.runtime.vm import FOOTPRINT, FOOTPRINT_VALUES
 from tvm_ext.schedules.dsl.builder import Builder, cast, constant
 from tvm_ext.schedules.dsl.index import as_expr
 
@@ -100,7 +100,7 @@ class _SizeClasses(relax.PyExprMutator):
 
 
 def _footprint(main: relax.Function) -> tirx.PrimFunc:
-    """The function that `runtime.program.FOOTPRINT` describes."""
+    """The function that `runtime.vm.FOOTPRINT` describes."""
     dims = (dim for param in main.params for dim in dims_of(param))
     symbols = list(dict.fromkeys(dim for dim in dims if isinstance(dim, tirx.Var)))
     k = Builder()

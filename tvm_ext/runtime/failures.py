@@ -1,0 +1,72 @@
+"""The errors of a run, and the one place that reads the text of TVM's.
+
+TVM raises built-in exceptions, and over RPC whichever kind the server names, so the text is all
+that tells them apart. Everything else goes by the `Kind` that `read` gives.
+"""
+
+import enum
+import re
+from dataclasses import dataclass
+
+from tvm_ext.errors import Error, cause
+
+# What a call into TVM's runtime can raise. Its InternalError is a RuntimeError.
+FROM_TVM = (ValueError, RuntimeError, TypeError, MemoryError)
+
+
+class SizeError(Error):
+    """These input sizes do not fit this program, though one compiled for them might run."""
+
+
+class InputsRefused(Error):
+    """The model cannot run on inputs of these sizes, and no other program is left to try."""
+
+
+class Kind(enum.Enum):
+    KERNEL = enum.auto()  # one of our kernels refused its data
+    DRIVER = enum.auto()  # OpenCL or CUDA
+    MEMORY = enum.auto()
+    WRONG_KEY = enum.auto()
+    NOT_A_SERVER = enum.auto()
+    SESSION_EXPIRED = enum.auto()
+    SESSION_CLOSED = enum.auto()
+    OTHER = enum.auto()
+
+
+# The first that matches decides, and what it matches is the message. A server puts its traceback
+# before the message, and a driver its build log after it.
+_PATTERNS = {
+    Kind.KERNEL: r"\bnode ['\"].*",
+    Kind.DRIVER: r"OpenCL: (?s:.*)|.*CUDA(?s:.*)",
+    Kind.MEMORY: r".*bad_alloc.*",
+    Kind.WRONG_KEY: r".*server that matches key.*",
+    Kind.NOT_A_SERVER: r".*is not TVM RPC server.*",
+    Kind.SESSION_EXPIRED: r".*session has expired.*",
+    Kind.SESSION_CLOSED: r".*kShutdown.*",
+}
+
+
+@dataclass(frozen=True)
+class Failure:
+    kind: Kind
+    message: str
+
+
+def read(error: Exception, *, remote: bool) -> Failure:
+    """What went wrong. The message is one line, without the traceback of a `remote` server."""
+    text = str(error)
+    for kind, pattern in _PATTERNS.items():
+        if match := re.search(pattern, text):
+            return Failure(kind, match[0] if kind is Kind.KERNEL else cause(Exception(match[0])))
+    if isinstance(error, MemoryError):
+        return Failure(Kind.MEMORY, cause(error))
+    if remote and text.strip():
+        last_line = text.strip().splitlines()[-1]
+        return Failure(Kind.OTHER, cause(Exception(last_line)))
+    return Failure(Kind.OTHER, cause(error))
+
+
+def of_local_run(error: Exception) -> Error:
+    """What nothing else accounts for is one of TVM's checks of a kernel's shapes."""
+    failure = read(error, remote=False)
+    return (SizeError if failure.kind is Kind.OTHER else Error)(failure.message)
