@@ -11,8 +11,8 @@ PATTERNS = [
     r"test_other_operators.py::test_agrees_with_onnx_runtime\[opencl-.*-static",
     r"test_adreno.py::test_workload\[texture-[124]",
     r"test_harness.py::test_example_model_through_the_tracker\[(unet_loss|dcgan)",
-    r"test_gpu_runtime.py::test_example_model\[unet_loss",
-    r"test_gpu_runtime.py::test_a_bundle_runs_with_nothing_but_numpy\[cpu",
+    r"test_gpus.py::test_example_model\[unet_loss",
+    r"test_gpus.py::test_a_bundle_runs_with_nothing_but_numpy\[cpu",
     r"test_package.py::test_install_runs_outside_the_checkout\[git",
 ]
 
