@@ -45,3 +45,14 @@ def each_target(request, monkeypatch):
     graphs.skip_unless_usable(request.param)
     monkeypatch.setattr(graphs.Graph, "target", request.param)
     return request.param
+
+
+@pytest.fixture
+def cuda_compiler():
+    import tvm_ext
+    from tvm_ext.hardware import nvcc
+
+    try:
+        nvcc.find()
+    except tvm_ext.Error as error:
+        pytest.skip(str(error))

@@ -12,7 +12,7 @@ PATTERNS = [
     r"test_adreno.py::test_workload\[texture-[124]",
     r"test_harness.py::test_example_model_through_the_tracker\[(unet_loss|dcgan)",
     r"test_gpus.py::test_example_model\[unet_loss",
-    r"test_gpus.py::test_a_bundle_runs_with_nothing_but_numpy\[cpu",
+    r"test_bundle.py::test_a_bundle_runs_with_nothing_but_numpy\[cpu",
     r"test_package.py::test_install_runs_outside_the_checkout\[git",
 ]
 

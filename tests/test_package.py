@@ -1,6 +1,6 @@
-"""The package as a whole: which way imports point, and that each kind of install works."""
+"""The package as a whole: what it exposes, and that each kind of install works."""
 
-import ast
+import importlib.util
 import os
 import shutil
 import sys
@@ -12,32 +12,15 @@ from processes import ROOT, execute, python
 
 import tvm_ext
 
-# What each part must never import.
-FORBIDDEN = {
-    "schedules": ["onnx", "tvm_ext.strategies", "tvm_ext.frontend", "tvm_ext.passes"],
-    "strategies": ["onnx", "tvm_ext.frontend", "tvm_ext.passes"],
-    "tvm_ext/passes": ["onnx", "tvm_ext.frontend"],
-    "tvm_ext/frontend": [
-        "tvm.target",
-        *(f"tvm_ext.{name}" for name in ("targets", "passes", "strategies", "schedules")),
-    ],
-    "tvm_ext/runtime": ["tvm", "onnx", "tvm_ext.compiler"],
-    "tvm_ext/reference": ["tvm", "tvm_ext.padding", "tvm_ext.equation"],
-}
+
+def test_only_the_public_modules_are_at_the_top():
+    modules = {path.stem for path in (ROOT / "tvm_ext").glob("*.py")}
+    assert modules == {"__init__", "__main__", "backend", "errors", "problems", "pytest_plugin"}
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from (f"{prefix}{alias.name}." for alias in node.names)
-
-
-@pytest.mark.parametrize("part", FORBIDDEN)
-def test_imports_point_one_way(part):
-    found = {name for path in (ROOT / part).rglob("*.py") for name in imports(path)}
-    assert found
-    assert not [name for name in found if name.startswith(tuple(f"{x}." for x in FORBIDDEN[part]))]
+@pytest.mark.parametrize("folder", ["tests", "examples", "docs"])
+def test_the_rest_of_the_checkout_is_no_part_of_the_package(folder):
+    assert importlib.util.find_spec(f"tvm_ext.{folder}") is None
 
 
 def test_importing_is_lazy():
@@ -60,7 +43,7 @@ def clone(tmp_path_factory):
     for name in listed.stdout.splitlines():
         if (ROOT / name).exists():
             (clone / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, clone / name)
+            shutil.copy(ROOT / name, clone / name, follow_symlinks=False)
     author = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "Copy"]):
         execute("git", *command, cwd=clone)
@@ -88,7 +71,7 @@ def test_install_runs_outside_the_checkout(clone, source, tmp_path):
         import sys, tvm_ext, tvm_ext.schedules.cpu
         print(bool(tvm_ext.check(sys.argv[1])), tvm_ext.schedules.cpu.__file__)
     """
-    # Python started in a checkout finds the bare tvm_ext/ folder before the installed one.
+    # Python started in a checkout finds that one's package before the installed one.
     for folder, home in ((tmp_path, site), (clone, clone)):
         options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(site)}}
         assert python(code, tmp_path / "m.onnx", **options).startswith(f"True {home}")

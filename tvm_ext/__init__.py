@@ -4,8 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tvm_ext.errors import Error
+from tvm_ext.support.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "Error",
@@ -41,21 +42,21 @@ if TYPE_CHECKING:
     from tvm_ext.mxnet.predictor import Predictor
     from tvm_ext.passes.pipeline import pipeline
     from tvm_ext.rpc.config import device
-    from tvm_ext.rpc.remote import Remote, connect
     from tvm_ext.runtime.model import Model, load
     from tvm_ext.strategies import Implementation, register
     from tvm_ext.tuning.tuner import tune
     from tvm_ext.verify.checking import check
+    from tvm_ext.verify.remote import Remote, connect
 
 # Each name is imported on first use, so that a process that only loads never gets the compiler.
 _HOMES = {
     "Implementation": "strategies",
     "Model": "runtime.model",
     "Predictor": "mxnet.predictor",
-    "Remote": "rpc.remote",
+    "Remote": "verify.remote",
     "check": "verify.checking",
     "compile": "compiler.entry",
-    "connect": "rpc.remote",
+    "connect": "verify.remote",
     "device": "rpc.config",
     "from_mxnet": "frontend.mxnet.convert",
     "from_onnx": "frontend.onnx.entry",

@@ -13,8 +13,8 @@ import tvm_ext
 
 if TYPE_CHECKING:
     from tvm_ext.rpc.config import Device
-    from tvm_ext.rpc.remote import Remote
     from tvm_ext.verify.checking import Report
+    from tvm_ext.verify.remote import Remote
 
 _OPTIONS = {
     "target": "a target to run tests on, in this process",
@@ -82,7 +82,7 @@ def tvm_device(_tvm_place: _Place) -> "Device":
 @pytest.fixture
 def tvm_target(tvm_device: "Device") -> Any:
     """The `tvm.target.Target`."""
-    from tvm_ext.compiler.driver import device_target
+    from tvm_ext.rpc.remote import device_target
 
     return device_target(tvm_device)
 

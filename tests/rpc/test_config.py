@@ -5,6 +5,7 @@ import codecs
 import pytest
 
 import tvm_ext
+from tvm_ext import rpc_configs
 from tvm_ext.rpc import config
 
 VALID = 'version = 1\ntarget = "cpu"  # café\n[connection]\nkind = "tracker"\nkey = "pool"\n'
@@ -17,7 +18,7 @@ def plain_environment(monkeypatch):
 
 
 def test_the_shipped_files_are_usable_by_name():
-    kinds = {name: tvm_ext.device(name).connection.kind for name in config.shipped()}
+    kinds = {name: tvm_ext.device(name).connection.kind for name in rpc_configs.shipped()}
     assert kinds == {
         "aarch64-board": "server",
         "android-adreno": "tracker",

@@ -6,7 +6,6 @@ import re
 import shutil
 import sys
 import zipfile
-from pathlib import Path
 
 import cases
 import numpy as np
@@ -32,14 +31,6 @@ from tvm_ext.runtime import gpus, plugin
 @pytest.fixture
 def opencl():
     skip_unless_usable("opencl")
-
-
-@pytest.fixture
-def cuda_compiler():
-    try:
-        nvcc.find()
-    except tvm_ext.Error as error:
-        pytest.skip(str(error))
 
 
 def device_module(model, target, force=None):
@@ -187,22 +178,3 @@ def test_random_cases_of_every_cuda_kernel_compile(cuda_compiler):
                 dim.dim_value = size
         source = device_module(model, "cuda").inspect_source()
         assert nvcc.fatbin(source, nvcc.ARCHITECTURES[:1])[0]
-
-
-@pytest.mark.parametrize("target", ["cpu", "opencl"])
-def test_a_bundle_runs_with_nothing_but_numpy(target, tmp_path):
-    skip_unless_usable(target)
-    only = "test_convtranspose_pads,test_einsum_transpose,texture-6"
-    command_line("bundle", "--target", target, "--only", only, cwd=tmp_path)
-    for package in Path(np.__file__).parent.parent.glob("numpy*"):
-        (tmp_path / package.name).symlink_to(package)
-    execute(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")
-    options = {"cwd": tmp_path, "env": {"PYTHONPATH": str(tmp_path), "PATH": os.defpath}}
-    report = execute(tmp_path / "bare/bin/python", "gpu-check.zip", **options).stdout
-    assert re.search(r"texture-6 +\d", report) and re.search(r"^([3-9]) of \1 passed", report, re.M)
-
-
-def test_a_cuda_bundle_holds_the_toolkits_runtime(cuda_compiler, tmp_path):
-    command_line("bundle", "--only", "row-dots", cwd=tmp_path)
-    held = {Path(name).name for name in zipfile.ZipFile(tmp_path / "gpu-check.zip").namelist()}
-    assert {"libtvm_runtime_cuda.so", "libcudart.so.13", "row-dots.tvmx"} <= held

@@ -29,7 +29,6 @@ _log = logging.getLogger(__name__)
 VERSION = 1
 _NODE_TESTS = ("test_convtranspose", "test_nllloss", "test_sce", "test_einsum")
 _WHEELS = ("apache-tvm-ffi", "ml_dtypes", "onnx", "protobuf", "typing_extensions")
-_PACKAGES = ("", "bench", "bundle", "cli", "mxnet", "reference", "rpc", "runtime", "runtime/native")
 
 
 def build(path: Path, target: str, python: str, only: Sequence[str]) -> dict[str, Any]:
@@ -96,10 +95,8 @@ def _install_runtime(folder: Path, kind: str, python: str) -> None:
             f"pip cannot fetch wheels for Python {python}: {cause(Exception(done.stderr[-400:]))}"
         )
     shutil.rmtree(site / "onnx/backend/test", ignore_errors=True)
-    for package in _PACKAGES:
-        (site / "tvm_ext" / package).mkdir(parents=True, exist_ok=True)
-        for source in filter(Path.is_file, (Path(tvm_ext.__file__).parent / package).iterdir()):
-            shutil.copy(source, site / "tvm_ext" / package)
+    caches = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(tvm_ext.__file__).parent, site / "tvm_ext", ignore=caches)
     (site / "tvm/lib").mkdir(parents=True)
     (site / "tvm/__init__.py").write_text('raise ImportError("a bundle has no compiler")\n')
     libraries = list(library.package_folder().glob("lib/*runtime*"))

@@ -10,9 +10,9 @@ from typing import Any
 
 import tvm_ext
 from tvm_ext.bench import workloads
-from tvm_ext.cli.output import milliseconds, table
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.runtime import gpus
+from tvm_ext.support.text import milliseconds, table
 from tvm_ext.verify.reference.evaluator import evaluator
 from tvm_ext.verify.reference.inputs import generate
 

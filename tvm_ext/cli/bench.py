@@ -10,8 +10,9 @@ from typing import Any
 
 from tvm_ext.bench.engines import DEFAULT_PEERS, ENGINES, OURS
 from tvm_ext.cli import options
-from tvm_ext.cli.output import Outcome, milliseconds, table
+from tvm_ext.cli.output import Outcome
 from tvm_ext.errors import Error, choices
+from tvm_ext.support.text import milliseconds, table
 
 _log = logging.getLogger(__name__)
 _WHOLE_MODELS = ("models", "published")

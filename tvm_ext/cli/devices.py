@@ -3,10 +3,11 @@
 import argparse
 from typing import Any
 
-from tvm_ext.cli.output import Outcome, table
+from tvm_ext import rpc_configs
+from tvm_ext.cli.output import Outcome
 from tvm_ext.errors import Error
 from tvm_ext.hardware import nvcc
-from tvm_ext.rpc import config
+from tvm_ext.support.text import table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +32,6 @@ def execute(args: argparse.Namespace) -> Outcome:
     except Error as error:
         targets["cuda"]["detail"] += f"; {error}"
     rows = [[name, "usable" if x["usable"] else "no", x["detail"]] for name, x in targets.items()]
-    shipped = list(config.shipped())
+    shipped = list(rpc_configs.shipped())
     text = f"{table(rows, left=(0, 1, 2))}\n\ndevice files for --device: {', '.join(shipped)}"
     return Outcome({"targets": targets, "device_files": shipped}, text)

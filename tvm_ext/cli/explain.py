@@ -4,8 +4,9 @@ import argparse
 from typing import Any
 
 from tvm_ext.cli import options
-from tvm_ext.cli.output import Outcome, milliseconds, table
+from tvm_ext.cli.output import Outcome
 from tvm_ext.options import Options
+from tvm_ext.support.text import milliseconds, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

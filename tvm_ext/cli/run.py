@@ -8,9 +8,10 @@ import numpy as np
 
 import tvm_ext
 from tvm_ext.cli import options
-from tvm_ext.cli.output import Outcome, milliseconds
+from tvm_ext.cli.output import Outcome
 from tvm_ext.errors import Error
 from tvm_ext.support import files, tensor_files
+from tvm_ext.support.text import milliseconds
 
 _log = logging.getLogger(__name__)
 

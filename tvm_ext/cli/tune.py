@@ -53,8 +53,7 @@ def execute(args: argparse.Namespace) -> Outcome:
     plot_format(plot)
     files.existing_file(args.model)
     options.load_plugins(args)
-    for stage in ("compiler",):
-        logging.getLogger(f"tvm_ext.{stage}").setLevel(logging.WARNING)
+    logging.getLogger("tvm_ext.compiler").setLevel(logging.WARNING)
     result = tvm_ext.tune(
         args.model,
         args.target,

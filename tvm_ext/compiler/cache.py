@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-import tvm_ext
 from tvm_ext.errors import Error
 from tvm_ext.hardware import host
 from tvm_ext.runtime import artifact
@@ -38,7 +37,7 @@ def is_usable() -> bool:
 @functools.cache
 def _compiler_digest() -> str:
     """The source counts as well as the version, since a checkout changes within one."""
-    digest, package = hashlib.sha256(repr(artifact.versions()).encode()), Path(tvm_ext.__path__[0])
+    digest, package = hashlib.sha256(repr(artifact.versions()).encode()), Path(__file__).parents[1]
     # In a checkout those two are links, which rglob does not follow.
     for folder in (package, package / "schedules", package / "strategies"):
         for path in sorted(x for x in folder.rglob("*") if x.suffix in _SOURCE_SUFFIXES):

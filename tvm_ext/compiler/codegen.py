@@ -17,6 +17,7 @@ from tvm.target import Target
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import nvcc, targets
 from tvm_ext.runtime import artifact, plugin
+from tvm_ext.support import tvm_private
 
 _log = logging.getLogger(__name__)
 
@@ -45,9 +46,7 @@ class Build:
     def parts(self) -> list[tvm.runtime.Module]:
         """The kernels, and last the bytecode without its imports."""
         # Bytecode that has run makes TVM print a warning for each constant, on saving and loading.
-        bytecode = relax.ExecBuilder()
-        relax.vm_build._vmcodegen(bytecode, self._final)
-        return [*self._kernels, bytecode.get().mod]
+        return [*self._kernels, tvm_private.bytecode(self._final)]
 
     @functools.cached_property
     def _kernels(self) -> list[tvm.runtime.Module]:

@@ -20,18 +20,10 @@ from tvm_ext.options import Options
 from tvm_ext.passes import pipeline
 from tvm_ext.passes.lower import storage
 from tvm_ext.passes.lower.weights import as_parameters
-from tvm_ext.rpc.config import Device
 from tvm_ext.runtime import weights
 from tvm_ext.runtime.program import Platform, Program
 
 _log = logging.getLogger(__name__)
-
-
-def device_target(device: Device) -> Target:
-    try:
-        return targets.target(device.target, device.host)
-    except Error as error:
-        raise Error(f"{device.name}: {error}") from None
 
 
 def platform_of(target: Target) -> Platform:

@@ -9,7 +9,7 @@ from tvm.target import Target, codegen
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.hardware import host, nvcc
 from tvm_ext.hardware.machine import GPU_KINDS, Machine
-from tvm_ext.rpc import config
+from tvm_ext.rpc_configs import shipped
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target
 
@@ -47,7 +47,7 @@ def target(name: TargetLike = "cpu", host: TargetLike | None = None) -> Target:
 def _resolve(name: TargetLike) -> Target:
     if isinstance(name, str) and name == "cpu":
         return _host_target()
-    if isinstance(name, str) and (name in config.shipped() or name.endswith(".toml")):
+    if isinstance(name, str) and (name in shipped() or name.endswith(".toml")):
         raise Error(f"{name!r} is a device, not a target: pass it as one (--device)")
     if isinstance(name, str) and name.isalnum() and name not in (*_GPUS, "llvm"):
         raise Error(f"no target is called {name!r}: {choices(name, ['cpu', *_GPUS])}")

@@ -12,6 +12,8 @@ from tvm import relax
 from tvm_ext.ir.tensors import Expr, dtype_of, op_name, value_of
 from tvm_ext.support import tvm_private
 
+CONVOLUTIONS = [f"nn.conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_transpose")]
+
 Var: TypeAlias = relax.Var
 RESHAPES = ("expand_dims", "flatten", "reshape", "squeeze")
 _NARROW = {"int64": "int32"}

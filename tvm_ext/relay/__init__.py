@@ -16,9 +16,10 @@ from tvm_ext.relay import (
     vm,
 )
 from tvm_ext.relay.build_module import build, build_config, create_executor
-from tvm_ext.relay.expr import Any, Expr, TensorType, Tuple, TupleType, Var, const, free_vars, var
+from tvm_ext.relay.expr import Expr, Tuple, Var, const, free_vars, var
 from tvm_ext.relay.function import Function
 from tvm_ext.relay.op import add, einsum
+from tvm_ext.relay.ty import Any, TensorType, TupleType
 
 __all__ = [
     "Any",

@@ -1,49 +1,26 @@
 """Relay's expressions: a small graph that knows no shapes until it is converted to Relax."""
 
+import contextlib
 import typing
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from numbers import Integral
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
+import tvm
+from tvm import relax, tirx
 
-from tvm_ext.errors import Error
-from tvm_ext.frontend.onnx.node import Node
+from tvm_ext.errors import Error, cause
+from tvm_ext.frontend.onnx import broadcasting
+from tvm_ext.frontend.onnx.node import Node, common_dtype
 from tvm_ext.ir import tensors
-from tvm_ext.ir.signature import dtype_called
+from tvm_ext.ir.signature import FLOATS, INTEGERS, dtype_called
 from tvm_ext.relay import missing, nd
+from tvm_ext.relay.ty import Any, TensorType, TupleType, type_of
+from tvm_ext.support import tvm_private
 
+Weights = Mapping[str, np.ndarray]
 
-@dataclass(frozen=True, repr=False)
-class Any:
-    """A size that is chosen at run time."""
-
-    def __repr__(self) -> str:
-        return "?"
-
-
-@dataclass(init=False)
-class TensorType:
-    shape: tuple[int | Any, ...]
-    dtype: str
-
-    def __init__(self, shape: Iterable[int | Any], dtype: str = "float32") -> None:
-        sizes = list(shape) if isinstance(shape, Iterable) else [None]
-        if not all(isinstance(n, Any) or (isinstance(n, Integral) and n >= 0) for n in sizes):
-            raise Error(f"a shape lists whole numbers or relay.Any(), not {shape!r}")
-        self.shape = tuple(int(n) if isinstance(n, Integral) else Any() for n in sizes)
-        self.dtype = nd.dtype_name(dtype)
-
-    @property
-    def concrete_shape(self) -> tuple[int, ...]:
-        if Any() in self.shape:
-            raise Error(f"the shape {self.shape} is not known until run time")
-        return typing.cast(tuple[int, ...], self.shape)
-
-
-@dataclass
-class TupleType:
-    fields: list[TensorType]
+_OPSET = 22  # whose converters check and emit the builder calls
 
 
 class Expr:
@@ -57,8 +34,6 @@ class Expr:
         return self.inferred
 
     def __add__(self, other: "Expr") -> "Expr":
-        from tvm_ext.relay.op import add  # it is built on this module
-
         return add(self, other)
 
     def _other_arithmetic(self, *others: object) -> "Expr":
@@ -67,9 +42,8 @@ class Expr:
     __mul__ = __sub__ = __truediv__ = __neg__ = _other_arithmetic
 
     def astext(self, show_meta_data: bool = True, annotate: object = None) -> str:
-        from tvm_ext.relay.function import main_of  # it is built on this module
-
-        return main_of(self).astext()
+        """In Relax's syntax."""
+        return str(to_relax(free_vars(self), self, {}).script())
 
 
 class Var(Expr):
@@ -137,6 +111,14 @@ def const(value: object, dtype: str | None = None, span: object = None) -> Const
     return Constant(nd.array(values))
 
 
+def add(lhs: Expr, rhs: Expr) -> Expr:
+    def convert(node: Node) -> tensors.Expr:
+        common_dtype(node.inputs, FLOATS + INTEGERS)
+        return relax.op.add(*broadcasting.aligned(node, node.tensors()))
+
+    return Call("add", [lhs, rhs], convert)
+
+
 def in_order(root: Expr) -> Iterator[Expr]:
     """Each expression once, after its arguments. A deep network would overflow a recursion."""
     seen, waiting = {root}, [(root, iter(root.args))]
@@ -151,3 +133,74 @@ def in_order(root: Expr) -> Iterator[Expr]:
 
 def free_vars(expr: Expr) -> list[Var]:
     return [x for x in in_order(expr) if isinstance(x, Var)]
+
+
+def to_relax(params: Sequence[Var], body: Expr, weights: Weights) -> tvm.IRModule:
+    """A `main` with `weights` as constants. The expressions then know their types."""
+    return _Conversion(weights).module(params, body)
+
+
+class _Conversion:
+    def __init__(self, weights: Weights) -> None:
+        self._weights, self._bb = weights, relax.BlockBuilder()
+        self._values: dict[Expr, tensors.Expr] = {}
+        self._counts: Counter[str] = Counter()
+
+    def module(self, params: Sequence[Var], body: Expr) -> tvm.IRModule:
+        for var in free_vars(body):
+            if var not in params:
+                raise Error(f"the variable {var.name_hint!r} is not a parameter of the function")
+        for var in params:
+            if var.name_hint in self._weights:
+                self._values[var] = tensors.constant(self._weights[var.name_hint])
+            elif var.type_annotation:
+                self._declare(var, var.type_annotation.shape, var.type_annotation.dtype)
+        bb = self._bb
+        try:
+            with bb.function("main"):
+                with bb.dataflow():
+                    for part in in_order(body):
+                        if not isinstance(part, Var):
+                            self._values[part] = self._convert(part)
+                    result = bb.emit_output(self._value(body))
+                inputs = (x for x in params if x.name_hint not in self._weights)
+                bb.emit_func_output(result, [self._value(var) for var in inputs])
+        except BaseException:
+            with contextlib.suppress(Exception):
+                tvm_private.end_block(bb)  # or TVM prints a warning
+            raise
+        for part, value in self._values.items():
+            part.inferred = type_of(value.ty)
+        return bb.get()
+
+    def _declare(self, var: Var, shape: Iterable[int | Any], dtype: str) -> None:
+        dims = [
+            size if isinstance(size, int) else tirx.Var(f"{var.name_hint}[{axis}]", "int64")
+            for axis, size in enumerate(shape)
+        ]
+        self._values[var] = relax.Var(var.name_hint, relax.TensorType(dims, dtype))
+
+    def _value(self, part: Expr) -> tensors.Expr:
+        if isinstance(part, Var) and part not in self._values:
+            raise Error(f"the variable {part.name_hint!r} has no shape, and none can be inferred")
+        return self._values[part]
+
+    def _convert(self, part: Expr) -> tensors.Expr:
+        if isinstance(part, Constant):
+            return tensors.constant(part.data.numpy())
+        if not isinstance(part, Call):
+            return self._bb.normalize(relax.Tuple([self._value(x) for x in part.args]))
+        operator = part.name.removeprefix("nn.")
+        name = f"{operator}_{self._counts[operator]}"
+        self._counts[operator] += 1
+        try:
+            weight = part.args[-1]
+            if isinstance(weight, Var) and weight not in self._values and part.weight_shape:
+                known = self._node(name, part.args[:1])
+                self._declare(weight, part.weight_shape(known), tensors.dtype_of(known.inputs[0]))
+            return tensors.emit_named(self._bb, part.convert(self._node(name, part.args)), name)
+        except (Error, ValueError, TypeError, tvm.error.InternalError) as error:
+            raise Error(f"node {name!r}: {cause(error)}") from None
+
+    def _node(self, name: str, args: Iterable[Expr]) -> Node:
+        return Node(name, self._bb, [self._value(x) for x in args], {}, 1, _OPSET)

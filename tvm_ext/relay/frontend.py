@@ -10,8 +10,9 @@ from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import entry as onnx_entry
 from tvm_ext.frontend.onnx import onnx_file, support
 from tvm_ext.ir.signature import FLOATS
-from tvm_ext.relay import expr, missing, nd
-from tvm_ext.relay.function import Function, IRModule, Weights, type_of
+from tvm_ext.relay import expr, missing, nd, ty
+from tvm_ext.relay.expr import Weights
+from tvm_ext.relay.function import Function, IRModule
 from tvm_ext.support import files
 
 __all__ = ["from_onnx"]
@@ -25,7 +26,7 @@ class _OnnxFunction(Function):
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model, self.params, self.ret_type = model, [], None
         for port in onnx_file.signature(model).inputs:
-            sizes = [n if isinstance(n, int) else expr.Any() for n in port.shape or ()]
+            sizes = [n if isinstance(n, int) else ty.Any() for n in port.shape or ()]
             shape = None if port.shape is None else sizes
             self.params.append(expr.var(port.name, shape=shape, dtype=port.dtype))
 
@@ -42,7 +43,7 @@ class _OnnxFunction(Function):
 
     def to_relax(self) -> tvm.IRModule:
         mod = onnx_entry.from_onnx(self._model)
-        self.ret_type = type_of(mod["main"].ret_ty)
+        self.ret_type = ty.type_of(mod["main"].ret_ty)
         return mod
 
 
@@ -75,7 +76,7 @@ def from_onnx(
         with files.atomic(export_node_renamed_model_path) as partial:
             partial.write_bytes(proto.SerializeToString())
     for info in (x for x in proto.graph.input if x.name in (shape or {})):
-        _resize(info, expr.TensorType((shape or {})[info.name]).shape)
+        _resize(info, ty.TensorType((shape or {})[info.name]).shape)
     params = {} if freeze_params else _thaw(proto.graph)
     return IRModule({"main": _OnnxFunction(proto)}), params
 
@@ -86,7 +87,7 @@ def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
     return copy
 
 
-def _resize(info: onnx.ValueInfoProto, shape: Sequence[int | expr.Any]) -> None:
+def _resize(info: onnx.ValueInfoProto, shape: Sequence[int | ty.Any]) -> None:
     """As in Relay, a given shape replaces the declared one, even where that is static."""
     tensor = info.type.tensor_type
     if tensor.HasField("shape") and len(tensor.shape.dim) != len(shape):

@@ -2,29 +2,16 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
-
-from tvm import relax
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.onnx import broadcasting
-from tvm_ext.frontend.onnx.node import Node, common_dtype
+from tvm_ext.frontend.onnx.node import Node
 from tvm_ext.frontend.onnx.operators import einsum as onnx_einsum
 from tvm_ext.ir import tensors
-from tvm_ext.ir.signature import FLOATS, INTEGERS
 from tvm_ext.relay import missing, nn
-from tvm_ext.relay.expr import Call, Expr, Tuple
+from tvm_ext.relay.expr import Call, Expr, Tuple, add
 
 __all__ = ["add", "einsum", "nn"]
 __getattr__ = missing.refusing("relay.op", __all__)
-
-
-def add(lhs: Expr, rhs: Expr) -> Expr:
-    def convert(node: Node) -> Any:
-        common_dtype(node.inputs, FLOATS + INTEGERS)
-        return relax.op.add(*broadcasting.aligned(node, node.tensors()))
-
-    return Call("add", [lhs, rhs], convert)
 
 
 def einsum(data: Sequence[Expr] | Tuple, equation: str) -> Expr:

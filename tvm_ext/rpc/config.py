@@ -8,12 +8,12 @@ import os
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.ir.signature import FLOATS
+from tvm_ext.rpc_configs import shipped
 from tvm_ext.support.files import PathLike, existing_file
 
 if sys.version_info >= (3, 11):
@@ -81,11 +81,6 @@ class Device:
 
 
 DeviceLike = PathLike | Device
-
-
-def shipped() -> dict[str, Path]:
-    folder = Path(str(resources.files("tvm_ext.rpc_configs")))
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def device(source: DeviceLike) -> Device:

@@ -1,11 +1,15 @@
-"""A device to compile for, run on and check on."""
+"""A device to compile for and run on."""
 
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
+
+from tvm.target import Target
 
 from tvm_ext.compiler import driver
 from tvm_ext.compiler.entry import Order
+from tvm_ext.errors import Error
+from tvm_ext.hardware import targets
 from tvm_ext.ir.signature import Shapes
 from tvm_ext.options import Options
 from tvm_ext.options.records import Sources
@@ -16,17 +20,23 @@ from tvm_ext.runtime import artifact
 from tvm_ext.runtime.model import Model
 from tvm_ext.support.files import PathLike
 
-if TYPE_CHECKING:
-    from tvm_ext.verify.checking import Report
+Subclass = TypeVar("Subclass", bound="RemoteDevice")
 
 
-class Remote:
-    """What `connect` returns. It holds the device only from a run until `release` or a compile."""
+def device_target(device: config.Device) -> Target:
+    try:
+        return targets.target(device.target, device.host)
+    except Error as error:
+        raise Error(f"{device.name}: {error}") from None
 
-    def __init__(self, device: config.Device) -> None:
+
+class RemoteDevice:
+    """It holds the device only from a run until `release` or a compile."""
+
+    def __init__(self, source: config.DeviceLike) -> None:
         """Not public: use `connect`."""
-        self.device = device
-        self.target = driver.device_target(device)
+        self.device = device = config.device(source)
+        self.target = device_target(device)
         self._server: LocalServer | None = None
         self._starting = threading.Lock()
         self._executor = RemoteExecutor(device, self._connection)
@@ -56,12 +66,6 @@ class Remote:
         contents = artifact.read(path, driver.platform_of(self.target).covers)
         return Model(contents, self._executor, threads, memory_limit)
 
-    def check(self, model: Any, **options: Any) -> "Report":
-        """`tvm_ext.check` on the device."""
-        from tvm_ext.verify.checking import check
-
-        return check(model, device=self, **options)
-
     def release(self) -> None:
         """Lets other clients have the device. The next run waits for it again."""
         self._executor.release()
@@ -73,7 +77,7 @@ class Remote:
             self._server.close()
             self._server = None
 
-    def __enter__(self) -> "Remote":
+    def __enter__(self: Subclass) -> Subclass:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -87,11 +91,6 @@ class Remote:
             return self._server.connection
 
 
-def connection_of(remote: Remote) -> config.Connection:
+def connection_of(remote: RemoteDevice) -> config.Connection:
     """Starts the device's server, if that is a local one."""
     return remote._connection()
-
-
-def connect(device: config.DeviceLike) -> Remote:
-    """A remote device, from a device file's path or name. Use it in a `with` block."""
-    return Remote(config.device(device))

@@ -16,6 +16,7 @@ from typing import Any
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import host
 from tvm_ext.runtime import gpus
+from tvm_ext.support import tvm_private
 
 _log = logging.getLogger(__name__)
 
@@ -43,21 +44,15 @@ def prepare() -> None:
 
 
 def track(listener: socket.socket) -> None:
-    from tvm.rpc import base, tracker
-
-    tracker._tracker_server(listener, base.random_key("tracker"))
+    tvm_private.run_tracker(listener)
 
 
 def serve(listener: socket.socket, key: str, tracker: tuple[str, int] | None) -> None:
-    from tvm.rpc import server
-
-    # TVM's own ends the server when a session crashes, and outlives a client whose kernel hangs.
-    server._serving = _supervise
     # A client that connects and says nothing would block all others.
     socket.setdefaulttimeout(_HANDSHAKE_SECONDS)
     while True:
         try:
-            server._listen_loop(listener, listener.getsockname()[1], key, tracker, None, None)
+            tvm_private.accept_sessions(listener, key, tracker, _supervise)
         except Exception as error:
             # A malformed greeting, or a tracker that stays away.
             _log.warning("%s; still serving", cause(error))
@@ -69,8 +64,6 @@ def exit_when(wait: Callable[[], object], leave: Callable[[], object]) -> None:
 
 
 def _session(client: socket.socket, folder: Any) -> None:
-    from tvm.rpc import server
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if parent := multiprocessing.parent_process():
         exit_when(parent.join, lambda: (folder.remove(), os._exit(1)))
@@ -80,11 +73,14 @@ def _session(client: socket.socket, folder: Any) -> None:
         gpus.require("cuda")
     # A client that leaves without a goodbye makes TVM raise.
     with contextlib.suppress(Exception):
-        server._serve_loop(client, None, folder)
+        tvm_private.run_session(client, folder)
 
 
 def _supervise(client: socket.socket, peer: Any, options: dict[str, float], libraries: Any) -> None:
-    """Runs one session in a child, until it ends, its client leaves or its time is up."""
+    """Runs one session in a child, until it ends, its client leaves or its time is up.
+
+    TVM's own ends the server when a session crashes, and outlives a client whose kernel hangs.
+    """
     from tvm.support import utils
 
     _log.info("serving %s:%d", *peer[:2])

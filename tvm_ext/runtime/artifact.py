@@ -16,11 +16,11 @@ from typing import IO, Any
 import numpy as np
 import tvm_ffi
 
-import tvm_ext
 from tvm_ext.errors import Error, cause
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.runtime import library, weights
 from tvm_ext.runtime.program import Platform, Program
+from tvm_ext.support import version as release
 from tvm_ext.support.files import PathLike, atomic, existing_file
 
 FORMAT = "tvm-ext model"
@@ -54,7 +54,7 @@ class Contents:
 
 def versions() -> dict[str, str]:
     tvm = {name: importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")}
-    return {"tvm-ext": tvm_ext.__version__, **tvm}
+    return {"tvm-ext": release.VERSION, **tvm}
 
 
 def write(contents: Contents, path: PathLike, with_source: bool) -> None:

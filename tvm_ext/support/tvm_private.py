@@ -1,16 +1,21 @@
 """Every use of a name that TVM keeps private, so that a new release of TVM breaks one file."""
 
 import functools
-from typing import Any
+import socket
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from tvm import relax
+# Each function imports what it needs, since an RPC server runs without the compiler.
+if TYPE_CHECKING:
+    import tvm
+    from tvm import relax
 
 
-def begin_block(builder: relax.BlockBuilder, dataflow: bool = True) -> None:
+def begin_block(builder: "relax.BlockBuilder", dataflow: bool = True) -> None:
     (builder._begin_dataflow_block if dataflow else builder._begin_binding_block)()
 
 
-def end_block(builder: relax.BlockBuilder) -> Any:
+def end_block(builder: "relax.BlockBuilder") -> Any:
     return builder._end_block()
 
 
@@ -19,3 +24,35 @@ def onnx_converters() -> dict[str, Any]:
     from tvm.relax.frontend.onnx import onnx_frontend
 
     return dict(onnx_frontend._get_convert_map())
+
+
+def bytecode(mod: "tvm.IRModule") -> "tvm.runtime.Module":
+    """The virtual machine's code for a lowered module, without the kernels."""
+    from tvm import relax
+
+    builder = relax.ExecBuilder()
+    relax.vm_build._vmcodegen(builder, mod)
+    return builder.get().mod
+
+
+def run_tracker(listener: socket.socket) -> None:
+    from tvm.rpc import base, tracker
+
+    tracker._tracker_server(listener, base.random_key("tracker"))
+
+
+def accept_sessions(
+    listener: socket.socket, key: str, tracker: tuple[str, int] | None, serve: Callable[..., None]
+) -> None:
+    """TVM's loop of greetings, which hands each client to `serve` in place of its own function."""
+    from tvm.rpc import server
+
+    server._serving = serve
+    server._listen_loop(listener, listener.getsockname()[1], key, tracker, None, None)
+
+
+def run_session(client: socket.socket, folder: Any) -> None:
+    """Answers one client until it leaves. Its uploads go to `folder`, one of TVM's."""
+    from tvm.rpc import server
+
+    server._serve_loop(client, None, folder)

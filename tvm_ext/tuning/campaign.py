@@ -7,11 +7,11 @@ import time
 from collections.abc import Sequence
 from multiprocessing.connection import wait
 
-from tvm_ext.cli.output import milliseconds
 from tvm_ext.errors import Error
 from tvm_ext.options import records
 from tvm_ext.options.records import Record, Records
 from tvm_ext.support import files
+from tvm_ext.support.text import milliseconds
 from tvm_ext.tuning.layers import Layer
 from tvm_ext.tuning.report import LayerResult
 from tvm_ext.tuning.search import Search

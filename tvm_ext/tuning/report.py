@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvm_ext.cli.output import milliseconds, table
 from tvm_ext.errors import Error
 from tvm_ext.support import files
+from tvm_ext.support.text import milliseconds, table
 
 _PLOT_FORMATS = ("svg", "png", "pdf")
 

@@ -11,7 +11,7 @@ from tvm import relax
 from tvm.target import Target
 
 from tvm_ext import problems
-from tvm_ext.compiler.driver import Job, device_target
+from tvm_ext.compiler.driver import Job
 from tvm_ext.errors import Error
 from tvm_ext.hardware import targets
 from tvm_ext.ir.tensors import constant
@@ -21,6 +21,7 @@ from tvm_ext.passes.lower.kernels import call_kernel
 from tvm_ext.passes.lower.textures import Textures
 from tvm_ext.rpc.config import Connection, Device
 from tvm_ext.rpc.executor import RemoteExecutor
+from tvm_ext.rpc.remote import device_target
 from tvm_ext.rpc.session import DeviceError, Unreachable
 from tvm_ext.runtime.program import Program
 from tvm_ext.strategies import table

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tvm_ext.compiler.driver import Job, device_target, platform_of
+from tvm_ext.compiler.driver import Job, platform_of
 from tvm_ext.errors import Error, choices
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.hardware import host, targets
@@ -21,7 +21,7 @@ from tvm_ext.options import Options
 from tvm_ext.options import records as stored
 from tvm_ext.passes.fuse.choosing import target_key
 from tvm_ext.rpc.config import Device, DeviceLike
-from tvm_ext.rpc.remote import Remote, connect, connection_of
+from tvm_ext.rpc.remote import RemoteDevice, connection_of, device_target
 from tvm_ext.rpc.session import pool_size
 from tvm_ext.support import files
 from tvm_ext.tuning import layers
@@ -44,7 +44,7 @@ def tune(
     target: targets.TargetLike | None = None,
     *,
     records: files.PathLike,
-    device: DeviceLike | Remote | None = None,
+    device: DeviceLike | RemoteDevice | None = None,
     trials: int | None = None,
     seconds: float | None = None,
     shapes: Shapes | None = None,
@@ -88,7 +88,9 @@ def tune(
         if device is None:
             platform_of(device_target(local)).check()
         remote = (
-            device if isinstance(device, Remote) else stack.enter_context(connect(device or local))
+            device
+            if isinstance(device, RemoteDevice)
+            else stack.enter_context(RemoteDevice(device or local))
         )
         remote.release()
         job = Job(
@@ -140,7 +142,7 @@ def _check_arguments(
 
 def _search(
     campaign: Campaign,
-    remote: Remote,
+    remote: RemoteDevice,
     threads: int | None,
     timeout: float,
     trials: int | None,
@@ -163,7 +165,7 @@ def _search(
 
 def _whole_model(
     campaign: Campaign,
-    remote: Remote,
+    remote: RemoteDevice,
     job: Job,
     model: Any,
     sizes: Shapes,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import onnx
 
-import tvm_ext
+from tvm_ext.compiler.entry import compile as compile_model
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.ir.signature import Port, Shapes, Signature
@@ -30,7 +30,7 @@ from tvm_ext.verify.reference.ort import onnx_runtime
 
 if TYPE_CHECKING:
     from tvm_ext.hardware.targets import TargetLike
-    from tvm_ext.rpc.remote import Remote
+    from tvm_ext.rpc.remote import RemoteDevice
 
 _log = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def check(
     model: onnx_file.Source | Model,
     target: "TargetLike | None" = None,
     *,
-    device: "DeviceLike | Remote | None" = None,
+    device: "DeviceLike | RemoteDevice | None" = None,
     inputs: Arrays | None = None,
     expected: Arrays | None = None,
     shapes: Shapes | None = None,
@@ -128,14 +128,16 @@ def check(
     with contextlib.ExitStack() as stack:
         remote: Any = device
         if isinstance(device, str | os.PathLike | Device):
-            remote = stack.enter_context(tvm_ext.connect(device))
+            from tvm_ext.rpc.remote import RemoteDevice  # it loads the compiler
+
+            remote = stack.enter_context(RemoteDevice(device))
         usual = target_of(model) if isinstance(model, Model) else "cpu"
 
         def build(source: Any) -> Model:
             options: dict[str, Any] = {"force": force, "records": records, "winograd": winograd}
             if remote:
                 return remote.compile(source, threads=threads, **options)
-            return tvm_ext.compile(source, target or usual, threads=threads, **options)
+            return compile_model(source, target or usual, threads=threads, **options)
 
         tolerances = remote.device.tolerances if remote else {}
         if rtol is None:

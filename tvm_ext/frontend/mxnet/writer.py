@@ -9,12 +9,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-import tvm_ext
 from tvm_ext.errors import Error, cause
 from tvm_ext.frontend.mxnet.attributes import MAX_SIZE
 from tvm_ext.frontend.mxnet.checkpoint import MAX_PARAMS_BYTES
 from tvm_ext.frontend.mxnet.params import MAX_RANK
 from tvm_ext.ir.signature import Port, describe
+from tvm_ext.support import version
 
 _OPSET, _IR_VERSION = 17, 8
 _OPSETS = [helper.make_opsetid("", _OPSET)]
@@ -199,7 +199,7 @@ class Writer:
             opset_imports=_OPSETS,
             ir_version=_IR_VERSION,
             producer_name="tvm-ext",
-            producer_version=tvm_ext.__version__,
+            producer_version=version.VERSION,
         )
         # One at a time and last, since each of the helpers above copies what it is given.
         model.graph.initializer.extend(numpy_helper.from_array(x, n) for n, x in constants.items())

@@ -12,7 +12,7 @@ from tvm_ext.ir.equation import Equation, parse, spare_labels
 from tvm_ext.ir.losses import NO_IGNORE_INDEX
 from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim
 from tvm_ext.passes.fuse import normalisations
-from tvm_ext.passes.graph import Graph, Var, inputs_of
+from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Var, inputs_of
 from tvm_ext.passes.normalise.einsum_plan import plan
 from tvm_ext.problems import (
     Contraction,
@@ -219,8 +219,6 @@ def _permute(graph: Graph, var: Var, call: Expr) -> Match | None:
         graph, var, [call.args[0]], f"{labels}->{''.join(labels[n] for n in order)}"
     )
 
-
-CONVOLUTIONS = [f"nn.conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_transpose")]
 
 _MATCHERS: dict[str, Callable[[Graph, Var, Expr], Match | None]] = {
     **dict.fromkeys(CONVOLUTIONS, _convolution),

@@ -7,8 +7,7 @@ from tvm import relax
 
 from tvm_ext.errors import Error
 from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, emit_named, has_shape, reshape
-from tvm_ext.passes.fuse.matching import CONVOLUTIONS
-from tvm_ext.passes.graph import Graph, Rewriter, Var, canonical, inputs_of, rewrite
+from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, Var, canonical, inputs_of, rewrite
 from tvm_ext.passes.normalise import layouts, slices, stock_einsum, transposes
 
 

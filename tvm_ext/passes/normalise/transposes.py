@@ -10,8 +10,7 @@ import tvm
 from tvm import relax
 
 from tvm_ext.ir.tensors import Expr, dims_of, emit_named, has_shape, op_name, reshape
-from tvm_ext.passes.fuse.matching import CONVOLUTIONS
-from tvm_ext.passes.graph import Graph, Rewriter, Var, inputs_of
+from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, Var, inputs_of
 
 Order = tuple[int, ...]  # for each axis of a transposed tensor, the axis that it was
 
