@@ -1,0 +1,123 @@
+"""What users wrote and stored with release 0.1.0 keeps working."""
+
+import functools
+import importlib
+import inspect
+import json
+import sys
+import zipfile
+
+import numpy as np
+import onnx
+import pytest
+from graphs import assert_agrees, kernels
+from processes import ROOT, execute
+
+import tvm_ext
+from tvm_ext.hardware import host
+from tvm_ext.options.records import Records, winners
+from tvm_ext.relay import graph_executor, tvm
+from tvm_ext.runtime.model import source_of
+
+FOLDER = ROOT / "tests/fixtures/released"
+INPUTS, OUTPUTS = (dict(np.load(FOLDER / f"{name}.npz")) for name in ("inputs", "outputs"))
+NAMES = json.loads((FOLDER / "names.json").read_text())
+TARGET = {"kind": "llvm", "mcpu": "x86-64-v3", "num-cores": 2}
+
+needs_avx2 = pytest.mark.skipif("avx2" not in host.features(), reason="the files hold AVX2 code")
+
+
+def assert_right(outputs):
+    assert_agrees(outputs, list(OUTPUTS.values()), rtol=1e-4)
+
+
+def source():
+    return onnx.load_from_string(source_of(tvm_ext.load(FOLDER / "net.tvmx")))
+
+
+@needs_avx2
+def test_a_saved_model_runs_at_any_batch_and_can_be_saved_again(tmp_path):
+    model = tvm_ext.load(FOLDER / "net.tvmx")
+    assert model.inputs[0].shape == ("n", 32, 6, 6) and model.outputs == ("scores", "loss")
+    assert_right(model.run(INPUTS))
+    assert tvm_ext.check(model, shapes={"x": (3, 32, 6, 6)})
+    model.save(tmp_path / "again.tvmx")
+    assert_right(tvm_ext.load(tmp_path / "again.tvmx").run(INPUTS))
+
+
+@needs_avx2
+@pytest.mark.filterwarnings("error:.*tuning record")
+def test_records_still_choose_every_kernel():
+    path = FOLDER / "records.jsonl"
+    best = {}
+    for record in winners(list(Records(path))):
+        operator = json.loads(record.problem)["operator"]
+        best.setdefault(operator, (record.implementation, record.choice))
+    chosen = {
+        kernel.operator: (kernel.implementation, kernel.parameters)
+        for kernel in kernels(source(), TARGET, records=path)
+        if kernel.reason.startswith("tuning record")
+    }
+    assert chosen == best and set(best) == {"conv_transpose", "einsum", "loss"}
+    assert_right(tvm_ext.compile(source(), TARGET, records=path).run(INPUTS))
+
+
+@needs_avx2
+def test_a_device_file_leads_to_a_device_that_runs_a_saved_model():
+    device = tvm_ext.device(FOLDER / "device.toml")
+    assert (device.target, device.cross_compiler, device.threads) == (TARGET, ("g++", "-O1"), 1)
+    assert (device.timeouts.connect, device.timeouts.run) == (45, 90.5)
+    assert device.tolerances == {"float32": 2e-4, "absolute": 1e-3}
+    with tvm_ext.connect(device) as remote:
+        assert_right(remote.load(FOLDER / "net.tvmx").run(INPUTS))
+
+
+@needs_avx2
+def test_the_cases_of_a_bundle_pass(tmp_path):
+    zipfile.ZipFile(FOLDER / "bundle.zip").extractall(tmp_path)
+    report = execute(sys.executable, "-m", "tvm_ext.bundle.run", tmp_path, cwd=ROOT).stdout
+    assert "1 of 1 passed" in report
+
+
+@needs_avx2
+def test_an_exported_relay_library_runs():
+    library = tvm.runtime.load_module(str(FOLDER / "relay.so"))
+    module = graph_executor.GraphModule(library["default"](tvm.cpu()))
+    module.run(**INPUTS)
+    assert_right([module.get_output(n).numpy() for n in range(module.get_num_outputs())])
+
+
+def resolve(path):
+    module, name = path.split(":")
+    return functools.reduce(getattr, name.split("."), importlib.import_module(module))
+
+
+def broken_calls(function, released):
+    """How a call that the release accepted could now fail, or mean something else."""
+    now = inspect.signature(function).parameters
+    for position, (name, kind, default) in enumerate(released):
+        if name not in now:
+            yield f"{name} is gone"
+        elif kind != "KEYWORD_ONLY" and now[name].kind.name != kind:
+            yield f"{name} is no longer {kind}"
+        elif kind == "POSITIONAL_OR_KEYWORD" and list(now).index(name) != position:
+            yield f"{name} has moved"
+        elif default != "required" and now[name].default is now[name].empty:
+            yield f"{name} is now required"
+        elif default not in ("required", "optional", repr(now[name].default)):
+            yield f"the default of {name} was {default}"
+    for name in set(now) - {name for name, _, _ in released}:
+        if now[name].default is now[name].empty and "VAR" not in now[name].kind.name:
+            yield f"{name} is new and required"
+
+
+def test_every_name_exists_and_takes_the_same_calls():
+    assert len(NAMES) > 100
+    values = {path: resolve(path) for path in NAMES}
+    faults = [
+        f"{path}: {fault}"
+        for path, released in NAMES.items()
+        if released is not None
+        for fault in broken_calls(values[path], released)
+    ]
+    assert faults == []
