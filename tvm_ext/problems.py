@@ -71,6 +71,7 @@ class Convolution:
     prologue: Elementwise = Elementwise()
     epilogue: Elementwise = Elementwise()
     constant_weights: bool = True
+    exact: bool = False  # its sums are truncated to integers, so whole ones must come out whole
 
     @property
     def constant(self) -> tuple[bool, ...]:

@@ -31,6 +31,8 @@ def objection(problem: Convolution, machine: Machine) -> str | None:
         return f"it needs one group, and {_MIN_CHANNELS} channels on each side"
     if not problem.constant_weights:
         return "the weights are not constant"
+    if problem.exact:
+        return "it rounds, and the sums are cast to integers"
     pairs = list(zip(problem.strides, problem.dilations))
     if any(s > 1 and (d > 1 or not problem.transposed) for s, d in pairs):
         return "only an undilated transposed convolution may have a stride"

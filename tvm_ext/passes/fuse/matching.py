@@ -77,6 +77,7 @@ def _convolution(graph: Graph, var: Var, call: Expr) -> Match | None:
         pads=tuple(map(int, attrs.padding))[:rank],
         dtype=dtype_of(var),
         constant_weights=graph.is_constant(weights),
+        exact=any(graph.op(x) == "astype" and "int" in dtype_of(x) for x in graph.users[var]),
     )
     return Match(names, [data, weights], [(problem, [0, 1])])
 
