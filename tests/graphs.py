@@ -13,6 +13,7 @@ from tvm_ext.passes import notes
 from tvm_ext.runtime import gpus
 from tvm_ext.verify.reference.compare import compare
 from tvm_ext.verify.reference.evaluator import evaluator
+from tvm_ext.verify.reference.ort import onnx_runtime
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 # One operator rounds once or a few times, so these are far tighter than `check` is on a model.
@@ -60,6 +61,7 @@ class Graph:
         infos = map(helper.make_empty_tensor_value_info, outputs or self.nodes[-1].output)
         graph = helper.make_graph(self.nodes, "test", self.infos, infos, self.initializers)
         opsets = [helper.make_opsetid("", self.opset)]
+        opsets += [helper.make_opsetid(x, 1) for x in {node.domain for node in self.nodes} if x]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def compile(self, *outputs, **options):
@@ -76,6 +78,16 @@ class Graph:
         """Compiles, runs and compares. Returns the compiled model."""
         compiled = self.compile(*outputs, **options)
         assert_agrees(compiled.run(self.feeds), self.expected(*outputs), rtol, atol)
+        return compiled
+
+    def peer(self, *outputs):
+        """What ONNX Runtime gives."""
+        return onnx_runtime(self.model(*outputs).SerializeToString(), 1, exact=True)(self.feeds)
+
+    def verify_with_peer(self, *outputs, rtol=None, atol=None, **options):
+        """As `verify`, for what ONNX's evaluator lacks."""
+        compiled = self.compile(*outputs, **options)
+        assert_agrees(compiled.run(self.feeds), self.peer(*outputs), rtol, atol)
         return compiled
 
     def kernels(self, *outputs, **options):
