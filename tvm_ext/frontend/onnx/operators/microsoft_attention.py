@@ -1,0 +1,166 @@
+"""ONNX Runtime's own attention operators, in the form that becomes one kernel on a CPU."""
+
+import math
+from collections.abc import Sequence
+
+from tvm import tirx
+from tvm.relax import op
+
+from tvm_ext.errors import Error
+from tvm_ext.frontend.onnx import broadcasting, quantising
+from tvm_ext.frontend.onnx.delegating import convert_as
+from tvm_ext.frontend.onnx.node import Node, common_dtype, static
+from tvm_ext.frontend.onnx.registry import MICROSOFT, operator
+from tvm_ext.ir.signature import FLOATS
+from tvm_ext.ir.tensors import (
+    Dim,
+    Expr,
+    constant,
+    describe,
+    dims_of,
+    dtype_of,
+    reshape,
+    same_dim,
+    value_of,
+)
+from tvm_ext.problems import accumulator_dtype
+
+_MASKED = -10_000.0
+_LIMITS = "A cache of keys and values and rotary embeddings are refused."
+
+
+@operator("Attention", domain=MICROSOFT, outputs=1, limits=_LIMITS)
+def attention(node: Node) -> Expr:
+    _refuse_unsupported(node, [4, 6])
+    data, weights = _with_rank(node, 0, 3, "data"), _with_rank(node, 1, 2, "weights")
+    narrow = common_dtype([data, weights, node.optional(2), node.optional(5)], FLOATS)
+    widths, wide = _widths(node, weights), accumulator_dtype(narrow)
+    data = node.cast(data, wide)
+    parts = [
+        convert_as(node, "MatMul", [data, part])
+        for part in _columns(node, node.cast(weights, wide), widths)
+    ]
+    return node.cast(_attend(node, _biased(node, parts, 2), 3, node.optional(5)), narrow)
+
+
+@operator("QAttention", domain=MICROSOFT, outputs=1, limits=_LIMITS)
+def quantised_attention(node: Node) -> Expr:
+    _refuse_unsupported(node, [8])
+    widths = _widths(node, _with_rank(node, 1, 2, "weights"))
+    _with_rank(node, 0, 3, "data")
+    data, weights = quantising.read_left(node, 0, 3, 6), quantising.read_right(node, 1, 4, 7)
+    parts = _columns(node, quantising.real_matmul(node, data, weights), widths)
+    return node.cast(_attend(node, _biased(node, parts, 2), 5, None), dtype_of(data.scale))
+
+
+@operator(
+    "MultiHeadAttention",
+    domain=MICROSOFT,
+    outputs=1,
+    limits="The queries, keys and values must come apart, with 3 axes each, and without a cache.",
+)
+def multi_head_attention(node: Node) -> Expr:
+    _refuse_unsupported(node, range(6, 10))
+    parts = [_with_rank(node, n, 3, role) for n, role in enumerate(("queries", "keys", "values"))]
+    narrow = common_dtype([*parts, node.optional(3), node.optional(5)], FLOATS)
+    parts = [node.cast(part, accumulator_dtype(narrow)) for part in parts]
+    return node.cast(_attend(node, _biased(node, parts, 3), 4, node.optional(5)), narrow)
+
+
+def _refuse_unsupported(node: Node, cache: Sequence[int]) -> None:
+    if any(node.given(position) is not None for position in cache):
+        raise Error("a cache of keys and values is not supported")
+    if node.integer("do_rotary", 0):
+        raise Error("its attribute do_rotary is not supported")
+
+
+def _with_rank(node: Node, position: int, rank: int, role: str) -> Expr:
+    tensor = node.required(position, role)
+    if tensor.ty.ndim != rank:
+        raise Error(f"the {role} must have {rank} axes, not the shape {describe(dims_of(tensor))}")
+    return tensor
+
+
+def _widths(node: Node, weights: Expr) -> list[int]:
+    """Of the queries, the keys and the values."""
+    (total,) = static(dims_of(weights)[1:], "width of the weights")
+    widths = node.integers("qkv_hidden_sizes", 3, total // 3, least=1)
+    if sum(widths) != total:
+        raise Error(f"the weights' {total} columns cannot be split into {widths}")
+    return widths
+
+
+def _columns(node: Node, tensor: Expr, widths: Sequence[int]) -> list[Expr]:
+    bounds = [(sum(widths[:n]), sum(widths[: n + 1])) for n in range(len(widths))]
+    if (value := value_of(tensor)) is not None:
+        return [constant(value[..., first:end].copy()) for first, end in bounds]
+    last = tensor.ty.ndim - 1
+    return [node.emit(op.strided_slice(tensor, [last], [first], [end])) for first, end in bounds]
+
+
+def _biased(node: Node, parts: Sequence[Expr], position: int) -> list[Expr]:
+    if (bias := node.optional(position)) is None:
+        return list(parts)
+    widths = static([dims_of(part)[-1] for part in parts], "hidden sizes")
+    bias = node.cast(node.conform(bias, [sum(widths)], "bias"), dtype_of(parts[0]))
+    return [node.emit(op.add(*pair)) for pair in zip(parts, _columns(node, bias, widths))]
+
+
+def _attend(node: Node, parts: Sequence[Expr], mask_position: int, bias: Expr | None) -> Expr:
+    """`parts` are the queries, keys and values, each [batch, length, heads * size]."""
+    heads, dtype = node.integer("num_heads", 0), dtype_of(parts[0])
+    depth, _, width = static([dims_of(part)[-1] for part in parts], "hidden sizes")
+    if heads < 1 or depth % heads or width % heads:
+        raise Error(f"num_heads must divide the hidden sizes {depth} and {width}, and is {heads}")
+    (batch, queries, _), (_, keys, _) = dims_of(parts[0]), dims_of(parts[1])
+    shapes = [(queries, depth, "queries"), (keys, depth, "keys"), (keys, width, "values")]
+    q, k, v = (
+        node.emit(
+            reshape(
+                node.conform(part, [batch, length, size], role),
+                [batch, length, heads, size // heads],
+            )
+        )
+        for part, (length, size, role) in zip(parts, shapes)
+    )
+    scale = node.real("scale", 0) or 1 / math.sqrt(max(depth // heads, 1))
+    scores = op.multiply(op.einsum([q, k], "bqhd,bkhd->bhqk"), constant(scale, dtype))
+    if bias is not None:
+        bias = broadcasting.to_shape(node, bias, [batch, heads, queries, keys], "attention bias")
+        scores = op.add(scores, node.cast(bias, dtype))
+    if (mask := node.optional(mask_position)) is not None:
+        scores = op.add(scores, _penalties(node, mask, [batch, queries, keys], dtype))
+    if node.integer("unidirectional", 0):
+        zero, hidden = (tirx.const(x, dtype) for x in (0, -math.inf))
+        later = node.compute([queries, keys], lambda at: tirx.Select(at[1] > at[0], hidden, zero))
+        scores = op.add(scores, later)
+    mixed = node.emit(op.einsum([op.nn.softmax(scores), v], "bhqk,bkhe->bqhe"))
+    return reshape(mixed, [batch, queries, width])
+
+
+def _penalties(node: Node, mask: Expr, sizes: Sequence[Dim], dtype: str) -> Expr:
+    """The mask holds flags, or each sequence's end, or the ends and then the starts."""
+    common_dtype([mask], ("int32", "int64", "bool"))
+    (batch, queries, keys), rank = sizes, mask.ty.ndim
+    if rank not in (1, 2, 3):
+        raise Error(f"the mask must have 1 to 3 axes, not the shape {describe(dims_of(mask))}")
+    has_starts = rank == 1 and same_dim(dims_of(mask)[0], 2 * batch)
+    if rank == 1:
+        mask = node.conform(mask, [2 * batch if has_starts else batch], "mask")
+    else:
+        mask = broadcasting.to_shape(node, mask, [batch, keys] if rank == 2 else sizes, "mask")
+    zero, penalty = (tirx.const(x, dtype) for x in (0, node.real("mask_filter_value", _MASKED)))
+
+    def element(index: Sequence[Expr], x: Expr) -> Expr:
+        sequence, _, query, key = index
+        if rank == 1:
+            start = x[x.shape[0] // 2 + sequence].astype("int64") if has_starts else 0
+            is_seen = tirx.all(key >= start, key < x[sequence].astype("int64"))
+        else:
+            place = (sequence, key) if rank == 2 else (sequence, query, key)
+            is_seen = (
+                x[tuple(tirx.min(at, n - 1) for at, n in zip(place, x.shape))].astype("int64") > 0
+            )
+        return tirx.Select(is_seen, zero, penalty)
+
+    return node.compute([batch, 1, queries if rank == 3 else 1, keys], element, mask)
