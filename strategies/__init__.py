@@ -1,13 +1,23 @@
 """For each operator, the table of implementations from which a kernel is chosen."""
 
-from tvm_ext.strategies import convolution, einsum, fused, gpu, loss, primitives, softmax, table
+from tvm_ext.strategies import (
+    convolution,
+    einsum,
+    fused,
+    gpu,
+    loss,
+    primitives,
+    signals,
+    softmax,
+    table,
+)
 from tvm_ext.strategies.table import Implementation, register
 
 __all__ = ["Implementation", "register"]
 
 _BUILT_IN = [
     x
-    for module in (convolution, einsum, fused, gpu, loss, primitives, softmax)
+    for module in (convolution, einsum, fused, gpu, loss, primitives, signals, softmax)
     for x in module.IMPLEMENTATIONS
 ]
 for _implementation in _BUILT_IN:
