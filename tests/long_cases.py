@@ -3,6 +3,7 @@
 import re
 
 PATTERNS = [
+    r"test_(recurrent|signals).py::test_many_random",
     r"test_backend.py::test_node\[opencl-.*(_expanded|_log_prob|_[34]d)",
     r"test_real_exports.py::test_pytorch\[(unet|fcn).*-dynamo",
     r"test_real_exports.py::test_pytorch\[(mask decoder|generator|language model)-torchscript",
