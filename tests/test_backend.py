@@ -1,5 +1,6 @@
-"""ONNX's own node tests for our four operators, through the `onnx.backend` interface."""
+"""ONNX's own node tests for the operators that we have kernels for, through the `onnx.backend` interface."""
 
+import re
 import warnings
 
 import numpy as np
@@ -15,7 +16,21 @@ from tvm_ext.frontend.onnx import onnx_file
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     PREFIXES = ("test_convtranspose", "test_nllloss", "test_sce", "test_einsum")
+    PREFIXES += ("test_lstm", "test_gru", "test_rnn", "test_simple_rnn")
+    PREFIXES += ("test_dft", "test_stft", "test_melweight", "test_col2im")
+    PREFIXES += ("test_blackman", "test_hamming", "test_hann")
+    PREFIXES += (
+        "test_quantizelinear",
+        "test_dequantizelinear",
+        "test_dynamicquantize",
+        "test_qlinear",
+    )
+    PREFIXES += ("test_convinteger", "test_matmulinteger")
     CASES = [case for case in collect_testcases(None) if case.name.startswith(PREFIXES)]
+# No tensor of ours has fewer than 8 bits, or holds floats of 8.
+CASES = [case for case in CASES if not re.search("e[2-5]m[1-3]|int[24]", case.name)]
+# These expect the rounding noise of NumPy's float32 transform where the true value is zero.
+NOISY, NOISE = ("test_dft_inverse", "test_dft_irfft"), 1e-4
 
 
 def as_array(value):
@@ -37,7 +52,8 @@ def test_node(case, each_target):
             assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
             # As ONNX's runner has it: two of bfloat16's last places.
             rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
-            np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, case.atol)
+            atol = NOISE if case.name.startswith(NOISY) else case.atol
+            np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, atol)
 
 
 def test_the_rest_of_the_interface():

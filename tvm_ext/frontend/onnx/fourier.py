@@ -86,7 +86,7 @@ def _by_factors(node: Node, rows: Expr, bins: int, first: int, second: int) -> E
 
 def _by_convolution(node: Node, rows: Expr, bins: Dim) -> Expr:
     """Bluestein's: since 2jk = j² + k² - (k - j)², the sum is a convolution with a chirp."""
-    (count, length, _), dtype = dims_of(rows), dtype_of(rows)
+    (count, length, parts), dtype = dims_of(rows), dtype_of(rows)
     size, zero = _power_of_two(node, 2 * length - 1), tirx.const(0, dtype)
 
     def root(exponent: Expr, order: Expr, part: Expr) -> Expr:
@@ -120,6 +120,8 @@ def _by_convolution(node: Node, rows: Expr, bins: Dim) -> Expr:
     def unweighted(index: Sequence[Expr], x: Expr, weights: Expr) -> Expr:
         row, at, part = index
         value = _times(_conjugate(_number(x, 0, row, at)), _number(weights, at))
+        if parts == 1:  # the first frequency of a real signal is real, and so is the middle one
+            value = value[0], tirx.Select(2 * at % weights.shape[0] < 1, zero, value[1])
         return _part(value, part) / x.shape[2].astype(dtype)
 
     signal = fast(node.compute([count, size, 2], weighted, rows, chirp))

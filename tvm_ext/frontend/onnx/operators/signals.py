@@ -1,7 +1,8 @@
 """Fourier transforms, their windows and filter banks, and overlap-add."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tvm import te, tirx
 
@@ -10,18 +11,19 @@ from tvm_ext.frontend.onnx import fourier
 from tvm_ext.frontend.onnx.node import Node, common_dtype, static
 from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.ir import padding
-from tvm_ext.ir.computed import larger, simplified
+from tvm_ext.ir.computed import choose, larger, simplified
 from tvm_ext.ir.signature import FLOATS, INTEGERS
 from tvm_ext.ir.tensors import Dim, Expr, as_expr, describe, dims_of, is_static, reshape
 from tvm_ext.problems import accumulator_dtype
 
 _AXIS_IS_AN_INPUT_SINCE = 20
 # The weights of the cosines of 0, 1 and 2 times the angle.
-_WINDOWS = {
+_WINDOWS: dict[str, tuple[float, ...]] = {
     "BlackmanWindow": (0.42, -0.5, 0.08),
     "HammingWindow": (25 / 46, -21 / 46),
     "HannWindow": (0.5, -0.5),
 }
+_HAMMING_HAS_ATTRIBUTES_SINCE = 29
 _MEL_BREAK_HERTZ = 700.0
 
 
@@ -39,7 +41,7 @@ def _parts(signal: Expr) -> int:
 
 
 # Never folded: ONNX's evaluator does not check these.
-@operator("DFT", folds=False, limits="The axis must be known when compiling.")
+@operator("DFT", folds=False)
 def dft(node: Node) -> Expr:
     signal = node.required(0, "signal")
     narrow, parts, dims = common_dtype([signal], FLOATS), _parts(signal), dims_of(signal)
@@ -48,13 +50,16 @@ def dft(node: Node) -> Expr:
     if is_onesided and parts != 1 + is_inverse:
         raise Error("a one-sided transform takes real numbers, and its inverse complex ones")
     is_mirrored = is_inverse and is_onesided
+    outer, samples, inner = (
+        _size_where(node, dims[:-1], functools.partial(side, as_expr(axis)))
+        for side in (tirx.GT, tirx.EQ, tirx.LT)
+    )
     if node.given(1) is not None:
         length = node.size(1, "dft_length")
     else:
-        length = simplified(2 * (dims[axis] - 1)) if is_mirrored else dims[axis]
+        length = simplified(2 * (samples - 1)) if is_mirrored else samples
     length = _positive(node, length, "length of the transform")
     bins = simplified(length // 2 + 1) if is_onesided and not is_inverse else length
-    outer, inner = math.prod(dims[:axis]), math.prod(dims[axis + 1 : -1])
 
     # The inverse is the conjugate of the transform of the conjugate, over the length.
     def sample(index: Sequence[Expr], x: Expr, size: Sequence[Expr]) -> Expr:
@@ -72,22 +77,29 @@ def dft(node: Node) -> Expr:
             value = tirx.Select(part > 0, -value, value) / size[0].astype(wide)
         return value.astype(narrow)
 
-    grouped = reshape(signal, [outer, dims[axis], inner, parts])
+    grouped = reshape(signal, [outer, samples, inner, parts])
     rows = node.compute([outer, inner, length, parts], sample, grouped, [length])
     spectra = fourier.transform(
         node, node.emit(reshape(rows, [outer * inner, length, parts])), bins
     )
     spectra, kept = reshape(spectra, [outer, inner, bins, 2]), 1 if is_mirrored else 2
     result = node.compute([outer, bins, inner, kept], frequency, spectra, [length])
-    return reshape(result, [*dims[:axis], bins, *dims[axis + 1 : -1], kept])
+    sizes = (choose(tirx.EQ(as_expr(axis), as_expr(n)), bins, x) for n, x in enumerate(dims[:-1]))
+    return reshape(result, [*map(node.as_size, sizes), kept])
 
 
-def _dft_axis(node: Node, rank: int) -> int:
-    given = node.sizes(2, "axis") or [-2 if node.opset >= _AXIS_IS_AN_INPUT_SINCE else 1]
-    axes = node.axes(given, rank)
-    if len(axes) != 1 or axes[0] == rank - 1:
-        raise Error(f"the axis must be one of those before the last, not {describe(given)}")
-    return axes[0]
+def _dft_axis(node: Node, rank: int) -> Dim:
+    axis: Dim = -2 if node.opset >= _AXIS_IS_AN_INPUT_SINCE else 1
+    if node.sizes(2, "axis"):
+        axis = node.size(2, "axis", "axis")
+    axis = choose(as_expr(axis) < 0, axis + rank, axis)
+    node.require(larger(-axis, axis - (rank - 2)), "the axis must be one of those before the last")
+    return node.as_size(axis)
+
+
+def _size_where(node: Node, dims: Sequence[Dim], holds: Callable[[Expr], Expr]) -> Dim:
+    """The product of the sizes of the axes whose number meets a condition."""
+    return node.as_size(math.prod(choose(holds(as_expr(n)), x, 1) for n, x in enumerate(dims)))
 
 
 @operator("STFT", folds=False)
@@ -135,11 +147,14 @@ def _output_dtype(node: Node) -> str:
 def cosine_window(node: Node) -> Expr:
     size, dtype = node.as_size(node.size(0, "size")), _output_dtype(node)
     wide, is_periodic = "float64" if dtype == "float64" else "float32", node.integer("periodic", 1)
+    terms = _WINDOWS[node.op_type]
+    if node.op_type == "HammingWindow" and node.opset >= _HAMMING_HAS_ATTRIBUTES_SINCE:
+        terms = (node.real("alpha", 0.54), -node.real("beta", 0.46))
 
     def element(index: Sequence[Expr], length: Sequence[Expr]) -> Expr:
         period = tirx.max(length[0] - (0 if is_periodic else 1), as_expr(1))
         angle = index[0].astype(wide) / period.astype(wide) * tirx.const(2 * math.pi, wide)
-        mean, *weights = (tirx.const(weight, wide) for weight in _WINDOWS[node.op_type])
+        mean, *weights = (tirx.const(weight, wide) for weight in terms)
         waves = (x * tirx.cos(angle * tirx.const(n, wide)) for n, x in enumerate(weights, 1))
         return sum(waves, mean).astype(dtype)
 
