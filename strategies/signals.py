@@ -1,6 +1,6 @@
 """Implementations of the recurrent layers' steps, and of the fast Fourier transform."""
 
-from tvm_ext.schedules.common import fft, recurrence
+from tvm_ext.schedules.portable import fft, recurrence
 from tvm_ext.strategies.table import Implementation
 
 IMPLEMENTATIONS = [

@@ -5,6 +5,7 @@ import sys
 
 sys.modules["torch"] = None
 
+import numpy as np  # noqa: E402
 from graphs import Graph  # noqa: E402
 
 from tvm_ext.runtime import gpus  # noqa: E402
@@ -39,6 +40,14 @@ def loss():
     return g
 
 
+def speech():
+    g = Graph()
+    weights = g.normal(2, 9, 2), g.normal(2, 9, 3)
+    steps = g.GRU(g.input(g.normal(3, 2, 2)), *weights, hidden_size=3, direction="bidirectional")
+    g.DFT(g.Reshape(steps, [2, 9, 2]), g.input(np.int64(5)))
+    return g
+
+
 for splits in (1, 2):
     tile = {"rows": 1, "columns": 4, "slice": 4, "splits": splits}
     verify(convolution(), "conv_transpose", "tiled", **tile)
@@ -47,4 +56,5 @@ for splits in (1, 2):
     verify(loss(), "loss", "one_pass", group=[32, 1][splits - 1])
 verify(convolution(), "conv_transpose", "direct", channels=3)
 verify(convolution(), "conv_transpose", "texture", "adreno", columns=4)
+speech().verify(target="opencl")
 print(gpus.describe("opencl")["name"])

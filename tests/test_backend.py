@@ -1,4 +1,4 @@
-"""ONNX's own node tests for the operators that we have kernels for, through the `onnx.backend` interface."""
+"""ONNX's own node tests, through the `onnx.backend` interface."""
 
 import re
 import warnings

@@ -1,5 +1,7 @@
 """LSTM, GRU and RNN against ONNX Runtime."""
 
+import platform
+
 import numpy as np
 import onnx
 import pytest
@@ -62,6 +64,14 @@ def test_threads_share_the_steps_of_a_wide_layer(kind):
     (note,) = (x for x in g.kernels() if x.operator == "recurrence")
     assert note.parameters == {"apart": 0} or tvm_ext.compile(g.model()).threads == 1
     g.verify_with_peer()
+
+
+def test_the_tiles_of_a_narrower_processor():
+    if platform.machine() != "x86_64":
+        pytest.skip("AVX2 is an extension of x86-64")
+    layer("LSTM", batch=5, direction="bidirectional").verify_with_peer(
+        target={"kind": "llvm", "mcpu": "x86-64-v3"}
+    )
 
 
 def check_a_random_layer(data):

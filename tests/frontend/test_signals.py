@@ -7,6 +7,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import tvm_ext
+from tvm_ext.runtime.model import is_built
 
 
 def fourier(signal, length=None, axis=1, inverse=0, onesided=0):
@@ -30,6 +31,7 @@ def test_one_compile_transforms_any_length(each_target):
     g = Graph()
     g.DFT(g.input(g.normal(1, 4, 1), ["batch", "length", 1]), name="dft", onesided=1)
     compiled = g.compile()
+    assert is_built(compiled)
     with pytest.raises(tvm_ext.Error, match=r"'dft'.*length of the transform must be positive"):
         compiled.run({"x0": g.normal(1, 0, 1)})
     # As a plain sum the last would take minutes.
@@ -84,7 +86,7 @@ def test_stft(length, step, parts, each_target):
 
 
 @pytest.mark.parametrize("periodic", [0, 1])
-def test_windows_of_a_size_that_an_input_gives(periodic):
+def test_windows_of_a_size_that_an_input_gives(periodic, each_target):
     g = Graph()
     size = g.input(np.int64(33))
     names = ("HannWindow", "HammingWindow", "BlackmanWindow")

@@ -131,6 +131,16 @@ def test_cuda_compiles_to_machine_code_without_a_gpu(cuda_compiler, tmp_path):
         )
 
 
+def test_the_speech_kernels_compile_for_cuda(cuda_compiler, tmp_path):
+    g = Graph()
+    x = g.input(g.normal(3, 1, 2), ["steps", "batch", 2])
+    steps = g.LSTM(x, g.normal(2, 8, 2), g.normal(2, 8, 2), direction="bidirectional")
+    g.DFT(steps, "", np.int64(0))
+    onnx.save(g.model(), tmp_path / "m.onnx")
+    command_line("compile", "m.onnx", "--target", "cuda", cwd=tmp_path)
+    assert b"fatbin" in zipfile.ZipFile(tmp_path / "m.tvmx").read("program-0.so")
+
+
 @pytest.mark.parametrize("family", ["conv_transpose", "loss", "einsum"])
 def test_no_workload_spills_a_register_or_uses_fast_math(cuda_compiler, family):
     for workload in workloads.select("standard", [family]):

@@ -90,10 +90,11 @@ def _by_convolution(node: Node, rows: Expr, bins: Dim) -> Expr:
     size, zero = _power_of_two(node, 2 * length - 1), tirx.const(0, dtype)
 
     def root(exponent: Expr, order: Expr, part: Expr) -> Expr:
-        angle = (
-            (exponent % order).astype(dtype) / order.astype(dtype) * tirx.const(2 * math.pi, dtype)
+        """The imaginary part is the cosine a quarter turn on. TVM fails on an angle used twice."""
+        quarters = (4 * (exponent % order) + part * order) % (4 * order)
+        return tirx.cos(
+            quarters.astype(dtype) / order.astype(dtype) * tirx.const(math.pi / 2, dtype)
         )
-        return _part((tirx.cos(angle), zero - tirx.sin(angle)), part)
 
     chirp = node.compute([length, 2], lambda at, n: root(at[0] * at[0], 2 * n[0], at[1]), [length])
     roots = node.compute([size, 2], lambda at, n: root(at[0], n[0], at[1]), [size])

@@ -114,7 +114,7 @@ def quantised_convolution(node: Node) -> Expr:
         if dtype_of(bias) != "int32":
             raise Error(f"the bias must be int32, not {dtype_of(bias)}")
         sums = node.emit(op.add(sums, along(node.conform(bias, [channels], "bias"), 1, rank)))
-    if weights.scale.ty.ndim:
+    if weights.scale is not None and weights.scale.ty.ndim:
         by_channel = reshape(weights.scale, [channels, *[1] * (rank - 2)])
         weights = replace(weights, scale=node.emit(by_channel))
     unit = quantising.unit_of(node, data, weights)

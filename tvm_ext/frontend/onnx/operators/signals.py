@@ -153,9 +153,9 @@ def cosine_window(node: Node) -> Expr:
 
     def element(index: Sequence[Expr], length: Sequence[Expr]) -> Expr:
         period = tirx.max(length[0] - (0 if is_periodic else 1), as_expr(1))
-        angle = index[0].astype(wide) / period.astype(wide) * tirx.const(2 * math.pi, wide)
         mean, *weights = (tirx.const(weight, wide) for weight in terms)
-        waves = (x * tirx.cos(angle * tirx.const(n, wide)) for n, x in enumerate(weights, 1))
+        turns = ((n * index[0] % period).astype(wide) / period.astype(wide) for n in (1, 2))
+        waves = (x * tirx.cos(t * tirx.const(2 * math.pi, wide)) for x, t in zip(weights, turns))
         return sum(waves, mean).astype(dtype)
 
     return node.compute([size], element, [size])

@@ -13,11 +13,11 @@ from tvm import te, tirx
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.ir.recurrence import CARRIED, FACTOR, HIDDEN
 from tvm_ext.problems import Primitive, TensorSpec, nominal
-from tvm_ext.schedules.common.cells import PHASES, Cell, Phase
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, cast, constant, like, splat
 from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, minimum
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 from tvm_ext.schedules.gpu.builder import builder_for
+from tvm_ext.schedules.portable.cells import PHASES, Cell, Phase
 
 _TILE_VECTORS = 4  # across the gates of a phase
 _INDEPENDENT_SUMS = 8  # as many multiply-adds as a core keeps in flight
@@ -35,7 +35,7 @@ def choices(problem: Primitive, machine: Machine) -> list[Choice]:
     tiles = 1 if _is_quantised(problem) else nominal(batch, 1) // _tile_rows(machine)
     fills_cores = nominal(directions, 1) * max(tiles, 1) % machine.cores == 0
     apart = size < _SHARED_STEP_BYTES or (fills_cores and (tiles < 2 or size < machine.l2_bytes))
-    return [{"apart": int(apart)}, {"apart": int(not apart)}]
+    return [{"apart": int(apart)}]
 
 
 def build(problem: Primitive, machine: Machine, choice: Choice) -> Kernel:

@@ -1,0 +1,1 @@
+"""Kernels for primitives, each written once for CPUs and GPUs."""
