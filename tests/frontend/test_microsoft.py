@@ -130,6 +130,24 @@ def test_quantised_products():
     )
 
 
+@pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, "packed"), (4, "real"), (8, "packed")])
+def test_weights_of_a_few_bits(bits, zeros):
+    g, depth, columns, blocks = Graph(), 40, 5, 3
+    given = {
+        "packed": levels(g, columns * -(-blocks * bits // 8)),
+        "real": g.normal(columns * blocks),
+    }
+    inputs = [
+        levels(g, columns, blocks, 2 * bits),
+        g.normal(columns * blocks),
+        given.get(zeros, ""),
+    ]
+    sizes = {"K": depth, "N": columns, "bits": bits, "block_size": 16}
+    g.MatMulNBits(sequences(g, depth), *inputs, "", g.normal(columns), **sizes, **OURS)
+    g.verify_with_peer()
+    assert [note.implementation for note in g.kernels()] == ["gemm"]
+
+
 def test_operators_on_quantised_tensors():
     g, result = Graph(), (np.float32(0.031), np.uint8(110))
     x, y, row = quantised(g, 2, 3, 4, 6), quantised(g, 2, 3, 4, 6), quantised(g, 6)
