@@ -33,7 +33,7 @@ class Workload:
 
     def inputs(self) -> dict[str, np.ndarray]:
         """Those that the workload prescribes. The others are generated."""
-        return MODELS[self.name].inputs() if self.family == "published" else {}
+        return dict(MODELS[self.name].inputs()) if self.family == "published" else {}
 
 
 def select(suite: str, only: Sequence[str] = (), seed: int = 0) -> list[Workload]:

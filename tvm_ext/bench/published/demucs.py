@@ -1,4 +1,4 @@
-"""The causal Demucs of "Real Time Speech Enhancement in the Waveform Domain", without resampling."""
+"""The causal Demucs of "Real Time Speech Enhancement in the Waveform Domain", not resampled."""
 
 import torch
 from torch import nn

@@ -88,6 +88,7 @@ def _compute(problem: Problem, inputs: Sequence[Array], shape: Sequence[int]) ->
     if isinstance(problem, problems.Softmax):
         logs = operators.log_softmax(inputs[0], problem.axis)
         return logs if problem.log else np.exp(logs)
+    assert isinstance(problem, problems.Loss), f"{problem.operator} has no reference"
     scores = operators.log_softmax(inputs[0]) if problem.from_logits else inputs[0]
     return operators.negative_log_likelihood(
         scores, *inputs[1:], ignore_index=problem.ignore_index, reduction=problem.reduction

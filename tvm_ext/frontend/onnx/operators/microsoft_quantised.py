@@ -42,7 +42,7 @@ def _with_bias(node: Node, product: Expr, position: int, dtype: str) -> Expr:
     "MatMulNBits",
     domain=MICROSOFT,
     ignored=["weight_prepacked"],
-    limits="The weights are unpacked to floats, and the data is not quantised at any accuracy_level.",
+    limits="The weights are unpacked to floats. No accuracy_level quantises the data.",
 )
 def packed_matmul(node: Node) -> Expr:
     """Each column's weights come in blocks, with a scale and a zero point for each block."""
