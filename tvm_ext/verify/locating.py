@@ -8,17 +8,18 @@ import bisect
 import logging
 import shlex
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper
 
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.support import files, tensor_files
-from tvm_ext.verify.reference import Inputs, Runner
+from tvm_ext.verify import parts
+from tvm_ext.verify.parts import Reference, needed, reads
+from tvm_ext.verify.reference import Inputs
 
 _log = logging.getLogger(__name__)
 
@@ -49,71 +50,32 @@ def locate(
     model: onnx.ModelProto,
     feeds: Inputs,
     differs: Differs,
-    reference: Callable[[onnx.ModelProto], Runner],
+    reference: Reference,
     folder: files.PathLike | None,
 ) -> Culprit | None:
     """None if the whole model, compiled afresh, agrees with the reference."""
-    nodes = _needed(model.graph.node, [info.name for info in model.graph.output])
+    nodes = needed(model.graph.node, [info.name for info in model.graph.output])
 
     def goes_wrong(count: int) -> bool:
         _log.info("looking for the first wrong node: trying %d of %d", count, len(nodes))
-        return differs(_part(model, nodes[:count], _live(model, nodes, count), {}), feeds)
+        return differs(parts.part(model, nodes[:count], _live(model, nodes, count)), feeds)
 
     count = bisect.bisect_left(range(len(nodes) + 1), True, lo=1, key=goes_wrong)
     if count > len(nodes):
         return None
     node = nodes[count - 1]
     outputs = [name for name in _live(model, nodes, count) if name in node.output]
-    whole = _part(model, nodes[:count], _live(model, nodes, count), {})
-    parts = _surroundings(model, nodes[:count], outputs, feeds, reference)
-    part, inputs = next((pair for pair in parts if differs(*pair)), (whole, feeds))
+    whole = parts.part(model, nodes[:count], _live(model, nodes, count))
+    nearby = _surroundings(model, nodes[:count], outputs, feeds, reference)
+    part, inputs = next((pair for pair in nearby if differs(*pair)), (whole, feeds))
     saved = _save(part, inputs, reference(part)(inputs), folder)
     return Culprit(onnx_file.node_name(node), node.op_type, str(saved))
 
 
-def _reads(node: onnx.NodeProto) -> set[str]:
-    """A branch may read the tensors around it."""
-    graph = helper.make_graph([node], "", [], [])
-    return {name for inner in onnx_file.all_nodes(graph) for name in inner.input if name}
-
-
-def _needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if wanted.intersection(node.output):
-            kept.append(node)
-            wanted |= _reads(node)
-    return kept[::-1]
-
-
 def _live(model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], count: int) -> list[str]:
     """What the first `count` nodes hand on to the others, or output."""
-    later = {info.name for info in model.graph.output}.union(*map(_reads, nodes[count:]))
+    later = {info.name for info in model.graph.output} | reads(*nodes[count:])
     return [name for node in nodes[:count] for name in node.output if name in later]
-
-
-def _part(
-    model: onnx.ModelProto,
-    nodes: Sequence[onnx.NodeProto],
-    outputs: Sequence[str],
-    fed: Mapping[str, np.ndarray],
-) -> onnx.ModelProto:
-    """A model of `nodes`, whose inputs are `fed` or, if that is empty, those of `model`."""
-    read = set[str]().union(*map(_reads, nodes))
-    constants = {tensor.name for tensor in model.graph.initializer}
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in fed.items()
-    ] or [info for info in model.graph.input if info.name not in constants]
-    graph = helper.make_graph(
-        nodes,
-        "part",
-        inputs,
-        [helper.make_empty_tensor_value_info(name) for name in outputs],
-        [tensor for tensor in model.graph.initializer if tensor.name in read],
-    )
-    version = max(4, model.ir_version)  # earlier ones list every initializer as an input
-    return helper.make_model(graph, opset_imports=model.opset_import, ir_version=version)
 
 
 def _surroundings(
@@ -121,31 +83,24 @@ def _surroundings(
     nodes: Sequence[onnx.NodeProto],
     outputs: Sequence[str],
     feeds: Inputs,
-    reference: Callable[[onnx.ModelProto], Runner],
+    reference: Reference,
 ) -> Iterable[tuple[onnx.ModelProto, Inputs]]:
     """The last node alone, then with ever more of those before it, fed the reference's values."""
-    varying = set(feeds)
-    for node in nodes:
-        if _reads(node) & varying and node.op_type != "Shape":
-            varying.update(node.output)
+    varying = parts.varying(nodes, feeds)
     producers = {name: node for node in nodes for name in node.output}
     chosen = set(nodes[-1].output)
     for _ in range(_MAX_CONTEXT):
         members = [node for node in nodes if chosen.intersection(node.output)]
-        read = set[str]().union(*map(_reads, members)) - chosen
+        read = reads(*members) - chosen
         # Constants stay constants, so that they are packed and fused as they were.
-        fixed = _needed(nodes, read - varying)
+        fixed = needed(nodes, read - varying)
         fixed = [node for node in fixed if not varying.intersection(node.output)]
         kept = [node for node in nodes if node in members or node in fixed]
         made = {name for node in kept for name in node.output}
-        edge = sorted((set[str]().union(*map(_reads, kept)) & varying) - made)
+        edge = sorted((reads(*kept) & varying) - made)
         computed = [name for name in edge if name not in feeds]
-        values = dict(feeds)
-        if computed:
-            before = _part(model, _needed(nodes, computed), computed, {})
-            values |= zip(computed, reference(before)(feeds))
-        inputs = {name: values[name] for name in edge} or feeds
-        yield _part(model, kept, outputs, inputs), inputs
+        inputs = parts.intermediates(model, edge, feeds, reference) or feeds
+        yield parts.part(model, kept, outputs, inputs), inputs
         if not computed:
             return
         chosen.update(name for x in computed for name in producers[x].output)
@@ -163,8 +118,7 @@ def _save(
             Path(parent).mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix="tvm-ext-failure-", dir=parent))
     for info, array in zip(model.graph.output, expected):
-        code = helper.np_dtype_to_tensor_dtype(array.dtype)
-        info.CopyFrom(helper.make_tensor_value_info(info.name, code, array.shape))
+        info.CopyFrom(parts.info_of(info.name, array))
     with files.atomic(folder / "model.onnx") as temporary:
         temporary.write_bytes(model.SerializeToString())
     names = [info.name for info in model.graph.output]
