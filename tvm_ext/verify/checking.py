@@ -2,17 +2,16 @@
 
 import contextlib
 import dataclasses
-import logging
+import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import onnx
 
 from tvm_ext.compiler.entry import compile as compile_model
-from tvm_ext.errors import Error, cause, choices
+from tvm_ext.errors import Error, choices
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.ir.signature import Port, Shapes, Signature
 from tvm_ext.options.records import Sources
@@ -20,52 +19,19 @@ from tvm_ext.rpc.config import Device, DeviceLike
 from tvm_ext.runtime.failures import InputsRefused
 from tvm_ext.runtime.model import Model, source_of, target_of
 from tvm_ext.support import files, tensor_files
-from tvm_ext.verify import locating
+from tvm_ext.verify import noise
+from tvm_ext.verify.judge import REFERENCES, Judge
 from tvm_ext.verify.reference import Inputs, Runner
 from tvm_ext.verify.reference import inputs as generated
-from tvm_ext.verify.reference.compare import Comparison, default_rtol
-from tvm_ext.verify.reference.evaluator import evaluator
+from tvm_ext.verify.reference.compare import default_rtol, is_float
 from tvm_ext.verify.reference.judging import Tolerance, model_rtol
-from tvm_ext.verify.reference.ort import onnx_runtime
+from tvm_ext.verify.report import Report
 
 if TYPE_CHECKING:
     from tvm_ext.hardware.targets import TargetLike
     from tvm_ext.rpc.remote import RemoteDevice
 
-_log = logging.getLogger(__name__)
-
-# In the order in which they are asked.
-REFERENCES: dict[str, Callable[[onnx.ModelProto], Runner]] = {
-    "onnxruntime": lambda model: onnx_runtime(model.SerializeToString()),
-    "float64": evaluator,
-}
-_SAVED = "saved"
-
 Arrays = Mapping[str, np.ndarray] | Sequence[np.ndarray] | files.PathLike
-
-
-@dataclass(frozen=True)
-class Report:
-    """The result of `check`. It is true if every output agrees with `reference`."""
-
-    reference: str
-    outputs: tuple[Comparison, ...]
-    notes: tuple[str, ...] = ()
-    culprit: locating.Culprit | None = None
-
-    @property
-    def passed(self) -> bool:
-        return not any(output.fault for output in self.outputs)
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-    def __str__(self) -> str:
-        verdict = f"{'PASSED' if self.passed else 'FAILED'} against the {self.reference} reference"
-        culprit = [str(self.culprit)] if self.culprit else []
-        return "\n".join([*map(str, self.outputs), *self.notes, *culprit, verdict])
-
-    __repr__ = __str__
 
 
 def check(
@@ -94,7 +60,7 @@ def check(
         target, force, records, winograd, threads: As for `compile`; unused for a `Model`.
         device: A device file's name or path, or a `Remote`, to compile for and run on.
         inputs: Arrays by name or in order, a `.npz` file or an ONNX `test_data_set` folder.
-            Those left out are generated from `seed`.
+            Those left out are generated from `seed`, which random nodes draw from too.
         expected: Outputs to compare with in place of a reference, in the same forms.
         shapes: The shapes of generated inputs. The compiled model's sizes stay symbolic.
         reference: "onnxruntime" or "float64". By default ONNX Runtime is asked first, and the
@@ -139,34 +105,53 @@ def check(
                 return remote.compile(source, threads=threads, **options)
             return compile_model(source, target or usual, threads=threads, **options)
 
+        def seeded(compiled: Model) -> Runner:
+            options: dict[str, Any] = {"seed": seed} if proto and noise.is_random(proto) else {}
+            return functools.partial(compiled.run, **options)
+
+        def ours(source: Any) -> Runner:
+            return seeded(build(source))
+
         tolerances = remote.device.tolerances if remote else {}
         if rtol is None:
             dtypes = (array.dtype.name for array in [*feeds.values(), *(wanted or [])])
             rtol = (
                 model_rtol(proto, feeds, tolerances) if proto else default_rtol(dtypes, tolerances)
             )
-        judge = _Judge(
-            Tolerance(rtol, tolerances.get("absolute") if atol is None else atol), reference
-        )
+        tolerance = Tolerance(rtol, tolerances.get("absolute") if atol is None else atol)
+        judge = Judge(tolerance, reference, ours)
         made_up = [port for port in signature.inputs if port.name not in given]
-        actual = _run(model if isinstance(model, Model) else build(proto), feeds, made_up, shapes)
+        compiled = model if isinstance(model, Model) else build(proto)
+        actual = _run(seeded(compiled), feeds, made_up, shapes)
+        del compiled
         if remote:
             remote.release()
-        report = judge.report(proto, signature.outputs, feeds, actual, wanted)
+        if proto is not None and noise.is_random(proto):
+            judge = judge.with_noise(proto, feeds)
+        if wanted is not None:
+            verdict = judge.against_saved(proto, feeds, signature.outputs, actual, wanted)
+        else:
+            assert proto is not None
+            verdict = judge.against_references(proto, feeds, actual)
+        report, names = verdict.report, [port.name for port in made_up]
+        if report and made_up and all(map(_is_all_nan, actual)):
+            raise Error(f"nothing was checked: every output is NaN; give {names} with -i")
         if not report and wanted is not None and made_up:
-            names = [port.name for port in made_up]
             note = f"the inputs {names} were generated: give those that the saved outputs came from"
             return dataclasses.replace(report, notes=(note,))
-        if report or not locate or proto is None:
-            return report
-        return judge.with_culprit(report, proto, feeds, build, failure_folder)
+        if not report and locate and proto is not None:
+            report = judge.with_culprit(verdict, failure_folder)
+        if judge.drawn and wanted is None:
+            note = f"the reference was given our random numbers for {list(judge.drawn)}"
+            report = dataclasses.replace(report, notes=(*report.notes, note))
+        return report
 
 
 def _run(
-    model: Model, feeds: Inputs, made_up: Sequence[Port], shapes: Shapes | None
+    run: Runner, feeds: Inputs, made_up: Sequence[Port], shapes: Shapes | None
 ) -> list[np.ndarray]:
     try:
-        return model.run(feeds)
+        return run(feeds)
     except Error as error:
         is_guess = any(
             port.name not in (shapes or {}) and port.shape != feeds[port.name].shape
@@ -174,7 +159,15 @@ def _run(
         )
         if is_guess and isinstance(error, InputsRefused):
             raise Error(f"{error}; those sizes were a guess: give others with --shape") from None
+        if made_up:
+            names = [port.name for port in made_up]
+            hint = f"the values of {names} were generated: give real ones with -i"
+            raise type(error)(f"{error}; {hint}") from None
         raise
+
+
+def _is_all_nan(array: np.ndarray) -> bool:
+    return is_float(array.dtype) and array.size > 0 and bool(np.isnan(array).all())
 
 
 def _named(arrays: Arrays, names: Sequence[str], role: str) -> dict[str, np.ndarray]:
@@ -195,78 +188,3 @@ def _outputs(expected: Arrays, names: Sequence[str]) -> list[np.ndarray]:
         if name not in arrays:
             raise Error(f"the expected outputs lack {name!r}: they hold {list(arrays)}")
     return [np.asarray(arrays[name]) for name in names]
-
-
-@dataclass(frozen=True)
-class _Judge:
-    tolerance: Tolerance
-    only: str | None
-
-    def report(
-        self,
-        model: onnx.ModelProto | None,
-        names: Sequence[str],
-        feeds: Inputs,
-        actual: Sequence[np.ndarray],
-        expected: Sequence[np.ndarray] | None = None,
-    ) -> Report:
-        if expected is not None:
-
-            def run(inputs: Inputs) -> list[np.ndarray]:
-                assert model, "without the source there is no noise to measure"
-                return self._runner(model)(inputs)
-
-            outputs = self.tolerance.judge(names, actual, expected, run, feeds)
-            return Report(_SAVED, outputs)
-        assert model
-        decided: Report | None = None
-        notes: list[str] = []
-        for name in [self.only] if self.only else REFERENCES:
-            _log.info("running the %s reference", name)
-            try:
-                runner = REFERENCES[name](model)
-                outputs = self.tolerance.judge(names, actual, runner(feeds), runner, feeds)
-            except Exception as error:
-                # Both libraries raise anything at all.
-                notes.append(f"the {name} reference cannot run the model: {cause(error)}")
-                continue
-            earlier, decided = decided, Report(name, outputs)
-            if decided.passed and earlier is not None:
-                disputed = next(output for output in earlier.outputs if output.fault)
-                notes.append(f"against the {earlier.reference} reference, {disputed}")
-            if decided.passed:
-                break
-        if decided is None:
-            raise Error(f"nothing was checked: {'; '.join(notes)}")
-        return dataclasses.replace(decided, notes=tuple(notes))
-
-    def with_culprit(
-        self,
-        report: Report,
-        model: onnx.ModelProto,
-        feeds: Inputs,
-        build: Callable[[onnx.ModelProto], Model],
-        folder: files.PathLike | None,
-    ) -> Report:
-        def differs(part: onnx.ModelProto, inputs: Inputs) -> bool:
-            compiled = build(part)
-            return not self.report(part, compiled.outputs, inputs, compiled.run(inputs))
-
-        try:
-            culprit = locating.locate(model, feeds, differs, self._runner, folder)
-            note = "no node is wrong: a fresh compile agrees with a run of the reference"
-        except Error as error:
-            culprit, note = None, f"the first wrong node was not found: {error}"
-        notes = report.notes if culprit else (*report.notes, note)
-        return dataclasses.replace(report, notes=notes, culprit=culprit)
-
-    def _runner(self, model: onnx.ModelProto) -> Runner:
-        """The most exact reference that can run the model."""
-
-        def run(inputs: Inputs) -> list[np.ndarray]:
-            for name in [self.only] if self.only else reversed(REFERENCES):
-                with contextlib.suppress(Exception):
-                    return REFERENCES[name](model)(inputs)
-            raise Error("no reference can run a part of the model")
-
-        return run

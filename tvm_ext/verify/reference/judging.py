@@ -33,6 +33,12 @@ class Tolerance:
     rtol: float
     atol: float | None
 
+    def strictly(
+        self, names: Sequence[str], actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]
+    ) -> tuple[Comparison, ...]:
+        rows = zip(names, actual, expected, strict=True)
+        return tuple(compare(*row, self.rtol, self.atol) for row in rows)
+
     def judge(
         self,
         names: Sequence[str],
@@ -42,13 +48,13 @@ class Tolerance:
         feeds: Inputs,
     ) -> tuple[Comparison, ...]:
         """`reference` runs only to tell rounding noise from a fault."""
-        rows = list(zip(names, actual, expected, strict=True))
-        outputs = tuple(compare(*row, self.rtol, self.atol) for row in rows)
+        outputs = self.strictly(names, actual, expected)
         if self.atol is not None or not any(output.fault for output in outputs):
             return outputs
         with contextlib.suppress(Exception):  # saved outputs may be of a model that it cannot run
             noise = _rounding_noise(reference, feeds, self.rtol / 16)
             floors = (self.rtol * typical_magnitude(x) + n for x, n in zip(expected, noise))
+            rows = zip(names, actual, expected)
             return tuple(compare(*row, self.rtol, floor) for row, floor in zip(rows, floors))
         return outputs
 
