@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import select
 import statistics
 import subprocess
@@ -23,13 +24,15 @@ from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.runtime.model import is_built
 from tvm_ext.support import tensor_files
+from tvm_ext.verify import cuts, noise
 from tvm_ext.verify.reference import Inputs
-from tvm_ext.verify.reference.compare import compare, default_rtol
+from tvm_ext.verify.reference.compare import compare, default_rtol, typical_magnitude
 
 _ROUND_SECONDS = 0.12
 _REPLY_SECONDS = 600
 # Peers add up serially in float32: looser than `check`, this still shows a different computation.
 _PEER_SLACK = 30
+_LIKENESS = 0.5
 
 
 @dataclass(frozen=True)
@@ -98,6 +101,7 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
             figures[OURS].fault = "; ".join(str(report).splitlines())
             return figures
         checked, rtol = compiled.run(inputs), default_rtol(onnx_file.element_types(model))
+        is_repeatable = not (report.sections or noise.is_random(model) or cuts.is_quantised(model))
         workers = {name: running.enter_context(_worker(name)) for name in figures}
         for name, worker in workers.items():
             with _recording_fault(figures[name]):
@@ -109,7 +113,10 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
                     threads=settings.threads,
                     target=settings.target,
                 )["seconds"]
-                _require_agreement(paths["out.npz"], checked, min(0.1, rtol * _PEER_SLACK))
+                if is_repeatable:
+                    _require_agreement(paths["out.npz"], checked, min(0.1, rtol * _PEER_SLACK))
+                else:
+                    _require_likeness(paths["out.npz"], checked)
         for _ in range(settings.rounds):
             for name, worker in workers.items():
                 if not figures[name].fault:
@@ -162,6 +169,16 @@ def _require_agreement(path: str, checked: Sequence[np.ndarray], rtol: float) ->
         assert isinstance(outputs, dict)
         if fault := compare(f"output {n}", outputs[str(n)], expected, rtol).fault:
             raise Error(f"its output {n} is not the checked one: {fault}")
+
+
+def _require_likeness(path: str, checked: Sequence[np.ndarray]) -> None:
+    """For a model of which no two engines give the same numbers: about as many, and as large."""
+    outputs = tensor_files.read(path)
+    for n, expected in enumerate(checked):
+        assert isinstance(outputs, dict)
+        for quantity in (np.size, typical_magnitude):
+            if not math.isclose(quantity(outputs[str(n)]), quantity(expected), rel_tol=_LIKENESS):
+                raise Error(f"its output {n} is far from the checked one in size or magnitude")
 
 
 def speedup(figures: Mapping[str, Figures]) -> float | None:
