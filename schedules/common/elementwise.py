@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tvm_ext.problems import Elementwise
 from tvm_ext.schedules.dsl import vector_math
-from tvm_ext.schedules.dsl.builder import Builder, Lanes, like
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, like, width_of
 from tvm_ext.schedules.dsl.index import Expr, Index, row_major_strides
 
 
@@ -47,6 +47,8 @@ COSTLY: dict[str, Callable[..., Expr]] = {
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
 }
+# These need the builder, for a branch.
+PERIODIC = ("sin", "cos")
 # A GPU's own are as good, and TVM takes minutes over a copy of ours for each sum of a tile.
 _NATIVE: dict[str, Callable[..., Expr]] = {
     "tanh": tirx.tanh,
@@ -55,9 +57,34 @@ _NATIVE: dict[str, Callable[..., Expr]] = {
 }
 
 
+def _periodic(k: Builder, name: str, x: Expr) -> Expr:
+    """The rare vector with a huge angle goes to the C library, which reduces it exactly."""
+    exact = getattr(tirx, name)
+    if k.has_math_library:
+        return exact(x)
+    result = k.variable(vector_math.sine(x, quarter_turn=name == "cos"))
+    is_huge = like(x, vector_math.MAX_ANGLE) < tirx.abs(x)
+    if width_of(x) > 1:
+        is_huge = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", is_huge)
+    for _ in k.when(is_huge):
+        angles, width = k.scratch(width_of(x), "float32"), width_of(x)
+        angles[0] = x
+        for lane in k.loop(width):
+            angles[lane] = exact(angles[lane])
+        result.set(angles.load(0, Lanes(width)))
+    return result.value
+
+
+def step_value(k: Builder, name: str, args: Sequence[Expr]) -> Expr:
+    """One of the steps of `CHEAP`, `COSTLY` or `PERIODIC`."""
+    if name in PERIODIC:
+        return _periodic(k, name, *args)
+    return (CHEAP | COSTLY | (_NATIVE if k.has_math_library else {}))[name](*args)
+
+
 def evaluate(k: Builder, program: Elementwise, value: Expr, operands: Sequence[Expr] = ()) -> Expr:
     """The program's result for one scalar or vector."""
-    values, functions = [value], CHEAP | COSTLY | (_NATIVE if k.has_math_library else {})
+    values = [value]
     for step in program.steps:
         values[-1] = k.let(values[-1])
         sources = {"value": values, "operand": operands}
@@ -65,7 +92,7 @@ def evaluate(k: Builder, program: Elementwise, value: Expr, operands: Sequence[E
             like(value, number) if kind == "constant" else sources[kind][int(number)]
             for kind, number in step.args
         ]
-        values.append(functions[step.op](*args))
+        values.append(step_value(k, step.op, args))
     return values[-1]
 
 

@@ -18,6 +18,7 @@ from tvm_ext.schedules.dsl.index import Expr, Index, alike, as_expr, is_const, m
 
 SCHEDULED = "tirx.is_scheduled"
 _LINE_BYTES = 64
+_STORED_AS = {"bfloat16": "uint16", "bool": "uint8"}
 
 
 def element_type(value: Expr) -> str:
@@ -91,13 +92,20 @@ class Worker(NamedTuple):
 
 
 class Memory:
-    """A flat array. Half-precision elements are widened on load and rounded on store."""
+    """A flat array. Half-precision elements are widened on load and rounded on store.
+
+    Booleans are loaded and stored as the bytes 0 and 1.
+    """
 
     def __init__(self, builder: "Builder", buffer: tirx.Buffer, dtype: str) -> None:
         self._builder = builder
         self._buffer = buffer
         self.dtype = dtype
         self.line = _LINE_BYTES // item_bytes(dtype)  # elements in a cache line
+
+    def holding(self, dtype: str) -> "Memory":
+        """The same array, as elements of a type that is stored like its own."""
+        return Memory(self._builder, self._buffer, dtype)
 
     def __getitem__(self, offset: Index) -> Expr:
         return self.load(offset, SCALAR)
@@ -166,6 +174,8 @@ class Memory:
         self._builder.emit(tirx.Evaluate(call))
 
     def _widen(self, stored: Expr) -> Expr:
+        if self.dtype == "bool":
+            return stored
         if self.dtype != "bfloat16":
             return cast(stored, accumulator_dtype(self.dtype))
         bits = cast(stored, "uint32")
@@ -173,7 +183,7 @@ class Memory:
 
     def _narrow(self, value: Expr) -> Expr:
         if self.dtype != "bfloat16":
-            return cast(value, self.dtype)
+            return cast(value, _STORED_AS.get(self.dtype, self.dtype))
         value = self._builder.let(cast(value, "float32"))
         bits = tirx.reinterpret(vector_type("uint32", width_of(value)), value)
         to_even = (bits >> like(bits, 16)) & like(bits, 1)
@@ -241,18 +251,24 @@ class Builder:
     def sizes(self, shape: Sequence[Size]) -> list[Index]:
         return [self.size(size) for size in shape]
 
-    def parameter(self, name: str, spec: TensorSpec) -> Memory:
+    def parameter(self, name: str, spec: TensorSpec, seen_as: str | None = None) -> Memory:
         """The next argument. Callers' arrays are used in place, so only elements are aligned."""
+        dtype = seen_as or spec.dtype
         shape = [Builder.size(self, size) for size in spec.shape]
         options = {"data_alignment": item_bytes(spec.dtype), "layout": None}
         param = tirx.decl_buffer([as_expr(size) for size in shape], spec.dtype, name, **options)
         self._params.append(param)
-        stored = "uint16" if spec.dtype == "bfloat16" else spec.dtype
+        stored = _STORED_AS.get(dtype, dtype)
         flat = tirx.decl_buffer(
             [self.index(product(self.sizes(spec.shape)))], stored, f"{name}_flat", **options
         )
         self.emit(tirx.DeclBuffer(flat, data=param.data))
-        return Memory(self, flat, spec.dtype)
+        return Memory(self, flat, dtype)
+
+    def scalar_parameter(self, name: str) -> Expr:
+        """The next argument, an int64."""
+        self._params.append(tirx.Var(name, "int64"))
+        return self._params[-1]
 
     def _allocate(self, count: int, dtype: str, for_thread: bool, **options: int) -> tirx.Buffer:
         buffer = tirx.decl_buffer([as_expr(count)], dtype, "local", layout=None, **options)
@@ -392,6 +408,13 @@ class Builder:
             yield taken
             bodies[position] = self._close()
         self.emit(tirx.IfThenElse(condition, *bodies))
+
+    def while_(self, condition: Expr) -> Iterator[None]:
+        """A loop. `condition` is evaluated before each turn, so it should read variables."""
+        self._open()
+        yield None
+        body = self._close()
+        self.emit(tirx.While(condition, body))
 
     def workers(self, threaded: bool) -> Iterator[Worker]:
         """A block that every thread runs once, with scratch and variables of its own."""

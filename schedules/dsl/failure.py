@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
-from tvm_ext.schedules.dsl.builder import Builder, cast, like
+from tvm_ext.schedules.dsl.builder import Builder, Memory, Variable, cast, like
 from tvm_ext.schedules.dsl.index import Index, as_expr
 
-_NUMBER_BYTES = 20  # a sign and the digits of any int64
-_TEXT_BYTES = 200  # keeps the message on the stack: an early return frees nothing
+NUMBER_BYTES = 20  # a sign and the digits of any int64
+TEXT_BYTES = 200  # keeps the message on the stack: an early return frees nothing
 
 
 def bad_target(node: str, target: Index, position: Index, classes: Index) -> list[str | Index]:
@@ -22,30 +22,40 @@ def bad_index(node: str, index: Index, size: Index) -> list[str | Index]:
 
 def fail(k: Builder, parts: Sequence[str | Index]) -> None:
     """Leaves the kernel with a ValueError whose message is `parts` joined."""
-    texts = {n: _shorten(part) for n, part in enumerate(parts) if isinstance(part, str)}
-    room = sum(len(text.encode()) for text in texts.values()) + _NUMBER_BYTES * len(parts) + 1
+    texts = {n: shorten(part) for n, part in enumerate(parts) if isinstance(part, str)}
+    room = sum(len(text.encode()) for text in texts.values()) + NUMBER_BYTES * len(parts) + 1
     message, end = k.scratch(room, "uint8"), k.variable(0)
     for n, part in enumerate(parts):
         if n in texts:
-            k.emit(
-                tirx.Evaluate(
-                    tirx.call_extern("handle", "strcpy", message.address(end.value), texts[n])
-                )
-            )
-            end.add(len(texts[n].encode()))
-            continue
-        number = k.let(k.variable(as_expr(part)).value)
-        for _ in k.when(number < 0):
-            message[end.value] = tirx.const(ord("-"), "uint8")
-            end.add(1)
-        for place in k.loop(19):
-            shifted = k.variable(number)
-            for _ in k.loop(18 - place):
-                shifted.set(tirx.truncdiv(shifted.value, like(number, 10)))
-            for _ in k.when((shifted.value != 0) | (place == 18)):
-                digit = tirx.abs(tirx.truncmod(shifted.value, like(number, 10)))
-                message[end.value] = cast(digit + ord("0"), "uint8")
-                end.add(1)
+            append_text(k, message, end, texts[n])
+        else:
+            append_number(k, message, end, part)
+    raise_message(k, message, end)
+
+
+def append_text(k: Builder, message: Memory, end: Variable, text: str) -> None:
+    k.emit(tirx.Evaluate(tirx.call_extern("handle", "strcpy", message.address(end.value), text)))
+    end.add(len(text.encode()))
+
+
+def append_number(k: Builder, message: Memory, end: Variable, value: Index) -> None:
+    """The loops have no static length, or LLVM would spend its time unrolling them."""
+    rest = k.variable(cast(as_expr(value), "int64"))
+    ten = like(rest.value, 10)
+    for _ in k.when(rest.value < 0):
+        message[end.value] = tirx.const(ord("-"), "uint8")
+        end.add(1)
+    power = k.variable(like(ten, 1))
+    for _ in k.while_(tirx.NE(tirx.truncdiv(tirx.truncdiv(rest.value, ten), power.value), ten * 0)):
+        power.set(power.value * ten)
+    for _ in k.while_(power.value > 0):
+        digit = tirx.truncmod(tirx.truncdiv(rest.value, power.value), ten)
+        message[end.value] = cast(tirx.abs(digit) + ord("0"), "uint8")
+        end.add(1)
+        power.set(tirx.truncdiv(power.value, ten))
+
+
+def raise_message(k: Builder, message: Memory, end: Variable) -> None:
     message[end.value] = tirx.const(0, "uint8")
     raised = tirx.call_extern(
         "void", "TVMFFIErrorSetRaisedFromCStr", "ValueError", message.address(0)
@@ -54,5 +64,5 @@ def fail(k: Builder, parts: Sequence[str | Index]) -> None:
     k.emit(tirx.Evaluate(tirx.tvm_throw_last_error()))
 
 
-def _shorten(text: str) -> str:
-    return text.replace("\0", " ").encode()[:_TEXT_BYTES].decode(errors="ignore")
+def shorten(text: str) -> str:
+    return text.replace("\0", " ").encode()[:TEXT_BYTES].decode(errors="ignore")

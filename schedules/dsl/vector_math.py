@@ -33,6 +33,11 @@ _ATANH = _fit(_odd_part(math.atanh), 0.0, 0.03, 3)
 _TANH_SPLIT = 0.6
 _TANH = _fit(_odd_part(math.tanh), 0.0, _TANH_SPLIT**2, 5)
 _ERF = _fit(_odd_part(math.erf), 0.0, 1.0, 6)
+_SINE = _fit(_odd_part(math.sin), 0.0, (math.pi / 2 + 0.01) ** 2, 5)
+# Up to here a count of half turns has 14 bits, so its products with ten bits of pi are exact.
+MAX_ANGLE = 20_000.0
+_PI_PARTS = [804 / 2**8, 1014 / 2**20, 674 / 2**30]
+_PI_PARTS.append(math.pi - sum(_PI_PARTS) + math.sin(math.pi))  # the sine is what a double lacks
 _LOG_ERFC = _fit(lambda t: math.log(math.erfc(t + 1)), 0.0, 3.0, 9)
 
 
@@ -122,6 +127,18 @@ def exp_nonpositive(x: Expr, unless: Expr | None = None) -> Expr:
     return let.around(factor * masked(_power_of_two(exponent)))
 
 
+def _logarithm(let: _Bindings, x: Expr, less_one: Expr) -> Expr:
+    """For a positive, normal and finite float32. `less_one` is x - 1, with more digits if known."""
+    bits = let(_to_bits(x))
+    exponent = let((bits - like(bits, 0x3F3504F3)) >> like(bits, 23))  # the bits of sqrt(1/2)
+    mantissa = _from_bits(bits - (exponent << like(bits, 23)))
+    is_near_one = tirx.EQ(exponent, like(bits, 0))
+    fraction = let(tirx.Select(is_near_one, less_one, mantissa - like(x, 1)))
+    ratio = let(fraction / (fraction + like(x, 2)))
+    logarithm = like(x, 2) * ratio * _polynomial(let(ratio * ratio), _ATANH)
+    return cast(exponent, "float32") * like(x, math.log(2)) + logarithm
+
+
 def log1p(x: Expr) -> Expr:
     """log(1 + x) for finite x >= 0, or NaN."""
     let = _Bindings()
@@ -130,14 +147,37 @@ def log1p(x: Expr) -> Expr:
     if element_type(x) != "float32":
         # The quotient cancels the rounding of 1 + x.
         return let.around(tirx.Select(x < like(x, 2e-16), x, tirx.log(total) * x / (total - one)))
-    bits = let(_to_bits(total))
-    exponent = let((bits - like(bits, 0x3F3504F3)) >> like(bits, 23))  # the bits of sqrt(1/2)
-    mantissa = _from_bits(bits - (exponent << like(bits, 23)))
-    fraction = let(tirx.Select(exponent > like(bits, 0), mantissa - one, x))
-    ratio = let(fraction / (fraction + like(x, 2)))
-    logarithm = like(x, 2) * ratio * _polynomial(let(ratio * ratio), _ATANH)
-    result = cast(exponent, "float32") * like(x, math.log(2)) + logarithm
-    return let.around(tirx.Select(tirx.isnan(x), x, result))
+    return let.around(tirx.Select(tirx.isnan(x), x, _logarithm(let, total, x)))
+
+
+def log(x: Expr) -> Expr:
+    """For float32 only."""
+    let = _Bindings()
+    x = let(x)
+    is_subnormal = x < like(x, 2.0**-126)
+    normal = let(tirx.Select(is_subnormal, x * like(x, 2.0**24), x))
+    shift = tirx.Select(is_subnormal, like(x, 24 * math.log(2)), like(x, 0))
+    result = _logarithm(let, normal, normal - like(x, 1)) - shift
+    undefined = tirx.Select(x < like(x, 0), like(x, math.nan), like(x, -math.inf))
+    result = tirx.Select(like(x, 0) < x, result, undefined)
+    return let.around(tirx.Select(x < like(x, math.inf), result, x))
+
+
+def sine(x: Expr, quarter_turn: bool = False) -> Expr:
+    """sin(x), or with `quarter_turn` cos(x), for a float32 of at most `MAX_ANGLE`."""
+    let, magic = (
+        _Bindings(),
+        1.5 * 2**23,
+    )  # adding it rounds, and leaves the integer in the low bits
+    rest = let(x)
+    turns = rest * like(x, 1 / math.pi)
+    shifted = let(let(turns + like(x, 0.5) if quarter_turn else turns) + like(x, magic))
+    half_turns = let(shifted - like(x, magic))
+    half_turns = let(half_turns - like(x, 0.5)) if quarter_turn else half_turns
+    for part in _PI_PARTS:
+        rest = let(half_turns * like(x, -part) + rest)
+    bits = _to_bits(rest * _polynomial(let(rest * rest), _SINE))
+    return let.around(_from_bits(bits ^ (_to_bits(shifted) << like(bits, 31))))
 
 
 def sigmoid(x: Expr) -> Expr:

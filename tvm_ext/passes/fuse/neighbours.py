@@ -1,13 +1,14 @@
 """Finds the element-wise operators before and after a kernel that it can absorb."""
 
 import heapq
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim, value_of
 from tvm_ext.passes.graph import Graph, Var
 from tvm_ext.problems import Elementwise, Reference, Step, TensorSpec, accumulator_dtype
-from tvm_ext.schedules.common.elementwise import CHEAP, COSTLY
+from tvm_ext.schedules.common.elementwise import CHEAP, COSTLY, PERIODIC
 
 _MAX_STEPS = 16
 
@@ -27,7 +28,7 @@ class Region:
 def _step_name(graph: Graph, var: Var, like: Expr) -> str | None:
     """The step that computes `var`, if there is one and `var` has the type of `like`."""
     name = graph.op(var).removeprefix("nn.")
-    if name not in CHEAP and name not in COSTLY:
+    if name not in (*CHEAP, *COSTLY, *PERIODIC):
         return None
     if not all(map(has_shape, [var, *graph.value(var).args])):
         return None
@@ -41,6 +42,15 @@ def _step_name(graph: Graph, var: Var, like: Expr) -> str | None:
 def _scalar(expr: Expr) -> float | None:
     value = value_of(expr) if all(isinstance(n, int) and n == 1 for n in dims_of(expr)) else None
     return None if value is None else float(value.item())
+
+
+def _is_risky(number: float, step_name: str) -> bool:
+    """Whether a constant has to come as a tensor.
+
+    TVM takes a product with a literal zero for zero, even of NaN, and refuses to divide by one.
+    Problems that differ only in the sign of a zero would be equal.
+    """
+    return number == 0 and (step_name in ("multiply", "divide") or math.copysign(1, number) < 0)
 
 
 def epilogue(graph: Graph, anchor: Var, claimed: Collection[Var]) -> Region:
@@ -77,7 +87,8 @@ def prologue(
     while (
         data not in claimed and _step_name(graph, data, data) in CHEAP and not graph.escapes(data)
     ):
-        tensors = [arg for arg in graph.value(data).args if _scalar(arg) is None]
+        args, name = graph.value(data).args, graph.op(data)
+        tensors = [x for x in args if (number := _scalar(x)) is None or _is_risky(number, name)]
         private = graph.has_one_user(data) if members else all(map(absorbs, graph.users[data]))
         if len(tensors) != 1 or tensors[0].ty.ndim != data.ty.ndim or not private:
             break
@@ -91,11 +102,11 @@ def program(graph: Graph, region: Region, names: SizeNames) -> tuple[Elementwise
     values: Sequence[Expr] = [region.source, *region.members]
     operands: list[Expr] = []
 
-    def refer(arg: Expr) -> Reference:
+    def refer(arg: Expr, step_name: str) -> Reference:
         for n, other in enumerate([*values, *operands]):
             if other.same_as(arg):
                 return ("value", n) if n < len(values) else ("operand", n - len(values))
-        if (number := _scalar(arg)) is not None:
+        if (number := _scalar(arg)) is not None and not _is_risky(number, step_name):
             return "constant", number
         operands.append(arg)
         return "operand", len(operands) - 1
@@ -103,7 +114,7 @@ def program(graph: Graph, region: Region, names: SizeNames) -> tuple[Elementwise
     steps = []
     for var in region.members:
         call, name = graph.value(var), graph.op(var).removeprefix("nn.")
-        args = [refer(arg) for arg in call.args]
+        args = [refer(arg, name) for arg in call.args]
         if name == "leakyrelu":
             args.append(("constant", float(call.attrs.alpha)))
         steps.append(Step(name, tuple(args)))
