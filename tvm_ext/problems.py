@@ -281,6 +281,33 @@ class LinearLoss:
 
 
 @dataclass(frozen=True)
+class View:
+    """How a map reads a tensor of its own rank: along each axis, every `steps` from `firsts`."""
+
+    spec: TensorSpec
+    firsts: tuple[int, ...]
+    steps: tuple[int, ...]  # 0 where the tensor broadcasts
+
+
+@dataclass(frozen=True)
+class MapStep:
+    """Values are numbered: first the map's views, then the result of each step."""
+
+    op: str
+    args: tuple[int, ...]
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Map:
+    """Element-wise steps of any types that no other kernel absorbs. The last is the result."""
+
+    views: tuple[View, ...]
+    steps: tuple[MapStep, ...]
+    output: TensorSpec
+
+
+@dataclass(frozen=True)
 class Primitive:
     """An operator that Relax lacks. `problem["name"]` is a parameter that its converter gave."""
 

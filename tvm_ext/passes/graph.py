@@ -9,7 +9,7 @@ from typing import TypeAlias
 import tvm
 from tvm import relax
 
-from tvm_ext.ir.tensors import Expr, dtype_of, op_name, value_of
+from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, has_shape, is_static, op_name, value_of
 from tvm_ext.support import tvm_private
 
 CONVOLUTIONS = [f"nn.conv{rank}d{suffix}" for rank in (1, 2, 3) for suffix in ("", "_transpose")]
@@ -90,7 +90,8 @@ class Graph:
             leaves = inputs_of(binding.value)
             for leaf in leaves:
                 self.users[leaf].append(binding.var)
-            if leaves and all(map(self.is_constant, leaves)):
+            is_sized = not has_shape(binding.var) or is_static(*dims_of(binding.var))
+            if leaves and is_sized and all(map(self.is_constant, leaves)):
                 self._constants.add(binding.var)
 
     def value(self, expr: Expr) -> Expr:

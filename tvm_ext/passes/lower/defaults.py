@@ -1,4 +1,4 @@
-"""Legalises, fuses and schedules the operators that no kernel of ours took; lists all kernels."""
+"""Legalises and schedules the operators that no kernel of ours took; lists all kernels."""
 
 import dataclasses
 import json
@@ -22,28 +22,23 @@ from tvm_ext.schedules.gpu import default as gpu_default
 from tvm_ext.schedules.gpu import opencl
 
 
-def fuse_and_schedule_rest(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
+def schedule_rest(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
     schedule = gpu_default.schedule if machine.is_gpu else cpu_default.schedule
     mod = rewrite(mod, _as_views)
     for step in (
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(skip_ops=["relax.reshape"], enable_warning=False),
-        transform.AnnotateTIROpPattern(),
         transform.FoldConstant(),
         textures.place_constants,
         transform.DeadCodeElimination(),
     ):
         mod = step(mod)
-    mod = transform.FuseOps(fuse_opt_level=2)(_replace_kernels(mod, _with_note))
-    merged = {name.name_hint: _merged_note(mod, func) for name, func in mod.functions_items()}
-    mod = transform.FuseTIR()(mod)
     listed: list[notes.Note] = []
     scheduled: dict[int, tuple[tirx.PrimFunc, tirx.PrimFunc]] = {}
 
     def finish(name: str, func: tirx.PrimFunc, node: str) -> tirx.PrimFunc:
-        note = notes.attached(func) or merged[name]
-        assert note, f"{name} has lost its note"
+        note = notes.attached(func) or _default_note(name, node)
         listed.append(dataclasses.replace(note, scopes=textures.scopes(func)))
         func = func.without_attr(notes.NOTE)
         key = tvm_ffi.structural_hash(func)
@@ -76,25 +71,9 @@ def _as_views(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
     return rewriter
 
 
-def _with_note(name: str, func: tirx.PrimFunc, node: str) -> tirx.PrimFunc:
-    if notes.attached(func):
-        return func
-    reason = "no table of implementations"
-    return notes.attach(
-        func, notes.Note([node], "other", "default", reason, fused=[re.sub(r"\d+$", "", name)])
-    )
-
-
-def _merged_note(mod: tvm.IRModule, func: Expr) -> notes.Note | None:
-    """The note for a group of calls that FuseTIR is about to make one kernel."""
-    calls = _kernel_calls(func) if isinstance(func, relax.Function) else []
-    parts = [note for call in calls if (note := notes.attached(mod[call.args[0]]))]
-    if not parts:
-        return None
-    nodes = list(dict.fromkeys(node for part in parts for node in part.nodes))
-    return dataclasses.replace(
-        parts[0], nodes=nodes, fused=[x for part in parts for x in part.fused]
-    )
+def _default_note(name: str, node: str) -> notes.Note:
+    reason, step = "no table of implementations", re.sub(r"\d+$", "", name)
+    return notes.Note([node], "other", "default", reason, fused=[step])
 
 
 def _relax_functions(mod: tvm.IRModule) -> Iterator[relax.Function]:

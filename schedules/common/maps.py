@@ -1,0 +1,138 @@
+"""The kernel for element-wise steps that no other kernel absorbs. Each value is computed once."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tvm import tirx
+
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.problems import Map, MapStep, Size, accumulator_dtype
+from tvm_ext.schedules.common import elementwise, scalar_steps
+from tvm_ext.schedules.cpu.registers import THREADING_CYCLES
+from tvm_ext.schedules.dsl.builder import SCALAR, Builder, Lanes, cast, element_type
+from tvm_ext.schedules.dsl.index import (
+    Expr,
+    Index,
+    ceil_div,
+    dot,
+    product,
+    row_major_strides,
+)
+from tvm_ext.schedules.gpu.builder import builder_for
+
+_CHUNK = 2048  # elements of the innermost axis in one work item
+_ASSUMED_SIZE = 128
+# Cycles that one element takes, with vectors.
+_CHEAP_CYCLES, _COSTLY_CYCLES = 0.25, 1.5
+_VECTOR_STEPS = (*elementwise.CHEAP, *elementwise.COSTLY, *elementwise.PERIODIC)
+
+
+class _Axis(NamedTuple):
+    """Neighbouring axes that every view steps through as if they were one."""
+
+    sizes: tuple[Size, ...]
+    innermost: int
+
+
+def build(problem: Map, machine: Machine) -> tirx.PrimFunc:
+    k = builder_for(machine)
+    kernel = _Kernel(k, problem)
+    if machine.is_gpu:
+        for item in k.each(product(kernel.extents)):
+            kernel.compute(k.unravel(item, kernel.extents), SCALAR)
+        return k.finish()
+    # LLVM vectorises the other kinds of loop, whose types differ in width.
+    is_uniform = all(x.spec.dtype == "float32" and x.steps[-1:] <= (1,) for x in problem.views)
+    is_uniform &= all(x.op in _VECTOR_STEPS for x in problem.steps)
+    width = machine.lanes("float32") if is_uniform else 1
+    *outer, length = kernel.extents
+    for threaded in k.branches(_is_worth_threads(k, problem)):
+        for *place, chunk in k.parallel([*outer, ceil_div(length, _CHUNK)], threaded):
+            first = k.let(chunk * _CHUNK)
+            for at, lanes in k.vectors(k.piece(length, _CHUNK, first), width):
+                kernel.compute([*place, first + at], lanes)
+    return k.finish()
+
+
+def _is_worth_threads(k: Builder, problem: Map) -> bool | Expr:
+    """Deciding at run time takes a second copy of the loop, so it is kept for doubtful shapes."""
+    is_cheap = (x.op in elementwise.CHEAP or "float" not in x.dtype for x in problem.steps)
+    cycles = sum(_CHEAP_CYCLES if cheap else _COSTLY_CYCLES for cheap in is_cheap)
+    least = int(THREADING_CYCLES / (cycles + _CHEAP_CYCLES * len(problem.views)))
+    shape = problem.output.shape
+    static = math.prod(size for size in shape if isinstance(size, int))
+    if all(isinstance(size, int) for size in shape):
+        return static >= least
+    return static * _ASSUMED_SIZE >= least or product(k.sizes(shape)) >= least
+
+
+def _axes(problem: Map) -> list[_Axis]:
+    shape, axes = problem.output.shape, list[_Axis]()
+
+    def continues(outer: int, inner: int) -> bool:
+        for view in problem.views:
+            between = view.spec.shape[outer + 1 : inner + 1] == shape[outer + 1 : inner + 1]
+            steps = view.steps[outer], view.steps[inner]
+            if steps != (0, 0) and not (steps == (1, 1) and between):
+                return False
+        return True
+
+    for n, size in enumerate(shape):
+        if size == 1:
+            continue
+        joined = axes.pop().sizes if axes and continues(axes[-1].innermost, n) else ()
+        axes.append(_Axis((*joined, size), n))
+    return axes
+
+
+class _Kernel:
+    def __init__(self, k: Builder, problem: Map) -> None:
+        self._k, self._problem = k, problem
+        self._inputs = [k.parameter("input", view.spec) for view in problem.views]
+        self._output = k.parameter("output", problem.output)
+        axes = _axes(problem)
+        self.extents = [k.let(product(k.sizes(axis.sizes))) for axis in axes] or [1]
+        self._origins, self._strides = [], []
+        for view in problem.views:
+            strides = row_major_strides(k.sizes(view.spec.shape))
+            self._origins.append(dot(view.firsts, strides))
+            moves = [(view.steps[x.innermost], strides[x.innermost]) for x in axes]
+            self._strides.append([step and k.let(step * stride) for step, stride in moves] or [0])
+
+    def compute(self, place: Sequence[Index], lanes: Lanes) -> None:
+        k, values = self._k, []
+        for memory, origin, strides in zip(self._inputs, self._origins, self._strides):
+            loaded = memory.load(k.index(origin + dot(place, strides)), lanes, strides[-1])
+            values.append(k.let(loaded))
+        for step in self._problem.steps:
+            values.append(k.let(self._step(step, values, lanes)))
+        offset = dot(place, row_major_strides(self.extents))
+        self._output.store(k.index(offset), values[-1], lanes)
+
+    def _step(self, step: MapStep, values: Sequence[Expr], lanes: Lanes) -> Expr:
+        k, args = self._k, [values[n] for n in step.args]
+        if len(args) == 2 and step.args[0] == step.args[1] and step.op != "multiply":
+            # TVM takes x - x for 0 and x == x for true, even if x is NaN.
+            args[1] = k.let(k.variable(args[1]).value)
+        if lanes.width > 1:
+            return elementwise.step_value(k, step.op, args)
+        if step.op != "astype":
+            return self._rounded(scalar_steps.value(k, step.op, args), step.dtype)
+        if step.dtype == "bool":
+            return scalar_steps.is_nonzero(args[0])
+        if step.dtype == "float16" and element_type(args[0]) == "float64":
+            return self._rounded(args[0], step.dtype)  # once, not by way of float32
+        return self._rounded(cast(args[0], _held(step.dtype)), step.dtype)
+
+    def _rounded(self, value: Expr, dtype: str) -> Expr:
+        """Half-precision values are held as float32, and rounded after each step as ONNX has it."""
+        if accumulator_dtype(dtype) == dtype:
+            return value
+        cell = self._k.scratch(1, "uint16" if dtype == "bfloat16" else dtype).holding(dtype)
+        cell[0] = value
+        return cell[0]
+
+
+def _held(dtype: str) -> str:
+    return scalar_steps.FLAG if dtype == "bool" else accumulator_dtype(dtype)
