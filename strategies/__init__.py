@@ -6,6 +6,7 @@ from tvm_ext.strategies import (
     fused,
     gpu,
     loss,
+    portable,
     primitives,
     signals,
     softmax,
@@ -17,7 +18,7 @@ __all__ = ["Implementation", "register"]
 
 _BUILT_IN = [
     x
-    for module in (convolution, einsum, fused, gpu, loss, primitives, signals, softmax)
+    for module in (convolution, einsum, fused, gpu, loss, portable, primitives, signals, softmax)
     for x in module.IMPLEMENTATIONS
 ]
 for _implementation in _BUILT_IN:

@@ -8,6 +8,17 @@ from tvm import relax, te, tirx
 from tvm_ext.ir.tensors import OPAQUE, Dim, Expr, as_expr, dims_of, dtype_of, same_dim
 
 
+class Operand:
+    """A tensor within a formula. Indexing gives an expression, where TVM's own gives a stand-in."""
+
+    def __init__(self, tensor: te.Tensor) -> None:
+        self._tensor = tensor
+        self.shape, self.ndim, self.dtype = list(tensor.shape), tensor.ndim, str(tensor.dtype)
+
+    def __getitem__(self, index: Any) -> Expr:
+        return self._tensor(*(index if isinstance(index, tuple | list) else [index]))
+
+
 def compute(
     builder: relax.BlockBuilder,
     name: str,
@@ -36,7 +47,7 @@ def compute(
     inputs = [te.placeholder([plain(n) for n in dims_of(x)], dtype_of(x)) for x in tensors]
     shape = [plain(dim) for dim in dims]
     in_shapes = len(variables)
-    remaining = iter(inputs)
+    remaining = map(Operand, inputs)
     given = [
         next(remaining) if kind else [plain(n) for n in x] for x, kind in zip(arguments, is_tensor)
     ]

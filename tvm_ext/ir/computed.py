@@ -48,6 +48,10 @@ def is_from_data(dim: Dim) -> bool:
     return any(symbol.name == _FROM_DATA for symbol in symbols)
 
 
+def symbol() -> tirx.Var:
+    return tirx.Var(_FROM_DATA, "int64")
+
+
 def _symbols(builder: relax.BlockBuilder, shape: Expr, names: Sequence[str]) -> list[Dim]:
     symbols = [tirx.Var(name, "int64") for name in names]
     ty = relax.ShapeType(symbols)

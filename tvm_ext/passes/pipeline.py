@@ -12,12 +12,14 @@ from tvm_ext.options import Options
 from tvm_ext.options.records import Sources
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.graph import canonical
-from tvm_ext.passes.lower.defaults import fuse_and_schedule_rest
+from tvm_ext.passes.lower import maps
+from tvm_ext.passes.lower.defaults import schedule_rest
 from tvm_ext.passes.lower.kernels import lower
 from tvm_ext.passes.normalise import indices
 from tvm_ext.passes.normalise.decompose import decompose
 from tvm_ext.passes.normalise.masked_losses import fuse_masked_losses
 from tvm_ext.passes.normalise.normal_form import to_normal_form
+from tvm_ext.passes.normalise.to_primitives import to_primitives
 
 # TVM would hand an unknown exception back from a pass as a RuntimeError.
 for _kind in (Error, NeedsStaticSizes):
@@ -47,13 +49,13 @@ def pipeline(
 
 def prepared(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
     """The module as kernels are matched in it."""
-    machine = targets.machine(target)
-    mod = indices.make_safe(fuse_masked_losses(to_normal_form(canonical(mod))), machine)
+    mod = indices.make_safe(fuse_masked_losses(to_normal_form(canonical(mod))))
     with target:
-        return decompose(mod)
+        return decompose(to_primitives(mod))
 
 
 def scheduled(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRModule:
     mod, machine = prepared(mod, target), targets.machine(target)
     with target:
-        return fuse_and_schedule_rest(lower(mod, Chooser(machine, options)), machine)
+        mod = maps.lower(lower(mod, Chooser(machine, options)), machine)
+        return schedule_rest(mod, machine)

@@ -3,19 +3,15 @@
 An index that is out of range is an error, unless the graph masks out what it reads.
 """
 
-import functools
 from dataclasses import dataclass
 
 import tvm
 from tvm import relax
 
 from tvm_ext.errors import Error
-from tvm_ext.hardware.machine import Machine
-from tvm_ext.ir import losses
+from tvm_ext.ir import losses, ordering
 from tvm_ext.ir.tensors import (
-    OPAQUE,
     Expr,
-    SizeNames,
     constant,
     dims_of,
     dtype_of,
@@ -26,18 +22,15 @@ from tvm_ext.ir.tensors import (
     same_size,
     value_of,
 )
-from tvm_ext.passes import notes
 from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, inputs_of, rewrite
-from tvm_ext.schedules.cpu import bounds as cpu_bounds
-from tvm_ext.schedules.gpu import bounds as gpu_bounds
 
 # Steps through which a value may pass, position for position, on its way to a mask.
 _PASSING = (*RESHAPES, "add", "astype", "divide", "multiply", "negative", "subtract")
 _ALONG_ONE_AXIS = ("gather_elements", "scatter_elements", "take")
 
 
-def make_safe(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
-    return rewrite(rewrite(mod, _skip_masked), functools.partial(_check_bounds, machine))
+def make_safe(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(rewrite(mod, _skip_masked), _check_bounds)
 
 
 def _with_argument(call: Expr, old: Expr, new: Expr) -> Expr:
@@ -116,7 +109,7 @@ class _Mask:
         return self.bb.emit(relax.op.where(reshape(keep, dims_of(indices)), indices, other))
 
 
-def _check_bounds(machine: Machine, graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
+def _check_bounds(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
     def rewriter(var: Var) -> Expr | None:
         op, call = graph.op(var), graph.value(var)
         if op not in (*_ALONG_ONE_AXIS, "gather_nd", "scatter_nd"):
@@ -136,17 +129,14 @@ def _check_bounds(machine: Machine, graph: Graph, bb: relax.BlockBuilder) -> Rew
             axes = list(range(first, first + dims_of(indices)[-1]))
         if op.endswith("elements"):
             _refuse_oversized(node, dims_of(indices), sizes, axes[0])
-        values, size = value_of(indices), sizes[axes[0]]
-        if values is not None and len(axes) == 1 and isinstance(size, int):
+        values = value_of(indices)
+        if values is not None and len(axes) == 1 and isinstance(size := sizes[axes[0]], int):
             if (outside := values[(values < -size) | (values >= size)]).size:
                 raise Error(f"{node}: index {outside[0]} is outside an axis of size {size}")
             return _reading(call, constant(values % max(size, 1), dtype_of(given)))
-        names = SizeNames()
-        build = gpu_bounds.build if machine.is_gpu else cpu_bounds.build
-        func = build(names.spec(indices), names.spec(data), axes, node, machine)
-        note = notes.Note([graph.names[var]], "other", "bounds", "TVM does not check indices")
-        kernel = bb.add_func(notes.attach(func.with_attr("op_pattern", OPAQUE), note), "bounds")
-        return _reading(call, relax.call_tir(kernel, [indices, data], indices.ty))
+        if not axes:
+            return None
+        return _reading(call, ordering.checked(bb, indices, data, axes, graph.names[var]))
 
     return rewriter
 

@@ -1,0 +1,119 @@
+"""Kernels that walk the middle axis of a tensor of the shape [outer, length, inner]."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+
+import numpy as np
+from tvm import tirx
+
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.problems import Primitive, accumulator_dtype
+from tvm_ext.schedules.common import elementwise
+from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
+from tvm_ext.schedules.dsl.builder import SCALAR, Lanes, cast, constant, like
+from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, is_const
+from tvm_ext.schedules.dsl.kernel import Choice
+from tvm_ext.schedules.gpu.builder import builder_for
+
+_CHUNK = 64  # of the inner axis, in one work item
+_CHAINS = 4  # independent accumulators, which hide the latency of a step
+
+
+class _Lines:
+    def __init__(self, problem: Primitive, machine: Machine) -> None:
+        (spec,) = problem.inputs
+        self.k = k = builder_for(machine)
+        self.data, self.output = k.parameter("data", spec), k.parameter("output", problem.output)
+        self.outer, self.length, self.inner = k.sizes(spec.shape)
+        self.dtype = "uint8" if spec.dtype == "bool" else accumulator_dtype(spec.dtype)
+        self.width = 1 if machine.is_gpu else machine.lanes(self.dtype)
+        sizes = [size for size in spec.shape if isinstance(size, int)]
+        self.threaded = math.prod(sizes) * 64 ** (3 - len(sizes)) > THREADING_CYCLES
+
+    def each(self, vectors: bool = True) -> Iterator[tuple[Index, Index, Lanes]]:
+        """Each line, or vector of lines: where it starts, and its number."""
+        k, inner = self.k, self.inner
+        chunk = _CHUNK if vectors and self.width > 1 and not is_const(inner, 1) else 1
+        chunks = k.let(ceil_div(inner, chunk))
+        for item in k.each(self.outer * chunks, self.threaded):
+            row, part = k.unravel(item, [self.outer, chunks])
+            count = k.piece(inner, chunk, part * chunk)
+            for at, lanes in k.vectors(count, self.width) if chunk > 1 else [(0, SCALAR)]:
+                column = k.let(part * chunk + at)
+                yield k.let(row * self.length * inner + column), row * inner + column, lanes
+
+
+def _combination(name: str, dtype: str) -> tuple[Callable[[Expr, Expr], Expr], float]:
+    """How two values combine, and the value that changes nothing. NaN always wins."""
+    if name in ("sum", "prod"):
+        return (operator.add, 0) if name == "sum" else (operator.mul, 1)
+    if "float" in dtype:
+        step = elementwise.CHEAP["maximum" if name == "max" else "minimum"]
+        return step, -math.inf if name == "max" else math.inf
+    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    return (tirx.max, low) if name == "max" else (tirx.min, high)
+
+
+def fold(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
+    """The maximum, minimum or product of each line."""
+    lines = _Lines(problem, machine)
+    k, data, width = lines.k, lines.data, lines.width
+    combine, identity = _combination(problem["combine"], problem.output.dtype)
+    is_contiguous = is_const(lines.inner, 1) and width > 1
+    for start, number, lanes in lines.each():
+        if not is_contiguous:
+            total = k.variable(constant(identity, lines.dtype, lanes.width))
+            for at in k.loop(lines.length):
+                total.set(combine(total.value, k.let(data.load(start + at * lines.inner, lanes))))
+            lines.output.store(number, total.value, lanes)
+            continue
+        chains = [k.variable(constant(identity, lines.dtype, width)) for _ in range(_CHAINS)]
+        for first, count in k.runs(lines.length // width, _CHAINS):
+            for n, chain in enumerate(chains[:count]):
+                value = k.let(data.load(start + (first + n) * width, Lanes(width)))
+                chain.set(combine(chain.value, value))
+        for chain in chains[1:]:
+            chains[0].set(combine(chains[0].value, chain.value))
+        total = k.variable(across_lanes(k, chains[0].value, combine))
+        for at in k.loop(lines.length % width):
+            total.set(combine(total.value, k.let(data[start + lines.length - 1 - at])))
+        lines.output[number] = total.value
+    return k.finish()
+
+
+def scan(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
+    """The running sum or product along each line, in order."""
+    lines = _Lines(problem, machine)
+    k, (combine, identity) = lines.k, _combination(problem["combine"], lines.dtype)
+    for start, _, lanes in lines.each():
+        total = k.variable(constant(identity, lines.dtype, lanes.width))
+        for step in k.loop(lines.length):
+            at, before = k.let(start + step * lines.inner), k.let(total.value)
+            total.set(combine(before, lines.data.load(at, lanes)))
+            lines.output.store(at, before if problem["exclusive"] else total.value, lanes)
+    return k.finish()
+
+
+def locate(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
+    """Where each line first has its maximum or minimum, or a NaN. No line may be empty."""
+    lines = _Lines(problem, machine)
+    k = lines.k
+    for start, number, lanes in lines.each():
+        best = k.variable(lines.data.load(start, lanes))
+        place = k.variable(constant(0, "int32", lanes.width))
+        for at in k.loop(lines.length):
+            value, old = k.let(lines.data.load(start + at * lines.inner, lanes)), k.let(best.value)
+            wins = old < value if problem["combine"] == "max" else value < old
+            here = like(place.value, 0) + cast(k.index(at), "int32")
+            new_best, new_place = (
+                tirx.Select(wins, *x) for x in ((value, old), (here, place.value))
+            )
+            if "float" in lines.dtype:
+                first_nan = tirx.Select(tirx.isnan(old), place.value, here)
+                new_place = tirx.Select(tirx.isnan(value), first_nan, new_place)
+                new_best = tirx.Select(tirx.isnan(value), value, new_best)
+            place.set(new_place)
+            best.set(new_best)
+        lines.output.store(number, place.value, lanes)
+    return k.finish()
