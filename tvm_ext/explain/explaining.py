@@ -78,6 +78,7 @@ def explain(
         host.memory_limit(),
         InProcess().footprint,
     )
+    arrays = program.with_settings(arrays, host.memory_limit(), seed)
     threads = host.usable_threads(threads)
     _log.info("profiling")
     limits = profiling.Limits(job.target, threads)

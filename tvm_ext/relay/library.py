@@ -14,9 +14,11 @@ from tvm import relax
 
 from tvm_ext.compiler.codegen import Build
 from tvm_ext.compiler.driver import Job
+from tvm_ext.compiler.faults import owning_faults
 from tvm_ext.errors import Error, NeedsStaticSizes, cause, choices
 from tvm_ext.hardware import host
-from tvm_ext.passes.lower import storage
+from tvm_ext.ir.signature import SEED
+from tvm_ext.passes.lower import guards, storage
 from tvm_ext.relay import entry_points, graph_json, missing, target
 from tvm_ext.relay.function import main_of
 from tvm_ext.relay.machine import Machine
@@ -80,16 +82,16 @@ class Built(Library):
                 raise
             raise Error(f"{error}: give every size of {job.signature.describe()}") from None
         main, inputs = lowered["main"], {port.name for port in job.signature.inputs}
-        try:
-            with context:
-                self._build = Build(storage.to_virtual_machine(lowered), job.target, ())
-        except (RuntimeError, ValueError, TypeError, tvm.error.InternalError) as error:
-            raise Error(f"TVM cannot compile the model: {cause(error)}") from error
+        if any(param.name == SEED for param in main.params):
+            raise Error("Relay's calls have no seed for random operators: use tvm_ext.compile")
+        with context, owning_faults():
+            guarded = guards.insert(lowered, host.memory_limit(), job.platform.device != "cpu")
+            self._build = Build(storage.to_virtual_machine(guarded.mod), job.target, ())
         about = Manifest(
             name,
             job.signature,
             job.platform,
-            tuple(check.node for check in storage.size_checks(main)),
+            guarded.checked,
             tuple(key for key in params or () if key not in inputs),
             isinstance(main.ret_ty, relax.TupleType),
             graph_json.describe(lowered),

@@ -24,7 +24,7 @@ from tvm_ext.support import version as release
 from tvm_ext.support.files import PathLike, atomic, existing_file
 
 FORMAT = "tvm-ext model"
-VERSION = 1
+VERSION = 2  # version 1 lacks "settings"
 _MANIFEST, _SOURCE = "manifest.json", "source.onnx"
 _MAX_MANIFEST_BYTES = 16 << 20
 _DAMAGE = (
@@ -71,6 +71,7 @@ def write(contents: Contents, path: PathLike, with_source: bool) -> None:
                 "signature": dataclasses.asdict(program.signature),
                 "copied_outputs": program.copied,
                 "checked_nodes": program.checked,
+                "settings": program.settings,
                 "weights": weights.layout_of(program.weights()),
             }
             for n, program in enumerate(contents.programs)
@@ -130,6 +131,7 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
             functools.partial(_load_member, archive, entry["library"]),
             functools.partial(archive.read, entry["library"]),
             functools.partial(_read_weights, archive, f"weights-{n}.bin", entry["weights"]),
+            tuple(entry.get("settings", ())),
         )
         for n, entry in enumerate(manifest["programs"])
     ]

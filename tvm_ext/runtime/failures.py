@@ -14,6 +14,9 @@ from tvm_ext.errors import Error, cause
 FROM_TVM = (ValueError, RuntimeError, TypeError, MemoryError)
 
 
+MISFIT = "would be given tensors whose sizes do not fit together"
+
+
 class SizeError(Error):
     """These input sizes do not fit this program, though one compiled for them might run."""
 
@@ -69,4 +72,5 @@ def read(error: Exception, *, remote: bool) -> Failure:
 def of_local_run(error: Exception) -> Error:
     """What nothing else accounts for is one of TVM's checks of a kernel's shapes."""
     failure = read(error, remote=False)
-    return (SizeError if failure.kind is Kind.OTHER else Error)(failure.message)
+    is_of_sizes = failure.kind is Kind.OTHER or failure.message.endswith(MISFIT)
+    return (SizeError if is_of_sizes else Error)(failure.message)

@@ -4,6 +4,7 @@ import functools
 import threading
 import warnings
 from collections.abc import Callable, Mapping
+from numbers import Integral
 from typing import Any, TypeVar
 
 import numpy as np
@@ -37,7 +38,7 @@ class Model:
         self._contents, self._executor, self._specialise = contents, executor, specialise
         self._memory_limit = host.memory_limit(memory_limit)
         self._by_shapes: dict[tuple[tuple[int, ...], ...], Program] = {}
-        self._lock = threading.Lock()
+        self._lock, self._has_warned = threading.Lock(), False
         self._threads = executor.threads(threads)
 
     @property
@@ -59,24 +60,44 @@ class Model:
     def threads(self, count: int) -> None:
         self._threads = self._executor.threads(count)
 
-    def run(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
-        """The outputs in graph order. They stay valid after later runs; inputs are not changed."""
-        return self._execute(inputs, self._executor.run)
+    def run(self, inputs: Mapping[str, Any], *, seed: int | None = None) -> list[np.ndarray]:
+        """The outputs in graph order. They stay valid after later runs; inputs are not changed.
+
+        Random operators draw new numbers in each run, and the same ones again under one `seed`.
+        """
+        if seed is not None and not (isinstance(seed, Integral) and -(2**63) <= seed < 2**64):
+            raise Error(f"seed must be an integer of 64 bits, not {seed!r}")
+        return self._execute(inputs, self._executor.run, None if seed is None else int(seed))
 
     def time(self, inputs: Mapping[str, Any], seconds: float = 0.3) -> float:
         """The median milliseconds of a run, over about `seconds`. Transfers do not count."""
         return self._execute(inputs, functools.partial(self._executor.time, seconds=seconds))
 
-    def _execute(self, inputs: Mapping[str, Any], action: Callable[..., Result]) -> Result:
+    def _execute(
+        self, inputs: Mapping[str, Any], action: Callable[..., Result], seed: int | None = None
+    ) -> Result:
         arrays = self._contents.signature.arrays(inputs)
+
+        def attempt(exact: bool) -> Result:
+            program = self._program(arrays, exact)
+            return action(
+                program, program.with_settings(arrays, self._memory_limit, seed), self._threads
+            )
+
         try:
             try:
-                return action(self._program(arrays), arrays, self._threads)
-            except SizeError:
+                return attempt(exact=False)
+            except SizeError as error:
                 if self._specialise is None:
                     raise
+                misfit = error
             # Sizes that were assumed equal differ, as when one of them is 1 and broadcasts.
-            return action(self._program(arrays, exact=True), arrays, self._threads)
+            result = attempt(exact=True)
+            if not self._has_warned:
+                self._has_warned = True
+                message = f"the model is compiled again for each such input size, since {misfit}"
+                warnings.warn(message, stacklevel=3)
+            return result
         except SizeError as error:
             pinned = self._contents.signature.pin(self._shapes(arrays))
             raise InputsRefused(f"cannot run on {pinned.describe()}: {error}") from None

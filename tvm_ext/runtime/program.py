@@ -1,6 +1,7 @@
 """One compiled library, with what it needs of the machine and of its inputs."""
 
 import functools
+import secrets
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,13 +12,10 @@ import tvm_ffi
 
 from tvm_ext.errors import Error, amount
 from tvm_ext.hardware import host
-from tvm_ext.ir.signature import Shapes, Signature
+from tvm_ext.ir.signature import MEMORY_LIMIT, SEED, Shapes, Signature
 from tvm_ext.runtime import arrays, failures, gpus
 from tvm_ext.runtime.failures import SizeError
-from tvm_ext.runtime.vm import VirtualMachine
-
-# GPU kernels index with 32 bits, and their tiles reach a little past the end.
-_MAX_GPU_ELEMENTS = 2**31 - 2**24
+from tvm_ext.runtime.vm import MAX_GPU_ELEMENTS, VirtualMachine
 
 
 @dataclass(frozen=True)
@@ -54,8 +52,8 @@ class Platform:
 class Program:
     """`copied` lists the outputs that share memory with an input, a constant or another output.
 
-    `checked` has the node that each check of sizes belongs to. `main` takes `weights` after
-    the inputs.
+    `checked` has the node that each check of sizes belongs to. `main` takes the inputs, then
+    the `settings` that it names, and then `weights`.
     """
 
     signature: Signature
@@ -65,6 +63,7 @@ class Program:
     module: Callable[[], tvm_ffi.Module]
     binary: Callable[[], bytes]
     weights: Callable[[], Sequence[np.ndarray]] = tuple
+    settings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self._local = threading.local()
@@ -90,8 +89,8 @@ class Program:
             )
         if result[2] >= 0:
             node = self.checked[int(result[2])]
-            raise SizeError(f"node {node!r} would be given tensors whose sizes do not fit together")
-        if self.device != "cpu" and result[3] > _MAX_GPU_ELEMENTS:
+            raise SizeError(f"node {node!r} {failures.MISFIT}")
+        if self.device != "cpu" and result[3] > MAX_GPU_ELEMENTS:
             raise Error(f"a tensor would have {result[3]:,.0f} elements, too many for a GPU kernel")
         if result[1] > memory_limit:
             raise Error(
@@ -99,6 +98,16 @@ class Program:
                 f"{amount(result[1])}, over the memory limit of "
                 f"{amount(memory_limit)}"
             )
+
+    def with_settings(
+        self, inputs: list[np.ndarray], memory_limit: int, seed: int | None = None
+    ) -> list[np.ndarray]:
+        """Without a seed, each run gets another."""
+        if not self.settings:
+            return inputs
+        values = {SEED: secrets.randbits(64) if seed is None else seed, MEMORY_LIMIT: memory_limit}
+        words = (np.array([values[name] % 2**64], np.uint64) for name in self.settings)
+        return [*inputs, *(word.view(np.int64) for word in words)]
 
     def new_machine(self) -> VirtualMachine:
         """One in this process."""

@@ -15,6 +15,9 @@ from tvm_ext.runtime import arrays, library
 # number of the first check of sizes that fails or -1, and the elements of the largest tensor.
 FOOTPRINT, FOOTPRINT_VALUES = "tvm_ext_footprint", 4
 
+# GPU kernels index with 32 bits, and their tiles reach a little past the end.
+MAX_GPU_ELEMENTS = 2**31 - 2**24
+
 POOLED = 2  # TVM's allocator type
 SESSION_STEP = 128  # TVM's RPC_SESS_MASK: each session numbers the kinds of device anew
 _MAIN = "main"

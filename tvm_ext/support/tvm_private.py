@@ -1,6 +1,5 @@
 """Every use of a name that TVM keeps private, so that a new release of TVM breaks one file."""
 
-import functools
 import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -17,13 +16,6 @@ def begin_block(builder: "relax.BlockBuilder", dataflow: bool = True) -> None:
 
 def end_block(builder: "relax.BlockBuilder") -> Any:
     return builder._end_block()
-
-
-@functools.cache
-def onnx_converters() -> dict[str, Any]:
-    from tvm.relax.frontend.onnx import onnx_frontend
-
-    return dict(onnx_frontend._get_convert_map())
 
 
 def bytecode(mod: "tvm.IRModule") -> "tvm.runtime.Module":
@@ -56,3 +48,10 @@ def run_session(client: socket.socket, folder: Any) -> None:
     from tvm.rpc import server
 
     server._serve_loop(client, None, folder)
+
+
+def set_type(expr: Any, ty: Any) -> None:
+    """Gives a new expression its type, which spares a second inference."""
+    from tvm import relax
+
+    relax.expr._update_type(expr, ty)

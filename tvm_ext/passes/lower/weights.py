@@ -1,4 +1,6 @@
-"""Takes the large constants out of a module. Loading them from TVM's library takes four copies."""
+"""Turns constants into parameters. Loading large ones from TVM's library takes four copies."""
+
+from collections.abc import Callable
 
 import numpy as np
 import tvm
@@ -7,26 +9,68 @@ from tvm import relax
 
 from tvm_ext.hardware.machine import item_bytes
 from tvm_ext.ir.tensors import Expr, dtype_of
+from tvm_ext.support import tvm_private
 
 _LARGE_BYTES = 16 << 10
 
 
-def as_parameters(mod: tvm.IRModule) -> tuple[tvm.IRModule, list[np.ndarray]]:
-    """The module, whose `main` takes the arrays after its own inputs."""
-    main, found = mod["main"], dict[Expr, relax.Var]()
+def is_large(known: Expr) -> bool:
+    if not isinstance(known.value, tvm_ffi.Tensor):
+        return False
+    return bool(np.prod(known.value.shape) * item_bytes(dtype_of(known)) >= _LARGE_BYTES)
 
-    def replace(known: Expr) -> Expr:
-        tensor = known.value
-        if not isinstance(tensor, tvm_ffi.Tensor):
-            return known
-        if np.prod(tensor.shape) * item_bytes(dtype_of(known)) < _LARGE_BYTES:
-            return known
-        return found.setdefault(known, relax.Var(f"weights{len(found)}", known.ty))
 
-    body = tvm_ffi.structural_map(main.body, (tvm.ir.GenericConst, replace))
-    if not found:
-        return mod, []
+def as_parameters(
+    mod: tvm.IRModule, is_chosen: Callable[[Expr], bool]
+) -> tuple[tvm.IRModule, list[np.ndarray]]:
+    """The module, whose `main` takes the arrays last, and passes them on to its other functions."""
+    functions = {x: func for x, func in mod.functions_items() if isinstance(func, relax.Function)}
+    needs: dict[tvm.ir.GlobalVar, dict[Expr, None]] = {}
+    callees: dict[tvm.ir.GlobalVar, list[tvm.ir.GlobalVar]] = {}
+    for name, func in functions.items():
+        constants, names = list[Expr](), list[tvm.ir.GlobalVar]()
+        visitors = [(tvm.ir.GenericConst, constants.append), (tvm.ir.GlobalVar, names.append)]
+        tvm_ffi.structural_walk(func.body, visitors)
+        needs[name] = dict.fromkeys(filter(is_chosen, constants))
+        callees[name] = [callee for callee in names if callee in functions]
+    count = -1
+    while count < (count := sum(map(len, needs.values()))):
+        for name, called in callees.items():
+            for callee in called:
+                needs[name] = needs[name] | needs[callee]
+    weights = [known.value.numpy() for known in needs[mod.get_global_var("main")]]
+    # A function's name holds its type, so each needs a new one.
+    renamed = {name: tvm.ir.GlobalVar(name.name_hint) for name in functions if needs[name]}
     mod = mod.clone()
-    params = [*main.params, *found.values()]
-    mod["main"] = relax.Function(params, body, main.ret_ty, main.is_pure, main.attrs)
-    return mod, [known.value.numpy() for known in found]
+    for name, new in renamed.items():
+        types = [*name.ty.params, *(known.ty for known in needs[name])]
+        tvm_private.set_type(new, relax.FuncType(types, name.ty.ret, name.ty.purity))
+        del mod[name]
+    for name, new in renamed.items():
+        mod[new] = _taking(functions[name], needs[name], needs, renamed)
+    return mod, weights
+
+
+def _taking(
+    func: relax.Function,
+    own: dict[Expr, None],
+    needs: dict[tvm.ir.GlobalVar, dict[Expr, None]],
+    renamed: dict[tvm.ir.GlobalVar, tvm.ir.GlobalVar],
+) -> relax.Function:
+    params = {known: relax.Var(f"weights{n}", known.ty) for n, known in enumerate(own)}
+
+    def passing(call: tvm.ir.Call) -> Expr:
+        if not needs.get(call.op):
+            return call
+        longer = tvm.ir.Call(renamed[call.op], [*call.args, *(params[x] for x in needs[call.op])])
+        tvm_private.set_type(longer, call.ty)
+        return longer
+
+    body = tvm_ffi.structural_map(func.body, (tvm.ir.GenericConst, lambda x: params.get(x, x)))
+    if len(needs) > 1:
+        body = tvm_ffi.structural_map(body, (tvm.ir.Call, passing))
+    longer = relax.Function(
+        [*func.params, *params.values()], body, func.ret_ty, func.is_pure, func.attrs
+    )
+    # The shapes of the parameters after these are not checked at each call.
+    return longer if "num_input" in func.attrs else longer.with_attr("num_input", len(func.params))
