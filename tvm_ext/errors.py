@@ -28,6 +28,10 @@ class NeedsStaticSizes(Error):
     """The model may well be valid, but cannot be compiled while these sizes are symbolic."""
 
 
+class InternalError(Error):
+    """A fault of tvm-ext, not of its input."""
+
+
 class Warnings:
     """Counted, so that a compile that warns stays out of the cache and warns again."""
 

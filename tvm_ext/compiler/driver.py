@@ -2,8 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import tvm
@@ -11,15 +10,16 @@ from tvm import relax
 from tvm.target import Target
 
 from tvm_ext.compiler.codegen import Build
-from tvm_ext.errors import Error, NeedsStaticSizes, cause
+from tvm_ext.compiler.faults import owning_faults
+from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import importer, onnx_file
 from tvm_ext.hardware import host, targets
-from tvm_ext.ir.signature import Port, Signature
+from tvm_ext.ir.signature import MEMORY_LIMIT, SEED, Port, Signature
 from tvm_ext.ir.tensors import dims_of, dtype_of, has_shape
 from tvm_ext.options import Options
 from tvm_ext.passes import pipeline
-from tvm_ext.passes.lower import storage
-from tvm_ext.passes.lower.weights import as_parameters
+from tvm_ext.passes.lower import guards, storage
+from tvm_ext.passes.lower.weights import as_parameters, is_large
 from tvm_ext.runtime import weights
 from tvm_ext.runtime.program import Platform, Program
 
@@ -61,7 +61,8 @@ class Job:
     def imported(self, signature: Signature) -> tvm.IRModule:
         _log.info("importing the model for %s", signature.describe())
         if self.proto is not None:
-            return importer.convert(self.proto, signature, self._memory_limit)
+            with owning_faults():
+                return importer.convert(self.proto, signature, self._memory_limit)
         pinned = {port.name: port.shape or () for port in signature.inputs}
         return _pin(self._module, self.signature, pinned)
 
@@ -69,39 +70,32 @@ class Job:
         """The module after our pipeline."""
         mod = self.imported(signature)
         _log.info("choosing and scheduling kernels")
-        with blaming_tvm():
+        with owning_faults():
             return pipeline.scheduled(mod, self.target, self.options)
 
     def build(self, signature: Signature, lowered: tvm.IRModule | None = None) -> Program:
         mod, large = self.lower(signature) if lowered is None else lowered, list[np.ndarray]()
         _log.info("building %d kernels", len(mod.functions) - 1)
-        with blaming_tvm():
+        copied, is_gpu = storage.shared_outputs(mod["main"]), self.platform.device != "cpu"
+        settings = [SEED] * any(param.name == SEED for param in mod["main"].params)
+        with owning_faults():
+            guarded = guards.insert(mod, self._memory_limit, is_gpu)
+            mod, limits = as_parameters(guarded.mod, guarded.limit.same_as)
             # A GPU's constants leave the host's memory when they are loaded.
-            if self.platform.device == "cpu":
-                mod, large = as_parameters(mod)
+            if not is_gpu:
+                mod, large = as_parameters(mod, is_large)
             built = Build(storage.to_virtual_machine(mod), self.target, self._linker)
-        checked = tuple(check.node for check in storage.size_checks(mod["main"]))
-        copied, held = storage.shared_outputs(mod["main"]), weights.gathered(large)
+        held = weights.gathered(large)
         return Program(
             signature,
             self.platform.device,
             copied,
-            checked,
+            guarded.checked,
             built.module,
             built.binary,
             lambda: held,
+            (*settings, *[MEMORY_LIMIT] * len(limits)),
         )
-
-
-@contextmanager
-def blaming_tvm() -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:
-        # TVM's passes raise anything at all, and often only because a size is symbolic.
-        raise NeedsStaticSizes(f"TVM cannot compile the model: {cause(error)}") from error
 
 
 def _relax_signature(mod: tvm.IRModule) -> Signature:
@@ -109,7 +103,7 @@ def _relax_signature(mod: tvm.IRModule) -> Signature:
         raise Error("the module has no Relax function called 'main'")
     main, ports = mod["main"], []
     names: dict[tvm.ir.Var, str] = {}
-    for param in main.params:
+    for param in (param for param in main.params if param.name != SEED):
         if not has_shape(param) or not all(isinstance(n, int | tvm.ir.Var) for n in dims_of(param)):
             raise Error(
                 f"the parameter {param.name!r} must be a tensor with numbers or variables as sizes"

@@ -102,9 +102,11 @@ class Order:
         job, warned = self._job, Warnings.count
         try:
             programs = [job.build(signature)]
-        except NeedsStaticSizes:
+        except NeedsStaticSizes as error:
             if signature.is_static:
                 raise
+            # The warning keeps this verdict out of the cache.
+            Warnings.warn(f"the model is compiled again for each input size: {error}")
             programs = []
         contents = Contents(signature, job.platform, str(job.target), programs, None)
         if entry and Warnings.count == warned:

@@ -7,7 +7,8 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tvm_ext.compiler.driver import Job, blaming_tvm
+from tvm_ext.compiler.driver import Job
+from tvm_ext.compiler.faults import owning_faults
 from tvm_ext.errors import Error, NeedsStaticSizes
 from tvm_ext.hardware import targets
 from tvm_ext.ir.signature import Shapes
@@ -95,7 +96,7 @@ def _collect(job: Job, mod: tvm.IRModule, shapes: Shapes) -> list[Layer]:
                 found.setdefault(records.problem_key(problem), layer).nodes.append(group.node)
         return lambda var: None
 
-    with blaming_tvm():
+    with owning_faults():
         mod, nodes = pipeline.prepared(mod, job.target), list[str]()
         with job.target:
             chooser = Chooser(targets.machine(job.target), job.options)
