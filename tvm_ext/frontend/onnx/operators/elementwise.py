@@ -11,6 +11,8 @@ from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import broadcasting
 from tvm_ext.frontend.onnx.node import Node, common_dtype
 from tvm_ext.frontend.onnx.registry import MICROSOFT, operator
+from tvm_ext.hardware.machine import item_bytes
+from tvm_ext.ir import primitives
 from tvm_ext.ir.signature import DTYPES, FLOATS, INTEGERS
 from tvm_ext.ir.tensors import Expr, constant, dims_of, dtype_of, reshape, value_of
 from tvm_ext.problems import accumulator_dtype
@@ -104,6 +106,8 @@ def power(node: Node) -> Expr:
             return op.multiply(base, base)
         if value.item() == 3 and dtype == accumulator_dtype(dtype):
             return op.multiply(op.multiply(base, base), base)
+    if dtype in INTEGERS and dtype_of(exponent) in INTEGERS:
+        return node.cast(op.power(node.cast(base, "int64"), node.cast(exponent, "int64")), dtype)
     is_exact = "float" not in dtype or "64" in dtype_of(exponent)
     wide = "float64" if is_exact else accumulator_dtype(dtype)
     return node.cast(op.power(node.cast(base, wide), node.cast(exponent, wide)), dtype)
@@ -150,14 +154,14 @@ def clip(node: Node) -> Expr:
     return result
 
 
-@operator("Dropout", folds=False, limits="Training mode with a ratio above 0 is refused.")
-def dropout(node: Node) -> list[Expr]:
-    data, training, ratio = node.required(0, "data"), node.value(2), node.value(1)
-    is_off = node.given(2) is None or (training is not None and not training.any())
-    if not is_off and (ratio is None or ratio.any()):
-        raise Error("training_mode is not supported: export the model in evaluation mode")
-    kept = constant(1, "bool" if node.opset >= 10 else dtype_of(data))
-    return [data, op.broadcast_to(kept, dims_of(data))]
+@operator("BitCast", folds=False)
+def bit_cast(node: Node) -> Expr:
+    data, dtype = node.required(0, "data"), node.dtype("to", None)
+    if item_bytes(dtype) != item_bytes(dtype_of(data)):
+        raise Error(f"{dtype_of(data)} and {dtype} differ in width")
+    if "bool" in (dtype, dtype_of(data)):
+        return node.cast(data, dtype)
+    return primitives.call(node.builder, "bits", [data], dims_of(data), dtype)
 
 
 @operator("PRelu", folds=False)
@@ -193,6 +197,25 @@ class _Formula:
         line = op.add(op.multiply(self.x, slope), offset)
         return op.minimum(op.maximum(line, self.number(0)), self.number(1))
 
+    def log1p(self) -> Expr:
+        """The quotient cancels the rounding of 1 + x."""
+        total = self.node.emit(op.add(self.x, self.number(1)))
+        rounded = self.node.emit(op.subtract(total, self.number(1)))
+        is_exact = op.logical_or(op.equal(rounded, self.number(0)), op.isinf(total))
+        logarithm = self.node.emit(op.log(total))
+        plain = op.where(op.isinf(total), logarithm, self.x)
+        return op.where(is_exact, plain, op.multiply(logarithm, op.divide(self.x, rounded)))
+
+    def expm1(self) -> Expr:
+        """Near 0 this is 2t / (1 - t), where t is the tanh of half of x."""
+        half = self.node.emit(op.tanh(op.multiply(self.x, self.number(0.5))))
+        near = op.divide(op.add(half, half), op.subtract(self.number(1), half))
+        far = op.subtract(op.exp(self.x), self.number(1))
+        is_tiny = op.less(op.abs(self.x), self.number(1e-20))
+        return op.where(
+            is_tiny, self.x, op.where(op.less(op.abs(self.x), self.number(1)), near, far)
+        )
+
     def softplus(self) -> Expr:
         # Beyond the threshold the result is x, which at 40 is exact in float64 too.
         return op.nn.softplus(self.x, threshold=40.0)
@@ -204,6 +227,8 @@ _ACTIVATIONS: dict[str, Callable[[_Formula], Expr]] = {
         f.attribute("alpha", 1), op.divide(f.x, f.attribute("alpha", 1))
     ),
     "Elu": lambda f: f.exponential_unit(f.attribute("alpha", 1), f.x),
+    "Expm1": _Formula.expm1,
+    "Log1p": _Formula.log1p,
     "HardSigmoid": lambda f: f.ramp(f.attribute("alpha", 0.2), f.attribute("beta", 0.5)),
     "HardSwish": lambda f: op.multiply(f.x, f.ramp(f.number(1 / 6), f.number(0.5))),
     "Mish": lambda f: op.multiply(f.x, op.tanh(f.softplus())),
