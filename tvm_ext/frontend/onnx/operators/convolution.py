@@ -13,7 +13,7 @@ from tvm_ext.ir.computed import larger, simplified
 from tvm_ext.ir.signature import FLOATS
 from tvm_ext.ir.tensors import Dim, Expr, along, describe, dims_of, is_static
 
-_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ def _read(node: Node, transposed: bool) -> _Layer:
             f"kernel_shape {node.integers('kernel_shape', rank, 1)} is not the weights' {kernel}"
         )
     pads = node.integers("pads", 2 * rank, 0)
-    auto_pad = node.text("auto_pad", "NOTSET", (*_AUTO_PADS, "")) or "NOTSET"
+    auto_pad = node.text("auto_pad", "NOTSET", (*AUTO_PADS, "")) or "NOTSET"
     if auto_pad != "NOTSET" and any(pads):
         raise Error(f"pads {pads} cannot be combined with auto_pad {auto_pad}")
     return _Layer(
