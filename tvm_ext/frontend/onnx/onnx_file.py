@@ -103,6 +103,13 @@ def is_random(node: onnx.NodeProto) -> bool:
     return is_drawn and is_standard(node.domain)
 
 
+def may_draw(graph: onnx.GraphProto) -> bool:
+    """A Dropout is random if its third input turns out to be true."""
+    return any(
+        is_random(x) or (x.op_type == "Dropout" and any(x.input[2:])) for x in all_nodes(graph)
+    )
+
+
 def element_types(model: onnx.ModelProto) -> set[str]:
     """The types of the model's inputs, outputs, weights and casts."""
     graph = model.graph
