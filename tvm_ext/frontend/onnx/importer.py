@@ -10,7 +10,8 @@ from tvm import relax, tirx
 from tvm_ext.errors import Error, NeedsStaticSizes
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.frontend.onnx.functions import building
-from tvm_ext.frontend.onnx.refusals import Incomplete, Refusals
+from tvm_ext.frontend.onnx.node import Incomplete
+from tvm_ext.frontend.onnx.refusals import Refusals
 from tvm_ext.frontend.onnx.scope import Conversion, Scope
 from tvm_ext.frontend.onnx.sizes import Sizes
 from tvm_ext.ir.signature import SEED, Signature
@@ -21,18 +22,23 @@ def convert(model: onnx.ModelProto, signature: Signature, memory_limit: float) -
     """`main` takes the inputs in order and then, if the model draws random numbers, a seed."""
     builder, refusals = relax.BlockBuilder(), Refusals(model)
     used = onnx_file.used_names(model.graph)
-    conversion = Conversion(builder, onnx_file.opset(model), memory_limit, used, refusals)
+    conversion = Conversion(builder, memory_limit, used, refusals)
     inputs, seed = _inputs(signature, refusals), None
     params = list(inputs.values())
-    if any(map(onnx_file.is_random, onnx_file.all_nodes(model.graph))):
+    if onnx_file.may_draw(model.graph):
         params.append(seed := relax.Var(SEED, relax.TensorType([1], "int64")))
     with contextlib.suppress(Incomplete), building(builder, params) as finish:
-        values = Scope(conversion, inputs, seed).convert(model.graph)
+        values = Scope(conversion, inputs, seed, onnx_file.opset(model)).convert(model.graph)
         outputs = [_tensor(builder, *pair) for pair in zip(signature.outputs, values)]
         main = finish(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
     refusals.raise_if_any()
+    if seed is not None and not any(map(seed.same_as, relax.analysis.free_vars(main.body))):
+        params.pop()
+        main = relax.Function(params, main.body, main.ret_ty)
     builder.add_func(main.with_attrs({"global_symbol": "main", "num_input": len(params)}), "main")
-    return builder.get()
+    # Converting a loop or a branch leaves behind the functions of its first attempts.
+    has_graphs = any(x.HasField("g") for node in model.graph.node for x in node.attribute)
+    return relax.transform.DeadCodeElimination()(builder.get()) if has_graphs else builder.get()
 
 
 def _inputs(signature: Signature, refusals: Refusals) -> dict[str, Expr]:

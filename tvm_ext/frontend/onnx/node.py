@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -29,6 +30,10 @@ from tvm_ext.ir.tensors import (
 )
 
 
+class Incomplete(Exception):
+    """A graph's outputs are unknown because of a refusal that has been noted."""
+
+
 class Surroundings(Protocol):
     """What a converter may ask of the graph that its node is in."""
 
@@ -49,8 +54,13 @@ class Surroundings(Protocol):
     def captured(self, graphs: Sequence[onnx.GraphProto]) -> dict[str, Any]:
         """The values around these graphs that they read."""
 
-    def evaluate(self, graph: onnx.GraphProto, given: dict[str, Any], seed: Expr) -> list[Any]:
+    def evaluate(
+        self, graph: onnx.GraphProto, given: dict[str, Any], seed: Expr = None, opset: int = 0
+    ) -> list[Any]:
         """Converts a nested graph into the function that is being built. Gives its outputs."""
+
+    def tentatively(self) -> AbstractContextManager[list[str]]:
+        """Within, invalid nodes are listed in the value, and do not make the model invalid."""
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,12 @@ from tvm import relax
 
 from tvm_ext.errors import Error, NeedsStaticSizes
 from tvm_ext.frontend.onnx import onnx_file, support
-from tvm_ext.frontend.onnx.node import dtype_with_code
+from tvm_ext.frontend.onnx.node import Incomplete, dtype_with_code
 from tvm_ext.ir import computed
 from tvm_ext.ir.tensors import Expr
 
 # Shape inference needs the values of small constants only.
 _MAX_INFERENCE_BYTES = 1024
-
-
-class Incomplete(Exception):
-    """A graph's outputs are unknown because of a refusal that has been noted."""
 
 
 class Refusals:
@@ -40,6 +36,17 @@ class Refusals:
         except Error as error:
             self._invalid.append(f"{prefix}: {error}")
 
+    @contextlib.contextmanager
+    def tentatively(self) -> Iterator[list[str]]:
+        certain, self._invalid = self._invalid, []
+        try:
+            yield self._invalid
+        finally:
+            self._invalid = certain
+
+    def lists(self, obstacle: str | None) -> bool:
+        return obstacle in self._unsupported
+
     def not_constant(self, name: str, is_from_data: bool) -> Error:
         if is_from_data:
             return Error(f"its input {name!r} must be a constant")
@@ -47,7 +54,7 @@ class Refusals:
 
     def raise_if_any(self) -> None:
         lines = [support.summary(self._unsupported)] if self._unsupported else []
-        if lines := lines + self._invalid:
+        if lines := lines + list(dict.fromkeys(self._invalid)):
             raise Error("\n".join(lines))
         if self._needing_sizes:
             raise NeedsStaticSizes(self._needing_sizes[0])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,9 +11,17 @@ import onnx
 from tvm import relax
 
 from tvm_ext.errors import Error, amount, cause
-from tvm_ext.frontend.onnx import broadcasting, folding, onnx_file, registry, sizes, support
-from tvm_ext.frontend.onnx.node import Node, static, supported
-from tvm_ext.frontend.onnx.refusals import Incomplete, Refusals
+from tvm_ext.frontend.onnx import (
+    broadcasting,
+    folding,
+    onnx_file,
+    registry,
+    sizes,
+    support,
+    validity,
+)
+from tvm_ext.frontend.onnx.node import Incomplete, Node, static, supported
+from tvm_ext.frontend.onnx.refusals import Refusals
 from tvm_ext.frontend.onnx.sizes import Sizes
 from tvm_ext.hardware.machine import item_bytes
 from tvm_ext.ir import computed
@@ -37,7 +46,6 @@ class Conversion:
     """What the graphs of one model share."""
 
     builder: relax.BlockBuilder
-    opset: int
     memory_limit: float
     used: set[str]
     refusals: Refusals
@@ -48,7 +56,10 @@ class Conversion:
 class Scope:
     """Binds each node's result to a variable that has the node's name."""
 
-    def __init__(self, conversion: Conversion, values: dict[str, Any], seed: Expr | None) -> None:
+    def __init__(
+        self, conversion: Conversion, values: dict[str, Any], seed: Expr | None, opset: int
+    ) -> None:
+        self._opset = opset
         self._conversion, self._builder, self._seed = conversion, conversion.builder, seed
         self._values = dict(values)
         self._producers: dict[str, onnx.NodeProto] = {}
@@ -94,10 +105,16 @@ class Scope:
         names = sorted({name for graph in graphs for name in onnx_file.free_names(graph)})
         return {name: self._values[name] for name in names if name in self._values}
 
-    def evaluate(self, graph: onnx.GraphProto, given: dict[str, Any], seed: Expr) -> list[Any]:
+    def tentatively(self) -> AbstractContextManager[list[str]]:
+        return self._conversion.refusals.tentatively()
+
+    def evaluate(
+        self, graph: onnx.GraphProto, given: dict[str, Any], seed: Expr = None, opset: int = 0
+    ) -> list[Any]:
+        self._conversion.from_sizes.difference_update(info.name for info in graph.input)
         own = {tensor.name for tensor in graph.initializer} - {info.name for info in graph.input}
         visible = {name: value for name, value in given.items() if name not in own}
-        return Scope(self._conversion, visible, seed).convert(graph)
+        return Scope(self._conversion, visible, seed, opset or self._opset).convert(graph)
 
     def _traced(self, name: str) -> Sizes | None:
         """Follows a list of sizes back to its parts, so that those that are known stay so."""
@@ -113,7 +130,7 @@ class Scope:
         ):
             return None
         inputs = [self._operand(x) if x else None for x in node.input]
-        results = sizes.evaluate(node, inputs, self._conversion.opset)
+        results = sizes.evaluate(node, inputs, self._opset)
         return sizes.known(results[list(node.output).index(name)]) if results else None
 
     def _operand(self, name: str) -> Sizes | Expr:
@@ -136,7 +153,9 @@ class Scope:
     def _add(self, node: onnx.NodeProto) -> None:
         conversion, results = self._conversion, None
         reads = [*filter(None, node.input), *onnx_file.captured_names(node)]
-        is_possible = not support.obstacle(node, conversion.opset, conversion.used)
+        is_possible = not conversion.refusals.lists(
+            support.obstacle(node, self._opset, conversion.used)
+        )
         if is_possible and self._unknown.isdisjoint(reads):
             with conversion.refusals.noting(node):
                 results = self._results(node, reads)
@@ -150,8 +169,10 @@ class Scope:
         for name in reads:
             if name not in self._values:
                 raise Error(f"its input {name!r} is not produced before it")
-        entry, opset = registry.find(node.domain, node.op_type), self._conversion.opset
-        assert entry
+        entry, opset = registry.find(node.domain, node.op_type), self._opset
+        if entry is None:
+            raise Error(f"its definition uses {node.op_type}, which is not supported")
+        validity.check(node, opset)
         inputs = [self._values[name] if name else None for name in node.input]
         self._note_origin(node, reads)
         results = sizes.evaluate(node, inputs, opset)
@@ -175,7 +196,7 @@ class Scope:
     def _converted(
         self, proto: onnx.NodeProto, entry: registry.Operator, inputs: Sequence[Any]
     ) -> list[Any]:
-        name, opset = onnx_file.node_name(proto), self._conversion.opset
+        name, opset = onnx_file.node_name(proto), self._opset
         count = len(proto.output[: entry.outputs])
         node = Node(name, self._builder, inputs, _attributes(proto), count, opset, proto, self)
         for position in entry.constants:
