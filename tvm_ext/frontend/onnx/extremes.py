@@ -19,7 +19,7 @@ def reach(node: Node, tensor: Expr) -> Expr:
         return _largest(x.shape[1], lambda n: tirx.Select(side < 1, x[row, n], -x[row, n]))
 
     def overall(index: Sequence[Expr], x: Expr) -> Expr:
-        return _largest(x.shape[1], lambda n: x[index[0], n].asobject())
+        return _largest(x.shape[1], lambda n: x[index[0], n])
 
     # Rows first, which threads can share.
     each = node.compute([2, rows], in_row, reshape(tensor, [rows, length]))

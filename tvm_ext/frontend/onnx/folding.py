@@ -8,6 +8,8 @@ import onnx
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
+from tvm_ext.errors import Error
+from tvm_ext.ir.signature import DTYPES
 from tvm_ext.ir.tensors import Expr, constant, value_of
 
 # A result with this many more elements than its inputs is left to run time.
@@ -24,7 +26,8 @@ def fold(node: onnx.NodeProto, inputs: Sequence[Expr | None], opset: int) -> lis
                 return None
             feeds[name] = value
     given = sum(value.size for value in feeds.values())
-    if feeds and _result_elements(node, feeds, opset) > given + _MAX_GROWTH:
+    types = _result_types(node, feeds, opset)
+    if types is None or (feeds and sum(map(_elements, types.values())) > given + _MAX_GROWTH):
         return None
     graph = helper.make_graph(
         [node],
@@ -35,13 +38,28 @@ def fold(node: onnx.NodeProto, inputs: Sequence[Expr | None], opset: int) -> lis
     try:
         with np.errstate(all="ignore"):
             results = ReferenceEvaluator(graph, opsets={"": opset}).run(None, feeds)
-        return [constant(result) for result in results]
+        return [_typed(x, types.get(name)) for name, x in zip(node.output, results)]
     except Exception:
         # The evaluator raises anything at all. A converter then has its say.
         return None
 
 
-def _result_elements(node: onnx.NodeProto, feeds: Mapping[str, np.ndarray], opset: int) -> float:
+def _typed(result: np.ndarray, ty: onnx.TypeProto | None) -> Expr:
+    """The evaluator often answers in a wider type."""
+    code = ty.tensor_type.elem_type if ty else 0
+    array = np.asarray(result, helper.tensor_dtype_to_np_dtype(code) if code else None)
+    if array.dtype.name not in DTYPES:
+        raise Error(f"the type {array.dtype.name} is not supported")
+    return constant(array)
+
+
+def _elements(ty: onnx.TypeProto) -> int:
+    return math.prod(dim.dim_value for dim in ty.tensor_type.shape.dim)
+
+
+def _result_types(
+    node: onnx.NodeProto, feeds: Mapping[str, np.ndarray], opset: int
+) -> dict[str, onnx.TypeProto] | None:
     """By ONNX's shape inference, without allocating. A node that it refuses is not folded."""
     types = {
         name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
@@ -54,10 +72,8 @@ def _result_elements(node: onnx.NodeProto, feeds: Mapping[str, np.ndarray], opse
     }
     try:
         schema = onnx.defs.get_schema(node.op_type, opset)
-        results = onnx.shape_inference.infer_node_outputs(schema, node, types, data)
+        return onnx.shape_inference.infer_node_outputs(schema, node, types, data)
     except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError):
-        return math.inf
+        return None
     except onnx.checker.ValidationError:
-        return 0  # exporters write types that the schema lacks and that the evaluator takes
-    shapes = (result.tensor_type.shape.dim for result in results.values())
-    return sum(math.prod(dim.dim_value for dim in dims) for dims in shapes)
+        return {}  # exporters write types that the schema lacks and that the evaluator takes

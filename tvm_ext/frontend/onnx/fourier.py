@@ -147,9 +147,9 @@ def _power_of_two(node: Node, least: Dim) -> Dim:
 
 
 def _number(tensor: Expr, *index: Expr) -> Complex:
-    real = tensor[(*index, 0)].asobject()
+    real = tensor[(*index, 0)]
     is_complex = int(tensor.shape[-1]) == 2
-    return real, tensor[(*index, 1)].asobject() if is_complex else tirx.const(0, tensor.dtype)
+    return real, tensor[(*index, 1)] if is_complex else tirx.const(0, tensor.dtype)
 
 
 def _times(a: Complex, b: Complex) -> Complex:

@@ -6,10 +6,9 @@ from collections import defaultdict
 import onnx
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.onnx import borrowed, onnx_file, operators, registry
+from tvm_ext.frontend.onnx import onnx_file, operators, registry
 
 operators.register_all()
-borrowed.register_the_rest()
 
 
 def obstacles(model: onnx.ModelProto) -> dict[str, list[onnx.NodeProto]]:

@@ -1,0 +1,42 @@
+"""Holds a node to its operator's schema: its inputs, and its attributes' names and kinds."""
+
+import onnx
+
+from tvm_ext.errors import Error, choices
+
+# Older exporters write these on operators that have since lost them. They change no result.
+_HARMLESS = {"broadcast", "consumed_inputs", "is_test", "momentum", "ratio", "seed", "spatial"}
+_FLOAT, _INT = onnx.AttributeProto.FLOAT, onnx.AttributeProto.INT
+
+
+def check(node: onnx.NodeProto, opset: int) -> None:
+    """An operator that the model's operator set lacks is judged by its converter alone."""
+    if node.domain not in ("", "ai.onnx") or not onnx.defs.has(node.op_type, opset):
+        return
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    if len([x for x in node.input if x]) > schema.max_input:
+        raise Error(f"it takes at most {schema.max_input} inputs in operator set {opset}")
+    declared, given = schema.attributes, {attribute.name for attribute in node.attribute}
+    for attribute in node.attribute:
+        name = attribute.name
+        if name not in declared and name not in _HARMLESS:
+            if name not in onnx.defs.get_schema(node.op_type).attributes:
+                raise Error(f"it has no attribute called {name!r}: {choices(name, declared)}")
+        elif name in declared:
+            wanted, is_empty = (
+                int(declared[name].type),
+                onnx.helper.get_attribute_value(attribute) == [],
+            )
+            if (
+                attribute.type != wanted
+                and (attribute.type, wanted) != (_INT, _FLOAT)
+                and not is_empty
+            ):
+                kinds = [
+                    onnx.AttributeProto.AttributeType.Name(x).lower()
+                    for x in (wanted, attribute.type)
+                ]  # type: ignore[arg-type]
+                raise Error(f"its attribute {name} must be of the kind {kinds[0]}, not {kinds[1]}")
+    for name, attribute in declared.items():
+        if attribute.required and name not in given:
+            raise Error(f"the attribute {name} must be given")
