@@ -105,12 +105,8 @@ def check(
                 return remote.compile(source, threads=threads, **options)
             return compile_model(source, target or usual, threads=threads, **options)
 
-        def seeded(compiled: Model) -> Runner:
-            options: dict[str, Any] = {"seed": seed} if proto and noise.is_random(proto) else {}
-            return functools.partial(compiled.run, **options)
-
         def ours(source: Any) -> Runner:
-            return seeded(build(source))
+            return functools.partial(build(source).run, seed=seed)
 
         tolerances = remote.device.tolerances if remote else {}
         if rtol is None:
@@ -122,7 +118,7 @@ def check(
         judge = Judge(tolerance, reference, ours)
         made_up = [port for port in signature.inputs if port.name not in given]
         compiled = model if isinstance(model, Model) else build(proto)
-        actual = _run(seeded(compiled), feeds, made_up, shapes)
+        actual = _run(functools.partial(compiled.run, seed=seed), feeds, made_up, shapes)
         del compiled
         if remote:
             remote.release()
