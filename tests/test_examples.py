@@ -1,25 +1,29 @@
 """The examples, as the README runs them."""
 
 import sys
+import wave
 
-import huggingface_hub
+import numpy as np
 import pytest
 import pytorch_models
-import vocoder
+import speak
 from processes import ROOT, execute
 
 import tvm_ext
 
 
-def test_the_vocoder_agrees_with_onnx_runtime_at_every_length(tmp_path):
+def test_the_voice_speaks_and_agrees_with_onnx_runtime_at_every_length(tmp_path):
     try:
-        huggingface_hub.hf_hub_download(vocoder.REPOSITORY, vocoder.VOICE)
+        speak.voice_files(speak.VOICE)
     except OSError as error:
         pytest.skip(f"the voice cannot be downloaded: {error}")
-    done = execute(sys.executable, ROOT / "examples/vocoder.py", "--keep", tmp_path)
+    output = tmp_path / "said.wav"
+    done = execute(sys.executable, ROOT / "examples/speak.py", "Yes. It speaks well.", "-o", output)
     assert "the waveforms agree" in done.stdout
-    assert len({line.split()[0] for line in done.stdout.splitlines() if line.endswith("x")}) == 3
-    assert (tmp_path / "speech.wav").stat().st_size > 100_000
+    assert len({line.split()[0] for line in done.stdout.splitlines() if line.endswith("x")}) == 2
+    with wave.open(str(output)) as file:
+        samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")
+        assert 1 < samples.size / file.getframerate() < 5 and samples.std() > 300
 
 
 @pytest.mark.filterwarnings("ignore")
