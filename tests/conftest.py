@@ -1,14 +1,12 @@
 import os
+import shutil
 
 import hypothesis
 import pytest
 from long_cases import is_long
 
-# Idle pools would spin on the cores that other test processes need.
-os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
+# NumPy's own threads would only compete with the other test processes.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# Each test has to reach the compiler, whose tables some of them change.
-os.environ["TVM_EXT_CACHE_BYTES"] = "0"
 
 
 def pytest_addoption(parser):
@@ -23,6 +21,22 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("long"):
         config.hook.pytest_deselected(items=[item for item in items if is_long(item)])
         items[:] = [item for item in items if not is_long(item)]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    """The compile cache is on, so models run from their linked library, as they do for users."""
+    folder = tmp_path_factory.mktemp("cache")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TVM_EXT_CACHE", str(folder))
+        patch.delenv("TVM_EXT_CACHE_BYTES", raising=False)
+        yield folder
+
+
+@pytest.fixture(autouse=True)
+def no_cached_models(cache_folder):
+    """Each test has to reach the compiler, since some alter it."""
+    shutil.rmtree(cache_folder / "models", ignore_errors=True)
 
 
 @pytest.fixture

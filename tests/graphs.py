@@ -74,10 +74,17 @@ class Graph:
     def expected(self, *outputs):
         return evaluator(self.model(*outputs))(self.feeds)
 
-    def verify(self, *outputs, rtol=None, atol=None, **options):
-        """Compiles, runs and compares. Returns the compiled model."""
+    def verify(self, *outputs, rtol=None, atol=None, by_size=False, **options):
+        """Compiles, runs and compares. Returns the compiled model.
+
+        A model that cannot be built for symbolic sizes is compiled again for each run's, which
+        would hide a broken symbolic build. So that is a failure, unless `by_size` expects it.
+        """
         compiled = self.compile(*outputs, **options)
+        built = list(compiled._contents.programs)
         assert_agrees(compiled.run(self.feeds), self.expected(*outputs), rtol, atol)
+        fell_back = len(compiled._contents.programs) > len(built)
+        assert fell_back == by_size, f"compiled for the sizes of the run: {fell_back}"
         return compiled
 
     def peer(self, *outputs):

@@ -16,9 +16,8 @@ from tvm_ext.schedules.common import naive
 
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
-    """Turns the cache on, and lists the compiles that miss it."""
+    """Gives the cache a folder of its own, and lists the compiles that miss it."""
     monkeypatch.setenv("TVM_EXT_CACHE", str(tmp_path))
-    monkeypatch.delenv("TVM_EXT_CACHE_BYTES")
     made, build = [], Job.build
     monkeypatch.setattr(Job, "build", lambda job, *x: made.append(job) or build(job, *x))
     return made

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from graphs import Graph, assert_agrees
+from machines import AVX512
 
 import tvm_ext
 from tvm_ext.verify.reference.ort import onnx_runtime
@@ -141,11 +142,11 @@ def layer(op_type):
 @pytest.mark.parametrize("op_type", ["Conv", "ConvTranspose"])
 def test_winograd_keeps_an_infinity_or_a_nan_within_the_kernels_reach(op_type):
     g = layer(op_type)
-    assert [x.implementation for x in g.kernels()] == ["winograd"]
+    assert [x.implementation for x in g.kernels(target=AVX512)] == ["winograd"]
     g.feeds["x0"][0, [1, 5, 63], [0, 9, 31], [17, 9, 31]] = np.inf, np.nan, -np.inf
     expected = onnx_runtime(g.model().SerializeToString())(g.feeds)
     assert np.isinf(expected[0]).any() and np.isfinite(expected[0]).mean() > 0.95
-    assert_agrees(g.run(), expected, 6e-5)
+    assert_agrees(g.run(force={g.nodes[0].name: "winograd"}), expected, 6e-5)
 
 
 def test_winograd_can_be_turned_off():

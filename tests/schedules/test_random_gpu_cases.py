@@ -6,7 +6,7 @@ import cases
 import numpy as np
 import pytest
 from graphs import Graph, skip_unless_usable
-from random_choices import prefer, verify_case
+from random_choices import Trial
 
 import tvm_ext
 from tvm_ext.hardware import targets
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:ConvTranspose with SAME")
 
 
 @pytest.fixture(params=["opencl", "cuda"])
-def verify(request, monkeypatch, seed):
+def verify(request, monkeypatch, tmp_path, seed):
     """Half the cases take the tiles of a large GPU, whatever this one is."""
     skip_unless_usable(request.param)
     random = np.random.default_rng([seed, 2])
@@ -27,33 +27,33 @@ def verify(request, monkeypatch, seed):
     monkeypatch.setattr(targets, "machine", lambda target: machine)
     monkeypatch.setattr(Graph, "target", request.param)
 
-    def verify(case, preferred=None):
-        prefer(monkeypatch, random, preferred)
-        verify_case(case)
-
-    return verify
+    return lambda make_case, kernel: Trial(monkeypatch, random, tmp_path, kernel).verify(
+        make_case, seed
+    )
 
 
 @cases.seeds(18)
 def test_conv_transpose(seed, verify):
-    verify(cases.convolution(seed, "ConvTranspose"), [*["tiled", "direct"] * 4, "naive"][seed % 9])
+    name = [*["tiled", "direct"] * 4, "naive"][seed % 9]
+    verify(cases.conv_transpose, f"conv_transpose.{name}")
 
 
 @cases.seeds(8)
 def test_conv(seed, verify):
-    verify(cases.convolution(seed, "Conv"), ["tiled", "direct"][seed % 2])
+    verify(cases.conv, ["conv.tiled", "conv.direct"][seed % 2])
 
 
 @cases.seeds(28)
 def test_einsum(seed, verify):
-    verify(cases.einsum(seed), [*["tiled", "stream", "tiled"] * 2, "naive"][seed % 7])
+    name = [*["tiled", "stream", "tiled"] * 2, "naive"][seed % 7]
+    verify(cases.einsum, f"einsum.{name}")
 
 
 @cases.seeds(12)
 def test_loss(seed, verify):
-    verify(cases.loss(seed))
+    verify(cases.loss, "loss.one_pass")
 
 
 @cases.seeds(6)
 def test_softmax(seed, verify):
-    verify(cases.softmax(seed))
+    verify(cases.softmax, "softmax.online")

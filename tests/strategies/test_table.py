@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 from graphs import Graph
+from machines import AVX2, AVX512
 from processes import ROOT
 
 import tvm_ext
@@ -67,10 +68,11 @@ def test_registering_twice_or_for_no_operator():
     ("shape", "outputs", "chosen"),
     [((1, 256, 4, 4), 256, "channel_lanes"), ((1, 32, 90, 90), 3, "spatial_lanes")],
 )
-def test_the_lanes_go_where_there_are_enough_elements(shape, outputs, chosen):
+@pytest.mark.parametrize("machine", [AVX2, AVX512], ids=["avx2", "avx512"])
+def test_the_lanes_go_where_there_are_enough_elements(shape, outputs, chosen, machine):
     g = Graph()
     g.ConvTranspose(g.input(g.normal(*shape)), g.normal(shape[1], outputs, 4, 4), strides=[2, 2])
-    assert g.kernels()[0].implementation == chosen
+    assert g.kernels(target=machine, winograd=False)[0].implementation == chosen
 
 
 def test_a_fault_in_an_implementation_is_named_at_once():
