@@ -3,7 +3,7 @@
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.common import naive
-from tvm_ext.schedules.cpu.conv import channels, spatial, winograd, winograd_plan
+from tvm_ext.schedules.cpu.conv import channels, spatial, winograd, winograd_choices
 from tvm_ext.schedules.cpu.conv.geometry import Geometry
 from tvm_ext.strategies.table import (
     ROLLING,
@@ -30,7 +30,9 @@ def _not_for_channel_lanes(problem: Convolution, machine: Machine) -> str | None
 
 
 def _saves_too_little(problem: Convolution, machine: Machine) -> str | None:
-    own, *direct = (x.estimates(problem, machine)[0][0] for x in (winograd_plan, channels, spatial))
+    own, *direct = (
+        x.estimates(problem, machine)[0][0] for x in (winograd_choices, channels, spatial)
+    )
     share = own / max(1, min(direct))
     return f"estimated {share:.2f}x the time of the direct sum" if share > _WORTH_ROUNDING else None
 
@@ -44,9 +46,9 @@ IMPLEMENTATIONS = [
             "winograd",
             winograd.build,
             priority=40,
-            condition=winograd_plan.objection,
+            condition=winograd_choices.objection,
             avoid=_saves_too_little,
-            choices=ranked(winograd_plan.estimates),
+            choices=ranked(winograd_choices.estimates),
             fuses=True,
             knobs=THREADING | ROLLING,
         ),

@@ -4,7 +4,7 @@ from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.common import naive
 from tvm_ext.schedules.common.einsum_nest import Nest
-from tvm_ext.schedules.cpu.einsum import batched, gemm, gemm_plan, stream, transpose
+from tvm_ext.schedules.cpu.einsum import batched, gemm, gemm_cost, stream, transpose
 from tvm_ext.strategies.table import ROLLING, THREADING, Implementation, ranked, slower_than
 
 
@@ -45,7 +45,7 @@ IMPLEMENTATIONS = [
         batched.build,
         priority=35,
         condition=_not_batch_last,
-        avoid=slower_than(batched.estimates, gemm_plan.estimates, "gemm"),
+        avoid=slower_than(batched.estimates, gemm_cost.estimates, "gemm"),
         choices=ranked(batched.estimates),
         fuses=True,
         knobs=THREADING,
@@ -56,8 +56,8 @@ IMPLEMENTATIONS = [
         gemm.build,
         priority=30,
         condition=not_a_product,
-        avoid=slower_than(gemm_plan.estimates, stream.estimates, "stream"),
-        choices=ranked(gemm_plan.estimates),
+        avoid=slower_than(gemm_cost.estimates, stream.estimates, "stream"),
+        choices=ranked(gemm_cost.estimates),
         fuses=True,
         knobs=THREADING | ROLLING,
     ),

@@ -1,4 +1,10 @@
-"""Work inside vector registers: what a tile of sums costs, and lane shuffles."""
+"""Work inside vector registers: what a tile of sums costs, and lane shuffles.
+
+The CPU kernels' estimates are built on these costs. They count cycles, but only the order matters:
+it picks a kernel and its tiles. A constant either follows from the core that `step_cycles`
+describes, or was fitted so that the first choice is the quickest that `tvm-ext tune` finds. After
+changing one, tune the standard workloads and see that the defaults have lost no ground.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -8,6 +14,15 @@ from tvm_ext.schedules.dsl.index import Expr
 
 # Waking the other threads costs about as much as this many cycles of work.
 THREADING_CYCLES = 12_000
+# The load slots that an aligned vector takes when it comes from L2; from L1 it takes one. Fitted.
+VECTOR_FROM_L2 = 2.5
+# Rows whose addresses stay in general registers. Each further one is loaded again on every step.
+ADDRESS_REGISTERS = 6
+
+# The core: x86's since Haswell and Zen 2.
+_LOADS_PER_CYCLE, _MULTIPLY_ADDS_PER_CYCLE, _MULTIPLY_ADD_LATENCY = 2, 2, 4.0
+# Fitted: the loop's own arithmetic, and a share of the loads' time that favours a tile with slack.
+_LOOP_CYCLES, _LOAD_PRESSURE = 0.75, 0.1
 
 
 def tile_shapes(machine: Machine, max_rows: int, max_vectors: int) -> list[tuple[int, int]]:
@@ -21,13 +36,16 @@ def tile_shapes(machine: Machine, max_rows: int, max_vectors: int) -> list[tuple
 
 
 def step_cycles(rows: int, vectors: int, vector_cost: float = 1.0) -> float:
-    """One step on a core that issues two loads and two multiply-adds of latency four a cycle.
+    """One step of the sum: each row's value times each vector, added to the tile.
 
     `vector_cost` is the load slots that a vector takes: more if it straddles cache lines or comes
-    from L2. The last terms are the loop's own arithmetic, and favour the tile with the most slack.
+    from L2. A sum waits for its own last step, so no step is shorter than the latency.
     """
-    loads = (rows + vector_cost * vectors) / 2
-    return max(rows * vectors / 2, loads, 4.0) + 0.75 + 0.1 * loads
+    loading = (rows + vector_cost * vectors) / _LOADS_PER_CYCLE
+    multiplying = rows * vectors / _MULTIPLY_ADDS_PER_CYCLE
+    return (
+        max(multiplying, loading, _MULTIPLY_ADD_LATENCY) + _LOOP_CYCLES + _LOAD_PRESSURE * loading
+    )
 
 
 def run_cycles(count: int, length: int, cycles: Callable[[int], float], static: bool) -> float:

@@ -25,7 +25,7 @@ from tvm_ext.schedules.dsl.index import (
     row_major_strides,
 )
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
-from tvm_ext.schedules.gpu import tiled
+from tvm_ext.schedules.gpu import tiled, tiled_cost
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded, within
 from tvm_ext.schedules.gpu.conv_operands import Operands
 
@@ -60,7 +60,7 @@ def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choic
     counts, assumed = phase_counts(problem), {1: 4096, 2: 64, 3: 24}[len(problem.kernel)]
     positions = (ceil_div(nominal(x, assumed * n), n) for x, n in zip(problem.out_size, counts))
     taps = ceil_div(math.prod(problem.kernel), math.prod(counts))
-    return tiled.estimates(
+    return tiled_cost.estimates(
         machine,
         accumulator_dtype(problem.dtype),
         problem.groups * math.prod(counts),

@@ -17,24 +17,26 @@ from tvm_ext.schedules.gpu.builder import GpuBuilder
 
 _WARP = 32
 _MAX_PIECES = 256
+# Reasoned, not measured on a real GPU. Threads beyond those that fill the device hide the wait for
+# memory; a whole block shares only a long sum; and a piece leaves each thread enough terms.
+_OVERSUBSCRIPTION, _LONG_SUM, _MIN_TERMS = 4, 1024, 32
 
 
 def choices(problem: Contraction, machine: Machine) -> list[Choice]:
     nest = Nest(problem)
     outputs, length = max(1, nest.nominal(nest.result)), nest.nominal(nest.summed)
-    busy = machine.cores * machine.threads * 4
+    busy = machine.cores * machine.threads * _OVERSUBSCRIPTION
     along_memory = max(nest.inputs, key=nest.nominal)[-1:] in nest.summed
     usual = 1
     if along_memory and length >= _WARP:
-        usual = machine.threads if outputs * _WARP < busy and length >= 1024 else _WARP
+        usual = machine.threads if outputs * _WARP < busy and length >= _LONG_SUM else _WARP
     groups = dict.fromkeys([usual, 1, _WARP, machine.threads] if nest.summed else [1])
-    return [
-        {"group": group, "pieces": pieces}
-        for group in groups
-        for pieces in [
-            clamp(min(busy // (outputs * group), length // (32 * group)), 1, _MAX_PIECES)
-        ]
-    ]
+
+    def pieces(group: int) -> int:
+        to_fill_device, to_repay = busy // (outputs * group), length // (_MIN_TERMS * group)
+        return clamp(min(to_fill_device, to_repay), 1, _MAX_PIECES)
+
+    return [{"group": group, "pieces": pieces(group)} for group in groups]
 
 
 def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:

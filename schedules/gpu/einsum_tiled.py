@@ -8,7 +8,7 @@ from tvm_ext.schedules.common.einsum_nest import Nest, Operands
 from tvm_ext.schedules.dsl.builder import SCALAR
 from tvm_ext.schedules.dsl.index import Expr, Index, both, ceil_div, product
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
-from tvm_ext.schedules.gpu import tiled
+from tvm_ext.schedules.gpu import tiled, tiled_cost
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded, within
 
 
@@ -28,7 +28,7 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
     roles = Roles(nest)
     batch, rows, columns = (nest.nominal("".join(x)) for x in (roles.batch, *roles.sides))
     depth = nest.nominal(nest.summed)
-    return tiled.estimates(machine, nest.dtype, batch, rows, columns, lambda size: depth)
+    return tiled_cost.estimates(machine, nest.dtype, batch, rows, columns, lambda size: depth)
 
 
 def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:

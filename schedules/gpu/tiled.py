@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import accumulator_dtype
 from tvm_ext.schedules.common.register_tile import RegisterTile
 from tvm_ext.schedules.dsl.builder import Lanes, Memory, constant, shuffle
@@ -21,7 +20,7 @@ from tvm_ext.schedules.gpu.builder import GpuBuilder, within
 
 # From a step of the sum and an offset in its slice to an element, which is 0 past any edge.
 Line = Callable[[Index, Index], Expr]
-_PADDING = 4  # spreads a transposed store over the banks of shared memory
+PADDING = 4  # spreads a transposed store over the banks of shared memory
 
 
 class Matrices(Protocol):
@@ -52,39 +51,14 @@ class Product:
     matrices: Callable[[Index], Matrices]
 
 
-def estimates(
-    machine: Machine, dtype: str, batch: int, rows: int, columns: int, depth: Callable[[int], int]
-) -> list[tuple[float, Choice]]:
-    """Every choice with its estimated cycles. `depth` gives the sum's length for a slice's."""
-    side, found = math.isqrt(machine.threads), list[tuple[float, Choice]]()
-    widest = 8 if item_bytes(dtype) <= 4 and machine.registers >= 128 else 4
-    for m, n in ((m, n) for m in (1, 2, 4, 8) for n in (4, 8) if max(m, n) <= widest):
-        for size in (4, 8, 16):
-            staged = size * (side * (m + n) + 2 * _PADDING) * item_bytes(dtype)
-            if staged > machine.shared_bytes or size * (m + n) > 8 * side:
-                continue
-            steps = max(1, ceil_div(depth(size), size))
-            tiles = max(1, batch * ceil_div(rows, side * m) * ceil_div(columns, side * n))
-            # Multiply-adds, reads of shared memory, staging, and two barriers.
-            step = size * (m * n + 1.5 * (m + n)) + 10 * size * (m + n) / side + 40
-            for splits in (x for x in (1, 2, 4, 8, 16, 32) if x == 1 or 4 * x <= steps):
-                waves = max(1.0, tiles * splits / machine.cores)
-                adding = (splits > 1) * (3000 + 12 * splits * m * n * max(1, tiles / machine.cores))
-                cycles = waves * (ceil_div(steps, splits) * step + 8 * m * n) + adding
-                found.append((cycles, {"rows": m, "columns": n, "slice": size, "splits": splits}))
-    return sorted(found, key=lambda entry: entry[0])
-
-
 class _Stage:
     """One operand's slice in shared memory, stored by step of the sum."""
 
     def __init__(self, k: GpuBuilder, dtype: str, span: int, size: int, along_depth: bool) -> None:
         self._k, self._span, self._size, self._along_depth = k, span, size, along_depth
-        self.pitch = span + (tensor_cores.PADDING if dtype == "float16" else _PADDING)
-        self.memory, zero = (
-            k.shared(size * self.pitch, dtype),
-            constant(0, accumulator_dtype(dtype)),
-        )
+        self.pitch = span + (tensor_cores.PADDING if dtype == "float16" else PADDING)
+        self.memory = k.shared(size * self.pitch, dtype)
+        zero = constant(0, accumulator_dtype(dtype))
         self._held = [k.variable(zero) for _ in range(0, span * size, k.threads)]
 
     def bind(self, thread: Index, first: Index, total: Index, line: Callable[..., Line]) -> None:
@@ -115,6 +89,7 @@ class _Stage:
 
 def multiply(k: GpuBuilder, product: Product, choice: Choice) -> None:
     side, splits, dtype = math.isqrt(k.threads), choice["splits"], product.dtype
+    staged_dtype = "float16" if "tensor_cores" in choice else dtype
     totals = [k.let(product.rows), k.let(product.columns)]
     spans = [side * choice["rows"], side * choice["columns"]]
     grid = [k.let(product.batch), splits, *(k.let(ceil_div(*x)) for x in zip(totals, spans))]
@@ -127,14 +102,8 @@ def multiply(k: GpuBuilder, product: Product, choice: Choice) -> None:
             corner = [k.let(n * span) for n, span in zip(tile, spans)]
             matrices = product.matrices(batch)
             stages = [
-                _Stage(
-                    k,
-                    "float16" if "tensor_cores" in choice else dtype,
-                    span,
-                    choice["slice"],
-                    along,
-                )
-                for span, along in zip(spans, product.along_depth)
+                _Stage(k, staged_dtype, span, choice["slice"], along_depth)
+                for span, along_depth in zip(spans, product.along_depth)
             ]
             for stage, *rest in zip(stages, corner, totals, (matrices.row, matrices.column)):
                 stage.bind(thread, *rest)
@@ -170,10 +139,8 @@ def _accumulate(
     # A thread's columns come in fours, so that a row of threads reads contiguous shared memory.
     own_rows = [thread // side * rows + n for n in range(rows)]
     own_columns = [n // 4 * 4 * side + thread % side * 4 + n % 4 for n in range(choice["columns"])]
-    registers, (left, right) = (
-        RegisterTile(k, rows, len(own_columns) // width, width, dtype),
-        stages,
-    )
+    registers = RegisterTile(k, rows, len(own_columns) // width, width, dtype)
+    left, right = stages
     fragments = tensor_cores.Accumulator(k, thread) if "tensor_cores" in choice else None
     for _ in k.when(count > 0):
         for stage in stages:

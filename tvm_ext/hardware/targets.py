@@ -73,12 +73,25 @@ def _gpu(resolved: Target) -> Machine:
     threads = int(limits.get("max_num_threads", 256))
     if threads < 64:
         raise Error(f"a GPU must run at least 64 threads in a block, not {threads}")
-    is_mobile = bool({"adreno", "mali"} & set(resolved.keys))
-    shared = int(limits.get("max_shared_memory_per_block", 48 << 10))
-    registers, blocks = (64, 8) if is_mobile else (255, 160) if kind == "cuda" else (128, 64)
-    names = ("texture_spatial_limit", "texture_depth_limit") if "adreno" in resolved.keys else ()
-    block, images = 256 if threads >= 256 else 64, (int(limits[name]) for name in names)
-    return Machine(kind, 16, registers, 0, blocks, False, block, shared, *images)
+    # A thread's registers, and about how many blocks it takes to fill such a device.
+    if {"adreno", "mali"} & set(resolved.keys):
+        registers, blocks = 64, 8
+    elif kind == "cuda":
+        registers, blocks = 255, 160
+    else:
+        registers, blocks = 128, 64
+    has_images = "adreno" in resolved.keys
+    return Machine(
+        kind,
+        vector_bytes=16,
+        registers=registers,
+        l2_bytes=0,
+        cores=blocks,
+        threads=256 if threads >= 256 else 64,
+        shared_bytes=int(limits.get("max_shared_memory_per_block", 48 << 10)),
+        image_side=int(limits["texture_spatial_limit"]) if has_images else 0,
+        image_layers=int(limits["texture_depth_limit"]) if has_images else 0,
+    )
 
 
 def machine(resolved: Target) -> Machine:
@@ -90,11 +103,8 @@ def machine(resolved: Target) -> Machine:
     elif "avx" in available:
         vector_bytes, registers, l2_bytes = 32, 16, 512 << 10
     else:
-        vector_bytes, registers, l2_bytes = (
-            16,
-            32 if architecture(resolved) == "aarch64" else 16,
-            512 << 10,
-        )
+        vector_bytes, l2_bytes = 16, 512 << 10
+        registers = 32 if architecture(resolved) == "aarch64" else 16
     is_amd = str(resolved.attrs.get("mcpu")).startswith("znver")
     if str(resolved) == str(_host_target()):
         l2_bytes, is_amd = host.l2_bytes() or l2_bytes, "AMD" in host.cpu_name()

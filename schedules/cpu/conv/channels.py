@@ -10,9 +10,18 @@ from collections.abc import Iterator
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.common.register_tile import RegisterTile
-from tvm_ext.schedules.cpu.conv.geometry import Geometry
-from tvm_ext.schedules.cpu.conv.window import Frame, capacities, frame_cycles, window_share
+from tvm_ext.schedules.cpu.conv.geometry import Geometry, Tiling
+from tvm_ext.schedules.cpu.conv.window import (
+    ITEM_START,
+    WEIGHT_FROM_MEMORY,
+    Frame,
+    capacities,
+    frame_cycles,
+    window_share,
+)
 from tvm_ext.schedules.cpu.registers import (
+    ADDRESS_REGISTERS,
+    VECTOR_FROM_L2,
     busiest_share,
     interleave,
     run_cycles,
@@ -32,12 +41,20 @@ from tvm_ext.schedules.dsl.index import (
 )
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
-# Weights arrive from L2 at best.
-_VECTOR_COST = 2.5
 # Each position holds an address in a general register.
-_MAX_POSITIONS = 8
+_MAX_POSITIONS, _MAX_VECTORS = 8, 5
 _MAX_WINDOW = 512
 _FEW_POSITIONS = 64
+
+# Costs in cycles, fitted to timings. `registers.py` says how to change one.
+_SPILL = 0.4  # on each step, for each address that has no register
+_WAIT, _WAIT_PER_ROW = 1.1, 0.15  # on each step, for the window's lines from L2
+_TILE_START, _STORE_SUM = 20, 4  # in each phase; a sum is also transposed
+_WRITE_ROW = 2.7
+# The share of time that a window as large as L2 would add.
+_CROWDING = 0.2
+# Two phases' weights fit in this share of L2. If they do not, the time grows by the factor.
+_WEIGHTS_SHARE, _THRASHING = 0.6, 1.25
 
 
 def _is_tiny(geometry: Geometry) -> bool:
@@ -49,33 +66,44 @@ def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choic
     """Every choice with its estimated cycles, the quickest first."""
     geometry = Geometry(problem)
     width = machine.lanes(geometry.dtype)
-    phases = product(geometry.phases)
     found: list[tuple[float, Choice]] = []
     for capacity in [size for size in capacities(geometry, machine) if size <= _MAX_WINDOW]:
         tiling = geometry.tiling(geometry.nominal_outputs(), capacity, width)
-        count, tiles = product(tiling.tile), problem.groups * product(tiling.counts)
+        tiles = problem.groups * product(tiling.counts)
         fill = frame_cycles(geometry, tiling, width, machine)
-        for rows, vectors in tile_shapes(machine, _MAX_POSITIONS, max_vectors=5):
-
-            def run(rows: int, vectors: int = vectors) -> float:
-                spilled = 0.4 * max(0, rows - 6)  # addresses that are loaded again on each step
-                waiting = 1.1 + 0.15 * rows  # for the window's lines from L2
-                step = step_cycles(rows, vectors, _VECTOR_COST) + spilled + waiting
-                return geometry.depth * step + phases * (20 + 4 * rows * vectors)
-
+        for rows, vectors in tile_shapes(machine, _MAX_POSITIONS, _MAX_VECTORS):
             items = tiles * ceil_div(problem.group_outputs, vectors * width)
-            streaming = geometry.depth * vectors * width * 0.15
-            writing = vectors * width * phases * count / (tiling.tile[-1] * geometry.phases[-1])
-            padded = count if geometry.static else round_up(count, rows)
-            item = 100 + streaming + 2.7 * writing + run_cycles(padded, rows, run, True)
-            item *= 1 + 0.2 * window_share(geometry, tiling, machine)
-            if product(tiling.positions) > rows and _is_tiny(geometry):
-                # A phase's weights are read again while the next one's wait beside them.
-                taken = 2 * geometry.depth / phases * vectors * machine.vector_bytes
-                item *= 1.25 if taken > 0.6 * machine.l2_bytes else 1
+            item = _item_cycles(geometry, tiling, machine, rows, vectors)
             choice = {"positions": rows, "vectors": vectors, "window": capacity}
             found.append((fill + items * item * busiest_share(items, machine.cores), choice))
     return sorted(found, key=lambda entry: entry[0])
+
+
+def _item_cycles(
+    geometry: Geometry, tiling: Tiling, machine: Machine, rows: int, vectors: int
+) -> float:
+    """One tile of positions times one block of output channels."""
+    channels, phases = vectors * machine.lanes(geometry.dtype), product(geometry.phases)
+    positions = product(tiling.tile)
+
+    def register_tile(rows: int) -> float:
+        spilling = _SPILL * max(0, rows - ADDRESS_REGISTERS)
+        waiting = _WAIT + _WAIT_PER_ROW * rows
+        step = step_cycles(rows, vectors, VECTOR_FROM_L2) + spilling + waiting
+        return geometry.depth * step + phases * (_TILE_START + _STORE_SUM * rows * vectors)
+
+    padded = positions if geometry.static else round_up(positions, rows)
+    multiplying = run_cycles(padded, rows, register_tile, True)
+    streaming = geometry.depth * channels * WEIGHT_FROM_MEMORY
+    output_rows = channels * phases * positions / (tiling.tile[-1] * geometry.phases[-1])
+    cycles = ITEM_START + streaming + _WRITE_ROW * output_rows + multiplying
+    cycles *= 1 + _CROWDING * window_share(geometry, tiling, machine)
+    if product(tiling.positions) > rows and _is_tiny(geometry):
+        # A phase's weights are read again while the next one's wait beside them.
+        two_phases_bytes = 2 * geometry.depth / phases * vectors * machine.vector_bytes
+        if two_phases_bytes > _WEIGHTS_SHARE * machine.l2_bytes:
+            cycles *= _THRASHING
+    return cycles
 
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
@@ -89,10 +117,9 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     lead = geometry.depth * channels // product(geometry.phases)
     for tile, (channel_tile,) in frame.items([frame.channel_tiles]):
         spare = choice["positions"] * inner_phases
-        sums = k.scratch(
-            (line_stride + spare) * channels, geometry.dtype
-        )  # by output, then channel
-        lines = k.scratch(channels * line_stride, geometry.dtype)  # by channel, then output
+        # The sums lie by output and then channel, and the lines by channel and then output.
+        sums = k.scratch((line_stride + spare) * channels, geometry.dtype)
+        lines = k.scratch(channels * line_stride, geometry.dtype)
         places = k.scratch(frame.plane_bound, "int64")
         count = k.let(product(tile.extent))
         dense = [k.let(stride) for stride in row_major_strides(tile.extent)]

@@ -10,8 +10,16 @@ from collections.abc import Sequence
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.common.register_tile import RegisterTile
-from tvm_ext.schedules.cpu.conv.geometry import Geometry
-from tvm_ext.schedules.cpu.conv.window import Frame, Tile, capacities, frame_cycles, window_share
+from tvm_ext.schedules.cpu.conv.geometry import Geometry, Tiling
+from tvm_ext.schedules.cpu.conv.window import (
+    ITEM_START,
+    WEIGHT_FROM_MEMORY,
+    Frame,
+    Tile,
+    capacities,
+    frame_cycles,
+    window_share,
+)
 from tvm_ext.schedules.cpu.registers import (
     busiest_share,
     interleave,
@@ -23,15 +31,24 @@ from tvm_ext.schedules.dsl.builder import Lanes, Memory
 from tvm_ext.schedules.dsl.index import Index, ceil_div, dot, minimum, product, round_up
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
-# Window loads start at any element, so most straddle two cache lines.
-_VECTOR_COST = 2.0
+_MAX_ROWS, _MAX_VECTORS = 12, 8
+_MAX_CHUNK = 16
 _L1_BYTES = 32 << 10
+
+# Window loads start at any element, so most straddle two cache lines and take two load slots.
+_VECTOR_COST = 2.0
+# Costs in cycles, fitted to timings. `registers.py` says how to change one.
+_WAIT, _WAIT_PER_VECTOR = 1.7, 0.3  # on each step, for the window's lines from L2
+_TILE_START = 15  # in each phase
+_STORE_IN_L1, _STORE_IN_L2 = 3.4, 5.6  # a vector of sums, on its whole way to the output
+# The share of time that a window as large as L2 would add.
+_CROWDING = 0.35
 
 
 def _phase_chunk(geometry: Geometry, width: int) -> int:
     """Innermost phases that one work item computes: all, or one vector's worth of a long stride."""
     phases = geometry.phases[-1]
-    return phases if phases <= 16 else width
+    return phases if phases <= _MAX_CHUNK else width
 
 
 def _merges(geometry: Geometry, width: int) -> list[int]:
@@ -53,47 +70,46 @@ def _estimates(
     geometry: Geometry, merges: Sequence[int], machine: Machine
 ) -> list[tuple[float, Choice]]:
     problem, width = geometry.problem, machine.lanes(geometry.dtype)
-    chunk = _phase_chunk(geometry, width)
-    widest = dict(tile_shapes(machine, max_rows=12, max_vectors=8))
-    phases = product(geometry.phases)
+    chunks = ceil_div(geometry.phases[-1], _phase_chunk(geometry, width))
+    widest = dict(tile_shapes(machine, _MAX_ROWS, _MAX_VECTORS))  # the most vectors, by rows
     found: list[tuple[float, Choice]] = []
     for capacity in capacities(geometry, machine):
         tiling = geometry.tiling(geometry.nominal_outputs(), capacity, width)
-        line = ceil_div((tiling.tile[-2] - 1) * tiling.window[-1] + tiling.tile[-1], width)
         tiles = problem.groups * product(tiling.counts)
         fill = frame_cycles(geometry, tiling, width, machine)
-        crowding = 1 + 0.35 * window_share(geometry, tiling, machine)
-        exact = geometry.static and all(n % t == 0 for n, t in zip(tiling.positions, tiling.tile))
+        crowding = 1 + _CROWDING * window_share(geometry, tiling, machine)
         for merged in merges:
             for channels in range(1, min(problem.group_outputs, max(widest) // merged) + 1):
-                rows = channels * merged
-                sums_bytes = line * machine.vector_bytes * (channels + 1) * chunk
-                storing = 3.4 if sums_bytes <= _L1_BYTES else 5.6
-
-                def run(
-                    vectors: int, rows: int = rows, merged: int = merged, storing: float = storing
-                ) -> float:
-                    waiting = 1.7 + 0.3 * vectors  # for the window's lines from L2
-                    steps = geometry.depth * (step_cycles(rows, vectors, _VECTOR_COST) + waiting)
-                    return (steps + phases * (15 + storing * rows * vectors)) / merged
-
-                blocks = ceil_div(problem.group_outputs, channels)
-                share = busiest_share(
-                    tiles * blocks * ceil_div(geometry.phases[-1], chunk), machine.cores
-                )
-                # Each tile streams the weights again, usually from beyond L2.
-                streaming = geometry.depth * channels * 0.15
-                for vectors in range(max(1, widest[rows] - 1), widest[rows] + 1):
-                    plane = run_cycles(line, vectors, run, exact)
-                    item = 100 + streaming + product(tiling.tile[:-2]) * plane
-                    choice = {
-                        "channels": channels,
-                        "phases": merged,
-                        "vectors": vectors,
-                        "window": capacity,
-                    }
-                    found.append((fill + tiles * blocks * item * share * crowding, choice))
+                items = tiles * ceil_div(problem.group_outputs, channels)
+                share = busiest_share(items * chunks, machine.cores)
+                most = widest[channels * merged]
+                for vectors in range(max(1, most - 1), most + 1):
+                    tile = {"channels": channels, "phases": merged, "vectors": vectors}
+                    item = _item_cycles(geometry, tiling, machine, tile)
+                    cycles = fill + items * item * share * crowding
+                    found.append((cycles, tile | {"window": capacity}))
     return found
+
+
+def _item_cycles(geometry: Geometry, tiling: Tiling, machine: Machine, tile: Choice) -> float:
+    """One tile of positions times one block of output channels, in all phases."""
+    width, phases = machine.lanes(geometry.dtype), product(geometry.phases)
+    channels, merged = tile["channels"], tile["phases"]
+    rows = channels * merged
+    # The vectors of a plane, taken as one line with the halo between its rows.
+    line = ceil_div((tiling.tile[-2] - 1) * tiling.window[-1] + tiling.tile[-1], width)
+    sums_bytes = line * machine.vector_bytes * (channels + 1) * _phase_chunk(geometry, width)
+    storing = _STORE_IN_L1 if sums_bytes <= _L1_BYTES else _STORE_IN_L2
+
+    def register_tile(vectors: int) -> float:
+        waiting = _WAIT + _WAIT_PER_VECTOR * vectors
+        steps = geometry.depth * (step_cycles(rows, vectors, _VECTOR_COST) + waiting)
+        return (steps + phases * (_TILE_START + storing * rows * vectors)) / merged
+
+    is_exact = geometry.static and all(n % t == 0 for n, t in zip(tiling.positions, tiling.tile))
+    plane = run_cycles(line, tile["vectors"], register_tile, is_exact)
+    streaming = geometry.depth * channels * WEIGHT_FROM_MEMORY
+    return ITEM_START + streaming + product(tiling.tile[:-2]) * plane
 
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:

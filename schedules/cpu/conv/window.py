@@ -35,14 +35,26 @@ from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 # Rows of a tile are too short for the hardware to prefetch, so we ask for a later channel's.
 _CHANNELS_AHEAD = 4
 
+# Elements in a plane of the window: the range of the largest, and the sizes tried below that one.
+_LARGEST_PLANE, _LARGEST_SYMBOLIC_PLANE = (128, 4096), 1024
+_PLANE_STEPS, _PLANE_RATIO, _SMALLEST_PLANE = 14, 0.75, 16
+
+# Costs in cycles, fitted to timings. `registers.py` says how to change one.
+_FILL_START, _FILL_ROW, _FILL_VECTOR = 150, 4, 3
+ITEM_START = 100  # to find a work item's place and set up its loops
+WEIGHT_FROM_MEMORY = 0.15  # each tile streams the weights again, usually from beyond L2
+
 
 def capacities(geometry: Geometry, machine: Machine) -> list[int]:
     """Plane sizes worth trying: from the one whose window fills half of L2, downwards."""
     planes = geometry.blocks * geometry.block * math.prod(geometry.planes)
-    largest = clamp(machine.l2_bytes // 2 // (planes * item_bytes(geometry.dtype)), 128, 4096)
+    fitting = machine.l2_bytes // 2 // (planes * item_bytes(geometry.dtype))
+    largest = clamp(fitting, *_LARGEST_PLANE)
     if not geometry.static:
-        largest = min(largest, 1024)  # leaves several tiles to share when the input is small
-    sizes = [size for step in range(14) if (size := int(largest * 0.75**step)) >= 16]
+        # That leaves several tiles to share when the input is small.
+        largest = min(largest, _LARGEST_SYMBOLIC_PLANE)
+    shrinking = (int(largest * _PLANE_RATIO**step) for step in range(_PLANE_STEPS))
+    sizes = [size for size in shrinking if size >= _SMALLEST_PLANE]
     outputs = [axis.out_size for axis in geometry.axes]
     if not all(isinstance(size, int) for size in outputs):
         return sizes
@@ -54,9 +66,10 @@ def capacities(geometry: Geometry, machine: Machine) -> list[int]:
 def frame_cycles(geometry: Geometry, tiling: Tiling, width: int, machine: Machine) -> float:
     """The busiest core's time to fill its windows."""
     rows = geometry.blocks * geometry.block * product(geometry.planes) * product(tiling.window[:-1])
-    per_vector = 3 if geometry.axes[-1].step <= 2 else width
+    # Past a step of two, a row is gathered lane by lane.
+    per_vector = _FILL_VECTOR if geometry.axes[-1].step <= 2 else width
     tiles = geometry.problem.groups * product(tiling.counts)
-    per_tile = 150 + rows * (4 + per_vector * ceil_div(tiling.window[-1], width))
+    per_tile = _FILL_START + rows * (_FILL_ROW + per_vector * ceil_div(tiling.window[-1], width))
     return float(ceil_div(tiles, machine.cores) * per_tile)
 
 

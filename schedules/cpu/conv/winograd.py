@@ -10,7 +10,8 @@ computed again from the definition.
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tvm import te, tirx
 
@@ -38,7 +39,10 @@ from tvm_ext.schedules.dsl.index import (
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 
 _DTYPE = "float32"
+# A row of outputs is too short for the hardware to prefetch, so we ask for a later channel's.
 _CHANNELS_AHEAD = 4
+# Positions in `winograd.matrices`: the transform of the sums, and that of the data.
+_BACK, _FORWARD = 0, 2
 
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
@@ -73,6 +77,17 @@ def _pack(problem: Convolution, plan: Plan, weights: te.Tensor, *factors: te.Ten
 
     exact = te.compute(plan.packed_shape, element, name="transformed")
     return te.compute(plan.packed_shape, lambda *index: exact[index].astype(_DTYPE), name="packed")
+
+
+class _Points(NamedTuple):
+    """Where the points of one tile lie. Each is a vector of channels."""
+
+    memory: Memory
+    start: Index
+    strides: Sequence[int]
+
+    def offset(self, place: Sequence[Index]) -> Index:
+        return self.start + dot(place, self.strides)
 
 
 class _Kernel:
@@ -118,42 +133,36 @@ class _Kernel:
                 self._write(part)
         return k.finish()
 
-    def _transform(
-        self,
-        side: int,
-        read: Callable[[list[Index]], Expr],
-        write: Callable[[list[Index], Expr], None],
-    ) -> None:
-        """Applies one of the matrices along each axis in turn."""
+    def _transform(self, side: int, source: _Points, target: _Points) -> None:
+        """Applies one of the matrices to a tile, along each axis in turn."""
         k, axes = self.k, self.plan.axes
         sizes = [axis.points for axis in axes]
         strides = [stride * self.width for stride in row_major_strides(sizes)]
         active = [n for n, size in enumerate(sizes) if size > 1]
-        for turn, n in enumerate(active):
+        between = [_Points(memory, 0, strides) for memory in self.passes[: len(active) - 1]]
+        for n, read, written in zip(active, [source, *between], [*between, target]):
             matrix = winograd.matrices(axes[n].outputs, axes[n].piece)[side]
             for others in k.grid([*sizes[:n], *sizes[n + 1 :]]):
                 places = [[*others[:n], at, *others[n:]] for at in range(sizes[n])]
-                values = [
-                    self.passes[turn - 1].load(dot(place, strides), self.whole)
-                    if turn
-                    else read(place)
-                    for place in places
-                ]
+                values = [read.memory.load(read.offset(place), self.whole) for place in places]
                 for place, value in zip(places, winograd.combine(matrix, values, k.let)):
-                    if n == active[-1]:
-                        write(place, value)
-                    else:
-                        self.passes[turn][dot(place, strides)] = value
+                    written.memory[written.offset(place)] = value
             sizes[n] = len(matrix)
 
+    def _point_strides(self, stride: int) -> list[int]:
+        """Along each axis of a transformed tile, if neighbouring points are `stride` apart."""
+        return [x * stride for x in row_major_strides([axis.points for axis in self.plan.axes])]
+
     def _fill(self) -> None:
+        """Transforms every tile of the box, one vector of input channels at a time."""
         k, plan, width = self.k, self.plan, self.width
         *outer, inner = (axis.reach(n) for axis, n in zip(plan.axes, plan.box))
         # A row's last square of lanes runs over.
         strides = [x * width for x in row_major_strides([*outer, inner + width - 1 | 1])]
-        window = k.scratch([*outer, inner + width][0] * strides[0], _DTYPE)
+        outermost = outer[0] if outer else inner + width
+        window = k.scratch(outermost * strides[0], _DTYPE)
         steps = [stride * axis.dilation for stride, axis in zip(strides, plan.axes)]
-        points = [x * self.tiles_stride for x in row_major_strides([a.points for a in plan.axes])]
+        points = self._point_strides(self.tiles_stride)
         grid = [k.let(self.grid[1] + (plan.pieces - 1) * plan.axes[0].dilation), *self.grid[2:]]
         count = k.let(product(grid))
         for vector in k.loop(plan.in_vectors):
@@ -164,9 +173,9 @@ class _Kernel:
                     number = image * count + dot(tile, row_major_strides(grid))
                     target = k.let(vector * self.block_stride + number * width)
                     self._transform(
-                        2,
-                        lambda at: window.load(source + dot(at, steps), self.whole),  # noqa: B023
-                        lambda at, x: self.tiles.store(target + dot(at, points), x, self.whole),  # noqa: B023
+                        _FORWARD,
+                        _Points(window, source, steps),
+                        _Points(self.tiles, target, points),
                     )
             # The last register tile reads on, and a stale subnormal there would be slow.
             used = k.let(self.extent[0] * count)
@@ -205,6 +214,7 @@ class _Kernel:
                     window[start + (first + n) * width] = self.zero
 
     def _multiply(self, part: Index) -> None:
+        """For each point of the transform: tiles by channels, times channels by outputs."""
         k, plan, width, rows = self.k, self.plan, self.width, self.plan.rows
         _, _, panels, depth, panel = plan.packed_shape
         turns = k.let(ceil_div(product(self.grid), rows))
@@ -240,50 +250,62 @@ class _Kernel:
                     self.sums[corner + (column * plan.room + row) * width] = value
 
     def _write(self, part: Index) -> None:
-        """Each row of tiles is transformed back, and its rows of outputs are stored."""
+        """Each line of tiles is transformed back, and its rows of outputs are stored."""
         k, plan, width = self.k, self.plan, self.width
         *outer, last = plan.axes
         *phase, block = k.unravel(part, [*plan.outer_phases, plan.blocks])
+
+        # A line of tiles gives this grid of rows. `results` holds them, a vector at each position.
+        rows = [axis.outputs for axis in outer]
         pitch = (plan.box[-1] * last.span * plan.phases + width) | 1
-        sizes = [axis.outputs for axis in outer]
-        results = k.scratch(math.prod(sizes) * pitch * width, _DTYPE)
-        steps = [x * pitch * width for x in row_major_strides(sizes)]
-        steps.append(last.dilation * plan.phases * width)
-        points = [x * self.sums_stride for x in row_major_strides([a.points for a in plan.axes])]
+        results = k.scratch(math.prod(rows) * pitch * width, _DTYPE)
+        row_strides = [x * pitch * width for x in row_major_strides(rows)]
+
+        # Where the box starts in a row of the output, and the part of it that the output has.
         origin = k.let(self.first[-1] * last.span * plan.phases - last.crop)
         begin = k.let(maximum(origin, 0))
         end = k.let(minimum(origin + self.extent[-1] * last.span * plan.phases, self.out_sizes[-1]))
+
         vectors = ceil_div(self.problem.out_channels, width)
         for vector in k.loop(k.piece(vectors, plan.block, block * plan.block)):
             channel = k.let((block * plan.block + vector) * width)
             for image, *line in k.grid(self.grid[:-1]):
-                for tile, inner in k.grid([self.grid[-1], plan.phases]):
-                    number = dot([image, *line, tile], row_major_strides(self.grid))
-                    source = k.let(((vector * plan.phases + inner) * plan.room + number) * width)
-                    target = k.let((last.start(tile) * plan.phases + inner) * width)
-                    self._transform(
-                        0,
-                        lambda at: self.sums.load(source + dot(at, points), self.whole),  # noqa: B023
-                        lambda at, x: results.store(target + dot(at, steps), x, self.whole),  # noqa: B023
-                    )
-                for row in k.grid(sizes):
-                    place, exists = [], as_expr(end) > as_expr(begin)
-                    for n, axis in enumerate(outer):
-                        q = (
-                            self.first[n + 1] * axis.span
-                            + axis.start(line[n])
-                            + row[n] * axis.dilation
-                        )
-                        place.append(k.let(q * axis.stride + phase[n] - axis.crop))
-                        exists = (
-                            exists
-                            & (as_expr(place[n]) >= 0)
-                            & (as_expr(place[n]) < self.out_sizes[n])
-                        )
+                self._transform_line(vector, [image, *line], results, row_strides)
+                for row in k.grid(rows):
+                    place = self._place_of_row(line, row, phase)
+                    exists = as_expr(end) > as_expr(begin)
+                    for position, size in zip(map(as_expr, place), self.out_sizes):
+                        exists = exists & (position >= 0) & (position < size)
                     for _ in k.when(exists):
                         first = [self.first[0] + image, channel, *place, begin]
-                        start = k.let(dot(row, steps) + (begin - origin) * width)
+                        start = k.let(dot(row, row_strides) + (begin - origin) * width)
                         self._store(results, start, first, k.let(end - begin), pitch)
+
+    def _transform_line(
+        self, vector: Index, line: Sequence[Index], results: Memory, row_strides: Sequence[int]
+    ) -> None:
+        """From the sums of the tiles along the last axis to outputs, phases interleaved."""
+        k, plan, width, last = self.k, self.plan, self.width, self.plan.axes[-1]
+        points = self._point_strides(self.sums_stride)
+        steps = [*row_strides, last.dilation * plan.phases * width]
+        for tile, phase in k.grid([self.grid[-1], plan.phases]):
+            number = dot([*line, tile], row_major_strides(self.grid))
+            source = k.let(((vector * plan.phases + phase) * plan.room + number) * width)
+            target = k.let((last.start(tile) * plan.phases + phase) * width)
+            self._transform(
+                _BACK, _Points(self.sums, source, points), _Points(results, target, steps)
+            )
+
+    def _place_of_row(
+        self, line: Sequence[Index], row: Sequence[Index], phase: Sequence[Index]
+    ) -> list[Index]:
+        """The output's coordinates, along all spatial axes but the last, of a row of a line."""
+        place = []
+        for n, axis in enumerate(self.plan.axes[:-1]):
+            box_start = self.first[n + 1] * axis.span
+            position = box_start + axis.start(line[n]) + row[n] * axis.dilation
+            place.append(self.k.let(position * axis.stride + phase[n] - axis.crop))
+        return place
 
     def _store(
         self, results: Memory, start: Index, first: Sequence[Index], length: Index, pitch: int

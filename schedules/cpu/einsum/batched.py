@@ -12,14 +12,29 @@ from tvm_ext.schedules.common.einsum_nest import Loop, Nest, Operands
 from tvm_ext.schedules.common.register_tile import RegisterTile
 from tvm_ext.schedules.cpu.registers import (
     THREADING_CYCLES,
+    VECTOR_FROM_L2,
     step_cycles,
     tile_shapes,
 )
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory
-from tvm_ext.schedules.dsl.index import Index, as_expr, balanced, ceil_div, minimum, product
+from tvm_ext.schedules.dsl.index import (
+    Expr,
+    Index,
+    as_expr,
+    balanced,
+    ceil_div,
+    is_const,
+    minimum,
+    product,
+)
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
+# The whole depth of a block is copied at once, so a longer sum would not fit in L2.
 _MAX_DEPTH = 2048
+# Both sides of a register tile are vectors here, so it is best near square.
+_MAX_SIDE = 6
+# Cycles to start a register tile, to copy a vector and to write one. See `registers.py` on these.
+_TILE_START, _COPY, _WRITE = 30, 3, 4
 
 
 class Roles:
@@ -49,65 +64,102 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
         for loops in (roles.batch, roles.rows, roles.columns, roles.depth)
     )
     products = batch * ceil_div(nest.nominal(roles.lanes), width) / machine.cores
-    room = machine.l2_bytes // 2 // (depth * width * item_bytes(nest.dtype))
+    column_bytes = depth * width * item_bytes(nest.dtype)
+    most_columns = machine.l2_bytes // 2 // column_bytes
     found: list[tuple[float, Choice]] = []
-    for rows, columns in tile_shapes(machine, max_rows=6, max_vectors=6):
-        tiles = balanced(ceil_div(n, columns), room // columns)
-        step = step_cycles(rows, columns, vector_cost=2.5)
-        multiplying = ceil_div(m, rows) * ceil_div(n, columns) * (depth * step + 30)
-        copying = 3 * depth * (n + m * ceil_div(n, tiles * columns))
+    for rows, columns in tile_shapes(machine, _MAX_SIDE, _MAX_SIDE):
+        tiles = balanced(ceil_div(n, columns), most_columns // columns)  # in a block of columns
+        blocks = ceil_div(n, tiles * columns)
+        tile = depth * step_cycles(rows, columns, VECTOR_FROM_L2) + _TILE_START
+        multiplying = ceil_div(m, rows) * ceil_div(n, columns) * tile
+        copying = _COPY * depth * (n + m * blocks)  # each block copies the rows again
+        writing = _WRITE * m * n
         choice = {"rows": rows, "columns": columns, "tiles": tiles}
-        found.append((products * (multiplying + copying + 4 * m * n), choice))
+        found.append((products * (multiplying + copying + writing), choice))
     return sorted(found, key=lambda entry: entry[0])
 
 
 def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
-    nest, k = Nest(problem), Builder(choice)
-    roles, io, width = Roles(nest), Operands(k, nest), machine.lanes(nest.dtype)
-    rows, columns, depth = choice["rows"], choice["columns"], nest.nominal(nest.summed)
-    m, n = (k.let(product(io.extents(loops))) for loops in (roles.rows, roles.columns))
-    block, length, whole = choice["tiles"] * columns, io.extent(roles.lanes), Lanes(width)
-    outer = [*io.extents(roles.batch), ceil_div(length, width), ceil_div(n, block)]
-    labels = nest.result + nest.summed
-    threaded = not nest.is_static(labels) or nest.nominal(labels) / width > THREADING_CYCLES
-    for worker in k.workers(threaded):
-        left, right = (k.scratch(count * depth * width, nest.dtype) for count in (rows, block))
-        sums, held = k.scratch(rows * columns * width, nest.dtype), k.variable(-1)
-        for number, row_tile in k.share(worker, [k.let(product(outer)), ceil_div(m, rows)]):
-            *batch, vector, part = k.unravel(number, outer)
-            count, present = k.piece(length, width, vector * width), k.piece(n, block, part * block)
-            lanes = whole if isinstance(count, int) and count == width else Lanes(width, count)
-            copier = _Copier(io, roles, [*batch, vector * width], lanes)
-            for _ in k.when(held.value != as_expr(number)):
+    return _Kernel(Nest(problem), machine, choice).build()
+
+
+class _Kernel:
+    """A work item is one vector of the batch, one block of columns and one tile of rows."""
+
+    def __init__(self, nest: Nest, machine: Machine, choice: Choice) -> None:
+        self.nest, self.roles = nest, Roles(nest)
+        self.k = k = Builder(choice)
+        self.io = Operands(k, nest)
+        self.width, self.depth = machine.lanes(nest.dtype), nest.nominal(nest.summed)
+        self.rows, self.columns = choice["rows"], choice["columns"]  # of a register tile
+        self.block = choice["tiles"] * self.columns
+        self.m = k.let(product(self.io.extents(self.roles.rows)))
+        self.n = k.let(product(self.io.extents(self.roles.columns)))
+
+    def build(self) -> Kernel:
+        k, io, roles, nest, width = self.k, self.io, self.roles, self.nest, self.width
+        rows, columns, block = self.rows, self.columns, self.block
+        length = io.extent(roles.lanes)
+        blocks = [*io.extents(roles.batch), ceil_div(length, width), ceil_div(self.n, block)]
+        labels = nest.result + nest.summed
+        threaded = not nest.is_static(labels) or nest.nominal(labels) / width > THREADING_CYCLES
+        for worker in k.workers(threaded):
+            left = k.scratch(rows * self.depth * width, nest.dtype)
+            right = k.scratch(block * self.depth * width, nest.dtype)
+            sums = k.scratch(rows * columns * width, nest.dtype)
+            held = k.variable(-1)  # the number of the block that `right` holds
+            items = [k.let(product(blocks)), ceil_div(self.m, rows)]
+            for number, row_tile in k.share(worker, items):
+                *batch, vector, part = k.unravel(number, blocks)
+                first_row, first_column = row_tile * rows, part * block
+                count = k.piece(length, width, vector * width)
+                lanes = Lanes(width) if is_const(count, width) else Lanes(width, count)
+                present = k.piece(self.n, block, first_column)
+                corner = [*batch, vector * width]
+                copier = _Copier(io, roles, corner, lanes)
+
+                for _ in k.when(held.value != as_expr(number)):
+                    for tile in k.loop(ceil_div(present, columns)):
+                        first = first_column + tile * columns
+                        start = tile * columns * self.depth * width
+                        copier.copy(1, roles.columns, first, columns, right, start)
+                    held.set(number)
+                copier.copy(0, roles.rows, first_row, rows, left, 0)
+
                 for tile in k.loop(ceil_div(present, columns)):
-                    first, start = part * block + tile * columns, tile * columns * depth * width
-                    copier.copy(1, roles.columns, first, columns, right, start)
-                held.set(number)
-            copier.copy(0, roles.rows, row_tile * rows, rows, left, 0)
-            for tile in k.loop(ceil_div(present, columns)):
-                registers = RegisterTile(k, rows, columns, width, nest.dtype)
-                for step in k.loop(depth):
-                    a, b = step * rows, (tile * depth + step) * columns
-                    registers.step(
-                        [left.load((a + r) * width, whole) for r in range(rows)],
-                        [right.load((b + c) * width, whole) for c in range(columns)],
-                    )
-                for r, c, value in registers:
-                    sums[(r * columns + c) * width] = value
-                extents = [
-                    k.piece(m, rows, row_tile * rows),
-                    k.piece(present, columns, tile * columns),
-                ]
-                for r, c in k.grid(extents):
-                    row = k.unravel(k.let(row_tile * rows + r), io.extents(roles.rows))
-                    column = k.let(part * block + tile * columns + c)
-                    place = io.locate(
-                        [*roles.batch, *roles.rows, *roles.columns],
-                        [*batch, *row, *k.unravel(column, io.extents(roles.columns))],
-                    )
-                    value = sums.load((r * columns + c) * width, whole)
-                    io.write(place, roles.lanes, vector * width, value, lanes)
-    return Kernel(k.finish())
+                    self._multiply(left, right, tile, sums)
+                    row_count = k.piece(self.m, rows, first_row)
+                    column_count = k.piece(present, columns, tile * columns)
+                    for r, c in k.grid([row_count, column_count]):
+                        value = sums.load((r * columns + c) * width, Lanes(width))
+                        column = first_column + tile * columns + c
+                        self._write(corner, first_row + r, column, value, lanes)
+        return Kernel(k.finish())
+
+    def _multiply(self, left: Memory, right: Memory, tile: Index, sums: Memory) -> None:
+        """The copied rows times one tile of the copied columns."""
+        rows, columns, width, whole = self.rows, self.columns, self.width, Lanes(self.width)
+        registers = RegisterTile(self.k, rows, columns, width, self.nest.dtype)
+        for step in self.k.loop(self.depth):
+            left_start, right_start = step * rows, (tile * self.depth + step) * columns
+            registers.step(
+                [left.load((left_start + r) * width, whole) for r in range(rows)],
+                [right.load((right_start + c) * width, whole) for c in range(columns)],
+            )
+        for r, c, value in registers:
+            sums[(r * columns + c) * width] = value
+
+    def _write(
+        self, corner: Sequence[Index], row: Index, column: Index, value: Expr, lanes: Lanes
+    ) -> None:
+        """Stores one element of the result for the vector of the batch at `corner`."""
+        k, io, roles = self.k, self.io, self.roles
+        *batch, first_lane = corner
+        row_place = k.unravel(k.let(row), io.extents(roles.rows))
+        column_place = k.unravel(k.let(column), io.extents(roles.columns))
+        loops = [*roles.batch, *roles.rows, *roles.columns]
+        place = io.locate(loops, [*batch, *row_place, *column_place])
+        io.write(place, roles.lanes, first_lane, value, lanes)
 
 
 class _Copier:

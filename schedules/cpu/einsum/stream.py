@@ -28,6 +28,8 @@ _CHAIN = 256
 _ENOUGH_ITEMS = 32
 # Elements of an input that stay in L2 however often they are read.
 _CACHED = 1 << 15
+# Cycles to add up the lanes of a vector: a shuffle and an addition for each halving.
+_ACROSS_LANES = 10
 
 
 def _sum_loops(nest: Nest) -> list[Loop]:
@@ -42,11 +44,16 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
     width, inputs = machine.lanes(nest.dtype), range(len(nest.inputs))
     elements = nest.nominal(nest.result) * nest.nominal(nest.summed)
     found: list[tuple[float, Choice]] = []
-    for along_sum, loop in enumerate([(nest.loops(nest.result) or [""])[-1], _sum_loops(nest)[-1]]):
+    output_loop = (nest.loops(nest.result) or [""])[-1]
+    for along_sum, loop in ((0, output_loop), (1, _sum_loops(nest)[-1])):
         extent = max(1, nest.nominal(loop))
-        loads = sum(1 if nest.is_vector(n, loop) else width for n in inputs)
         vectors = elements / extent * ceil_div(extent, width)
-        cycles = vectors * (loads + 1 - along_sum) + along_sum * 10 * nest.nominal(nest.result)
+        # A cycle for each access to memory, and a strided vector is loaded lane by lane.
+        loads = sum(1 if nest.is_vector(n, loop) else width for n in inputs)
+        if along_sum:
+            cycles = vectors * loads + _ACROSS_LANES * nest.nominal(nest.result)
+        else:
+            cycles = vectors * (loads + 1)  # the running sums are in memory
         found.append((cycles / machine.cores, {"along_sum": along_sum}))
     return sorted(found, key=lambda entry: entry[0])
 

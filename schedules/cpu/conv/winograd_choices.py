@@ -1,0 +1,131 @@
+"""Which convolutions Winograd takes, and the forms, boxes and tiles that it may use for one."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.problems import Convolution, accumulator_dtype, nominal
+from tvm_ext.schedules.common import winograd
+from tvm_ext.schedules.common.winograd import Axis
+from tvm_ext.schedules.cpu import panels
+from tvm_ext.schedules.cpu.conv import winograd_cost
+from tvm_ext.schedules.cpu.conv.winograd_plan import Plan, axes_of
+from tvm_ext.schedules.dsl.index import balanced
+from tvm_ext.schedules.dsl.kernel import Choice
+
+# How many times the direct sum's rounding error a form may have. The manual promises this.
+_MAX_GROWTH = 9.0
+# A form may need at most this share of the direct sum's multiplications, to repay its transforms.
+_MAX_PRODUCTS = 0.8
+_MAX_OUTPUTS = 6  # along one axis: with three taps that makes the largest transform, of 8 points
+_MAX_POINTS = 64
+_MAX_STRIDE = 8
+_MAX_DILATION = 32
+_MIN_CHANNELS = 8  # with fewer, most lanes would be empty
+# A symbolic batch is planned for one image and for so many, which share each pass over the weights.
+_LARGER_BATCH = 16
+# By the number of spatial axes: the input's size along a symbolic one, for the estimate.
+_ASSUMED_SIZE = {1: 4096, 2: 64, 3: 24}
+# Tiles in a box, mostly multiples of the register tiles' rows.
+_BOX_TILES = (12, 18, 24, 36, 48, 72, 96, 144)
+# The smallest box may outgrow L2, up to so many vectors, so that a wide layer still has a plan.
+_MAX_SCRATCH_VECTORS = 1 << 16
+
+
+def objection(problem: Convolution, machine: Machine) -> str | None:
+    if accumulator_dtype(problem.dtype) != "float32":
+        return "it sums in float32 only"
+    if problem.groups > 1 or min(problem.in_channels, problem.out_channels) < _MIN_CHANNELS:
+        return f"it needs one group, and {_MIN_CHANNELS} channels on each side"
+    if not problem.constant_weights:
+        return "the weights are not constant"
+    if problem.exact:
+        return "it rounds, and the sums are cast to integers"
+    pairs = list(zip(problem.strides, problem.dilations))
+    if any(s > 1 and (d > 1 or not problem.transposed) for s, d in pairs):
+        return "only an undilated transposed convolution may have a stride"
+    if any(s > _MAX_STRIDE or d > _MAX_DILATION for s, d in pairs):
+        return f"a stride is over {_MAX_STRIDE}, or a dilation over {_MAX_DILATION}"
+    if 0 in (problem.batch, *problem.in_size):
+        return "the input is empty"
+    if not estimates(problem, machine):
+        return "the kernel has no form that saves work and fits the cache"
+    return None
+
+
+@functools.lru_cache(64)
+def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
+    """Every choice with its estimated cycles, the quickest first."""
+    assumed = _ASSUMED_SIZE[len(problem.kernel)]
+    sizes = [nominal(n, assumed * stride) for n, stride in zip(problem.out_size, problem.strides)]
+    found: list[tuple[float, Choice]] = []
+    for outputs, cut in _forms(problem):
+        axes = axes_of(problem, outputs, cut)
+        spans = [axis.spans(size) for axis, size in zip(axes, sizes)]
+        form = {f"outputs{n}": size for n, size in enumerate(outputs)} | {"cut": cut}
+        for images, *box in _boxes(problem, axes, spans):
+            shape = {f"spans{n}": size for n, size in enumerate(box)} | {"images": images}
+            for rows, vectors in panels.tiles(machine):
+                choice = form | shape | {"rows": rows, "vectors": vectors}
+                plan = Plan(problem, machine, choice)
+                if _fits(plan, machine) and (cycles := _cycles(problem, plan, machine, spans)):
+                    found.append((cycles, choice))
+    return sorted(found, key=lambda entry: entry[0])
+
+
+def _forms(problem: Convolution) -> Iterator[tuple[list[int], int]]:
+    """Outputs a tile along each axis, and whether the first axis's filter is cut."""
+    each_axis = [range(1, _MAX_OUTPUTS + 1)] * len(problem.kernel)
+    for cut, *outputs in itertools.product((0, 1), *each_axis):
+        axes = axes_of(problem, outputs, cut)
+        if not all(map(_has_transform, axes)) or (cut and axes[0].pieces <= 1):
+            continue
+        growth = math.prod(winograd.GROWTH[x.points] for x in axes)
+        points = math.prod(x.points for x in axes)
+        products = math.prod(x.points * x.pieces * x.stride / x.outputs for x in axes)
+        saves_enough = products < _MAX_PRODUCTS * math.prod(problem.kernel)
+        if growth <= _MAX_GROWTH and points <= _MAX_POINTS and saves_enough:
+            yield outputs, cut
+
+
+def _has_transform(axis: Axis) -> bool:
+    """One output of one tap is the direct sum. One of either alone would save nothing."""
+    return axis.points in winograd.GROWTH and (axis.outputs == 1) == (axis.piece == 1)
+
+
+def _boxes(
+    problem: Convolution, axes: Sequence[Axis], spans: Sequence[int]
+) -> set[tuple[int, ...]]:
+    """Images and spans along each axis: as wide as they can be, or less for a smaller halo."""
+    found = set()
+    tiles_in_span = math.prod(axis.dilation for axis in axes)
+    for tiles, narrowing in itertools.product(_BOX_TILES, (1, 2, 4)):
+        # The box's spans are dealt out from the innermost axis on. Those left over go to images.
+        left, box = max(1, tiles // tiles_in_span), list[int]()
+        for n in reversed(range(len(axes))):
+            limit = max(1, left // narrowing) if n else left
+            is_static = isinstance(problem.out_size[n], int)
+            box.insert(0, balanced(spans[n], limit) if is_static else min(limit, spans[n]))
+            left = max(1, left // box[0])
+        holds_whole_images = axes[0].pieces == 1 and box == list(spans)
+        images = left if holds_whole_images else 1
+        if isinstance(problem.batch, int):
+            images = balanced(problem.batch, images)
+        found.add((images, *box))
+    return found
+
+
+def _fits(plan: Plan, machine: Machine) -> bool:
+    if plan.scratch_vectors * machine.vector_bytes <= machine.l2_bytes:
+        return True
+    return plan.tiles <= _BOX_TILES[0] and plan.scratch_vectors <= _MAX_SCRATCH_VECTORS
+
+
+def _cycles(problem: Convolution, plan: Plan, machine: Machine, spans: Sequence[int]) -> float:
+    """For a symbolic batch, the geometric mean of an image's time alone and among many."""
+    if isinstance(problem.batch, int):
+        return winograd_cost.cycles(plan, machine, problem.batch, spans)
+    alone, many = (winograd_cost.cycles(plan, machine, n, spans) for n in (1, _LARGER_BATCH))
+    return math.sqrt(alone * many / _LARGER_BATCH)
