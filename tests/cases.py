@@ -26,7 +26,6 @@ class Case(Graph):
         super().__init__(seed=seed)
         self.dtype = self.pick(FLOATS)
         self.symbolic = self.chance(0.35)
-        self.is_compiled_by_size = False
 
     def pick(self, options):
         return options[self.random.integers(len(options))]
@@ -129,7 +128,6 @@ def _transposed_borders(case, sizes, spans, strides, dilations):
         ends = [case.between(-2, min(n - 1 - begin, 6)) for n, begin in zip(full, begins)]
         return attributes | {"pads": begins + ends}
     if form == "shape":
-        case.is_compiled_by_size = case.symbolic  # the padding follows from the input's size
         wanted = [max(1, int(n) + case.between(-4, 2)) for n in full]
         return attributes | {
             "output_shape": wanted,
@@ -266,8 +264,6 @@ def winograd(seed, op_type):
         ]
     else:
         attributes |= _transposed_borders(case, sizes, spans, strides, dilations)
-    case.symbolic &= "output_shape" not in attributes
-    case.is_compiled_by_size = False
     shape = [case.pick([1, 1, 2, 5]), inputs, *sizes]
     x = case.input(case.values(*shape), case.declared(shape, ["n", "", "d", "h", "w"]))
     if case.dtype == "float32" and case.chance(0.3):

@@ -48,13 +48,9 @@ class Trial:
 
     def _verify_case(self, case):
         self.built.clear()
-        model = case.compile()
-        if case.is_compiled_by_size:
-            outputs = model.run(case.feeds)
-        else:
-            # A loaded model runs the linked library, and has no compiler to fall back on.
-            model.save(self.folder / "case.tvmx", source=False)
-            outputs = tvm_ext.load(self.folder / "case.tvmx").run(case.feeds)
+        # A loaded model runs the linked library, and has no compiler to fall back on.
+        case.compile().save(self.folder / "case.tvmx", source=False)
+        outputs = tvm_ext.load(self.folder / "case.tvmx").run(case.feeds)
         expected = case.expected()
         assert len(outputs) == len(expected)
         for n, (got, wanted) in enumerate(zip(outputs, expected)):

@@ -114,11 +114,11 @@ def test_damaged_file(saved, tmp_path, damage):
 
 def test_a_model_compiled_for_each_size_says_which_it_holds(tmp_path):
     g = Graph()
-    x = g.input(g.normal(1, 2, 5), [1, 2, "length"])
-    g.ConvTranspose(x, g.normal(2, 2, 3), strides=[2], output_shape=[12])
+    x = g.input(g.normal(1, 2, 5), [1, 2, "taps"])
+    g.ConvTranspose(g.normal(3, 1, 4), x, strides=[2])  # a filter's size must be static
     with pytest.raises(tvm_ext.Error, match="holds none yet"):
         tvm_ext.compile(g.model()).save(tmp_path / "m.tvmx")
-    model = g.verify()
+    model = g.verify(by_size=True)
     model.run({x: g.normal(1, 2, 6)})
     with pytest.warns(UserWarning, match=r"holds only .*\[1, 2, 5\].*\[1, 2, 6\]"):
         model.save(tmp_path / "m.tvmx")
@@ -126,3 +126,12 @@ def test_a_model_compiled_for_each_size_says_which_it_holds(tmp_path):
     assert_agrees(loaded.run(g.feeds), g.expected())
     with pytest.raises(tvm_ext.Error, match="holds only these input sizes"):
         loaded.run({x: g.normal(1, 2, 7)})
+
+
+@pytest.mark.parametrize("shape", [(0,), (2, 0), (3, 0, 2)])
+def test_an_empty_constant_survives_saving(shape, each_target, tmp_path):
+    g = Graph()
+    outputs = g.Identity(np.zeros(shape, "float32")), g.Relu(g.input(g.normal(3)))
+    g.compile(*outputs).save(tmp_path / "m.tvmx")
+    empty, active = tvm_ext.load(tmp_path / "m.tvmx").run(g.feeds)
+    assert empty.shape == shape and active.tolist() == np.maximum(g.feeds["x0"], 0).tolist()

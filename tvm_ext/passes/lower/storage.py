@@ -9,6 +9,7 @@ from tvm_ext.ir.tensors import (
     Expr,
     op_name,
 )
+from tvm_ext.passes.lower import empty_constants
 from tvm_ext.schedules.dsl.builder import cast
 from tvm_ext.schedules.dsl.index import as_expr
 
@@ -16,6 +17,7 @@ from tvm_ext.schedules.dsl.index import as_expr
 def to_virtual_machine(mod: tvm.IRModule) -> tvm.IRModule:
     """TVM's own last passes, with storage in size classes. `mod` must have its guards."""
     for step in (
+        empty_constants.make_loadable,
         transform.CallTIRRewrite(),
         transform.StaticPlanBlockMemory(),
         transform.LowerAllocTensor(),
