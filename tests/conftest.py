@@ -3,7 +3,7 @@ import shutil
 
 import hypothesis
 import pytest
-from long_cases import is_long
+from long_cases import long_ones
 
 # NumPy's own threads would only compete with the other test processes.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -14,13 +14,14 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    os.environ.setdefault("TVM_EXT_CASES", "1" if config.getoption("long") else "0.5")
+    os.environ.setdefault("TVM_EXT_CASES", "1" if config.getoption("long") else "0.25")
 
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("long"):
-        config.hook.pytest_deselected(items=[item for item in items if is_long(item)])
-        items[:] = [item for item in items if not is_long(item)]
+        left_out = long_ones([item.nodeid for item in items])
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid in left_out])
+        items[:] = [item for item in items if item.nodeid not in left_out]
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,9 @@
 """Slow cases that run only with `--long`. Each repeats a test that always runs in another form."""
 
+import math
 import re
+import zlib
+from collections import defaultdict
 
 PATTERNS = [
     r"test_backend.py::test_node\[.*(window|quantizelinear).*_expanded",
@@ -14,13 +17,50 @@ PATTERNS = [
     r"test_losses.py::test_scores_at_an_ignored_position_have_no_effect\[opencl-.*inf",
     r"test_losses.py::test_any_ignore_index\[opencl-.*int32",
     r"test_other_operators.py::test_agrees_with_onnx_runtime\[opencl-.*-static",
-    r"test_adreno.py::test_workload\[texture-[124]",
+    r"test_adreno.py::test_workload\[texture-[1-5]",
     r"test_harness.py::test_example_model_through_the_tracker\[(unet_loss|dcgan)",
-    r"test_gpus.py::test_example_model\[unet_loss",
     r"test_bundle.py::test_a_bundle_runs_with_nothing_but_numpy\[cpu",
     r"test_package.py::test_install_runs_outside_the_checkout\[git",
+    r"test_bundle.py::test_a_cuda_bundle",
+    r"test_commands.py::test_bench_of_workloads_beside_every_peer",
+    r"test_docs.py::test_the_tutorial_runs",
+    r"test_failures.py::test_kernel_that_hangs\[stock",
+    r"test_gpus.py::test_(example_model|random_cases_of_every_cuda_kernel)",
+    r"test_gpus.py::test_no_workload_spills.*\[(conv_transpose|einsum)",
+    r"test_pytest_plugin.py::test_the_example_suite_under_xdist",
+    r"test_textures.py::test_workload\[texture-[1-5]",
 ]
 
+# Tests with many alike cases. Of each, one case in so many always runs, on each kind of target.
+SAMPLED = {
+    r"test_backend.py::test_node\[\w+-test_(sce|nllloss)": 6,
+    r"test_attention.py::test_random_forms": 4,
+    r"test_backprop.py::test_matches_tensorflow": 3,
+    r"test_chains.py::test_other_slices_of_a_product": 3,
+    r"test_examples.py::test_pytorch_model_passes_check": 3,
+    r"test_harness.py::test_operator": 3,
+    r"test_indices.py::test_index_out_of_range": 3,
+    r"test_losses.py::": 4,
+    r"test_masked_losses.py::test_as_": 4,
+    r"test_other_operators.py::test_(agrees_with_onnx_runtime|normalising_off_centre)": 4,
+    r"test_real_exports.py::test_(pytorch|keras)": 4,
+    r"test_scratch.py::": 3,
+    r"test_textures.py::test_chained_layers": 2,
+    r"test_(conv_transpose|einsum).py::.*\[opencl": 4,
+    r"test_einsum.py::test_integers_are_exact": 3,
+}
 
-def is_long(item):
-    return any(re.search(pattern, item.nodeid) for pattern in PATTERNS)
+
+def long_ones(names):
+    """Those among the tests' node ids that are left out by default."""
+    found = {name for name in names if any(re.search(pattern, name) for pattern in PATTERNS)}
+    groups = defaultdict(list)
+    for name in set(names) - found:
+        if one_in := next((n for pattern, n in SAMPLED.items() if re.search(pattern, name)), None):
+            target = re.search(r"\[(cpu|opencl|cuda)\b", name)
+            groups[name.partition("[")[0], target and target[1], one_in].append(name)
+    for (_, _, one_in), cases in groups.items():
+        # By a hash, so that the sample is the same on each run and follows no one parameter.
+        cases.sort(key=lambda name: zlib.crc32(name.encode()))
+        found.update(cases[math.ceil(len(cases) / one_in) :])
+    return found
