@@ -8,10 +8,10 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-import vocoder
 from processes import ROOT, execute
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -50,7 +50,7 @@ def test_the_kernels_excerpts_are_the_examples():
 @pytest.mark.timeout(900)
 def test_the_tutorial_runs_from_top_to_bottom(tmp_path):
     try:
-        huggingface_hub.hf_hub_download(vocoder.REPOSITORY, vocoder.VOICE)
+        huggingface_hub.hf_hub_download(*VOICE)
     except OSError as error:
         pytest.skip(f"the voice cannot be downloaded: {error}")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])

@@ -1,1 +1,1 @@
-"""Kernels for primitives, each written once for CPUs and GPUs."""
+"""Kernels that are written once for CPUs and GPUs."""

@@ -23,7 +23,8 @@ from tvm_ext.ir.tensors import (
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
 from tvm_ext.problems import Map, MapStep, TensorSpec, View, accumulator_dtype
-from tvm_ext.schedules.common import maps, scalar_steps
+from tvm_ext.schedules.common import scalar_steps
+from tvm_ext.schedules.portable import maps
 
 # Longer maps would run out of registers, and out of a GPU kernel's parameters.
 _MAX_STEPS = 32

@@ -8,8 +8,8 @@ from tvm.relax import op
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import broadcasting
+from tvm_ext.frontend.onnx.joining import joined
 from tvm_ext.frontend.onnx.node import Node, common_dtype, static
-from tvm_ext.frontend.onnx.operators.shaping import joined
 from tvm_ext.frontend.onnx.operators.slicing import padded
 from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.ir.computed import simplified

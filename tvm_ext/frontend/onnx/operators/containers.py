@@ -8,11 +8,11 @@ from tvm import relax, te, tirx
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import looping, sequences
+from tvm_ext.frontend.onnx.joining import joined
 from tvm_ext.frontend.onnx.node import Node, common_dtype, dtype_with_code
 from tvm_ext.frontend.onnx.operators import slicing
 from tvm_ext.frontend.onnx.operators.control import Nested
 from tvm_ext.frontend.onnx.operators.gathering import require_within
-from tvm_ext.frontend.onnx.operators.shaping import joined
 from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.frontend.onnx.routines import Values
 from tvm_ext.frontend.onnx.sequences import Listed, Optional, Ragged
