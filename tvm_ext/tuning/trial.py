@@ -16,7 +16,7 @@ from tvm_ext.errors import Error
 from tvm_ext.hardware import targets
 from tvm_ext.ir.tensors import constant
 from tvm_ext.passes import notes
-from tvm_ext.passes.lower.defaults import fuse_and_schedule_rest
+from tvm_ext.passes.lower.defaults import schedule_rest
 from tvm_ext.passes.lower.kernels import call_kernel
 from tvm_ext.passes.lower.textures import Textures
 from tvm_ext.rpc.config import Connection, Device
@@ -161,4 +161,4 @@ def module(
         with bb.dataflow():
             output = bb.emit_output(call_kernel(bb, textures, kernel, note, tensors, result))
         bb.emit_func_output(output)
-    return fuse_and_schedule_rest(textures.declare(bb.get()), machine)
+    return schedule_rest(textures.declare(bb.get()), machine)
