@@ -150,7 +150,7 @@ def _peak_places(node: Node, data: Expr, peaks: Expr, axes: Sequence[_Axis]) -> 
     return node.compute(dims_of(peaks), by_columns, places, dims_of(data))
 
 
-@operator("AveragePool", folds=False)
+@operator("AveragePool", folds=False, limits="A dilated window that `ceil_mode` adds counts whole under `count_include_pad`, as in ONNX's tests. ONNX Runtime counts only its part within the pads.")
 def average_pool(node: Node) -> Expr:
     data = _image(node)
     dtype, axes = accumulator_dtype(dtype_of(data)), _axes(node, data)
@@ -167,7 +167,8 @@ def average_pool(node: Node) -> Expr:
 
     total = _pooled(node, node.cast(data, dtype), axes, 0, te.sum)
     is_unpadded = all(is_number(pad, 0) for x in axes for pad in _needed_borders(node, x))
-    if is_unpadded or (counts_pads and not node.integer("ceil_mode", 0)):
+    counts_all = not node.integer("ceil_mode", 0) or any(axis.dilation > 1 for axis in axes)
+    if is_unpadded or (counts_pads and counts_all):
         counts = constant(math.prod(axis.kernel for axis in axes), dtype)
     else:
         firsts = [0 if counts_pads else axis.before for axis in axes]
