@@ -62,7 +62,7 @@ def _periodic(k: Builder, name: str, x: Expr) -> Expr:
     exact = getattr(tirx, name)
     if k.has_math_library:
         return exact(x)
-    result = k.variable(vector_math.sine(x, quarter_turn=name == "cos"))
+    result = k.variable(k.unnested(vector_math.sine(x, quarter_turn=name == "cos")))
     is_huge = like(x, vector_math.MAX_ANGLE) < tirx.abs(x)
     if width_of(x) > 1:
         is_huge = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.or", is_huge)
@@ -79,7 +79,9 @@ def step_value(k: Builder, name: str, args: Sequence[Expr]) -> Expr:
     """One of the steps of `CHEAP`, `COSTLY` or `PERIODIC`."""
     if name in PERIODIC:
         return _periodic(k, name, *args)
-    return (CHEAP | COSTLY | (_NATIVE if k.has_math_library else {}))[name](*args)
+    value = (CHEAP | COSTLY | (_NATIVE if k.has_math_library else {}))[name](*args)
+    # TVM's simplifier leaves the names within a vector's formula alone, but not a scalar's.
+    return k.unnested(value) if name in COSTLY and width_of(value) == 1 else value
 
 
 def evaluate(k: Builder, program: Elementwise, value: Expr, operands: Sequence[Expr] = ()) -> Expr:

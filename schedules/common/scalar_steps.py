@@ -210,7 +210,7 @@ def value(k: Builder, name: str, args: Sequence[Expr]) -> Expr:
     if name in _ANY_TYPE:
         return _ANY_TYPE[name](*args)
     if "float" in element_type(args[0]):
-        return _float_step(k, name, args)
+        return k.unnested(_float_step(k, name, args))
     if name in _DIVISIONS:
         return _division(k, name, *args)
     if name in _SHIFTS:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 
 from tvm_ext.hardware.machine import item_bytes
@@ -316,6 +317,20 @@ class Builder:
         var = tirx.Var("v", value.ty)
         self.emit(tirx.Bind(var, relays[key].value))
         return var
+
+    def unnested(self, value: Expr) -> Expr:
+        """`value`, with the names that its sub-expressions have turned into those of `let`."""
+        named: dict[tirx.Var, Expr] = {}
+
+        def lifted(expr: Expr) -> Expr:
+            while isinstance(expr, tirx.Let):
+                if expr.var not in named:
+                    named[expr.var] = self.index(self.let(lifted(expr.value)))
+                expr = expr.body
+            steps = [(tirx.Let, lifted), (tirx.Var, lambda var: named.get(var, var))]
+            return tvm_ffi.structural_map(expr, steps, order="pre")
+
+        return lifted(value)
 
     def unravel(self, flat: Index, extents: Sequence[Index]) -> list[Index]:
         """Row-major coordinates of `flat`."""

@@ -74,4 +74,4 @@ def _normal(k: Builder, words: list[Expr], dtype: str) -> Expr:
         logarithm, sine = tirx.log(above_zero), tirx.sin(angle)
     else:
         logarithm, sine = vector_math.log(above_zero), vector_math.sine(angle)
-    return tirx.sqrt(k.let(logarithm) * like(angle, -2)) * k.let(sine)
+    return tirx.sqrt(k.let(k.unnested(logarithm)) * like(angle, -2)) * k.unnested(sine)

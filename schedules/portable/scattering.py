@@ -59,7 +59,7 @@ def compact(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFu
     running, output = k.parameter("running", spec), k.parameter("positions", problem.output)
     for at in k.each(k.size(spec.shape[0]), threaded=False):
         at = k.index(at)
-        before = k.let(tirx.if_then_else(at > 0, running[at - 1], tirx.const(0, spec.dtype)))
+        before = tirx.if_then_else(at > 0, running[at - 1], tirx.const(0, spec.dtype))
         for _ in k.when(before < running[at]):
             output[cast(before, k.index_dtype)] = at
     return k.finish()
