@@ -1,24 +1,24 @@
 """Copies indices, counting negative ones from the end, and raises on one that is out of range."""
 
-from collections.abc import Sequence
-
 from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import TensorSpec
+from tvm_ext.problems import Primitive
 from tvm_ext.schedules.dsl.builder import Builder, cast
 from tvm_ext.schedules.dsl.failure import bad_index, fail
 from tvm_ext.schedules.dsl.index import as_expr, product
+from tvm_ext.schedules.dsl.kernel import Choice
 
 
-def build(
-    indices: TensorSpec, data: TensorSpec, axes: Sequence[int], node: str, machine: Machine
-) -> tirx.PrimFunc:
-    """Successive indices belong to each of the data's `axes` in turn. The data is not read."""
-    k = Builder()
+def build(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
+    """Successive indices belong to each of the data's `axes` in turn. The data is not read.
+
+    The node's name comes as a tensor, so that like nodes share the kernel.
+    """
+    k, (indices, data, name), axes = Builder(), problem.inputs, problem["axes"]
     source = k.parameter("indices", indices)
     k.parameter("data", data)
-    output = k.parameter("output", indices)
+    node, output = k.parameter("name", name), k.parameter("output", indices)
     for group in k.loop(product(k.sizes(indices.shape)) // len(axes)):
         for n, axis in enumerate(axes):
             at, size = group * len(axes) + n, as_expr(k.size(data.shape[axis]))

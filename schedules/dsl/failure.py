@@ -16,18 +16,26 @@ def bad_target(node: str, target: Index, position: Index, classes: Index) -> lis
     return [node, ": target ", target, *where, " and is not ignored"]
 
 
-def bad_index(node: str, index: Index, size: Index) -> list[str | Index]:
+def bad_index(node: str | Memory, index: Index, size: Index) -> list[str | Index]:
     return [node, ": index ", index, " is outside an axis of size ", size]
 
 
 def fail(k: Builder, parts: Sequence[str | Index]) -> None:
-    """Leaves the kernel with a ValueError whose message is `parts` joined."""
+    """Leaves the kernel with a ValueError whose message is `parts` joined.
+
+    The first part may be a `Memory` that holds a text of at most `TEXT_BYTES`, and then a zero.
+    """
     texts = {n: shorten(part) for n, part in enumerate(parts) if isinstance(part, str)}
     room = sum(len(text.encode()) for text in texts.values()) + NUMBER_BYTES * len(parts) + 1
+    room += TEXT_BYTES * sum(isinstance(part, Memory) for part in parts)
     message, end = k.scratch(room, "uint8"), k.variable(0)
     for n, part in enumerate(parts):
         if n in texts:
             append_text(k, message, end, texts[n])
+        elif isinstance(part, Memory):
+            for _ in k.while_(part[end.value] > 0):
+                message[end.value] = part[end.value]
+                end.add(1)
         else:
             append_number(k, message, end, part)
     raise_message(k, message, end)

@@ -1,26 +1,25 @@
 """Copies indices, counting negative ones from the end, and raises on one that is out of range."""
 
-from collections.abc import Sequence
-
 from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import TensorSpec
+from tvm_ext.problems import Primitive
 from tvm_ext.schedules.dsl import failure
 from tvm_ext.schedules.dsl.builder import cast
 from tvm_ext.schedules.dsl.index import Expr, as_expr, ceil_div, product
+from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
 
 _NONE = 2**31 - 1
 
 
-def build(
-    indices: TensorSpec, data: TensorSpec, axes: Sequence[int], node: str, machine: Machine
-) -> tirx.PrimFunc:
+def build(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
     """As the CPU's. One block does it all: indices are few beside what they gather."""
-    k = GpuBuilder(machine)
+    k, (indices, data, name) = GpuBuilder(machine), problem.inputs
+    axes, node = problem["axes"], problem["node"]
     source = k.parameter("indices", indices)
     k.parameter("data", data)
+    k.parameter("name", name)  # on the device, where the host cannot read it
     output, status = k.parameter("output", indices), k.workspace(2, "int64")
     count, sizes = k.let(product(k.sizes(indices.shape))), k.sizes([data.shape[n] for n in axes])
 

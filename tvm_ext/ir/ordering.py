@@ -7,7 +7,9 @@ from tvm import relax, tirx
 
 from tvm_ext.ir import computed, primitives
 from tvm_ext.ir.compute import compute
-from tvm_ext.ir.tensors import Dim, Expr, as_expr, dims_of, dtype_of, reshape
+from tvm_ext.ir.tensors import Dim, Expr, as_expr, constant, dims_of, dtype_of, reshape
+
+_NAME_BYTES = 200  # as many as a kernel's message has room for
 
 
 def viewed(bb: relax.BlockBuilder, tensor: Expr, dims: Sequence[Dim]) -> Expr:
@@ -71,7 +73,9 @@ def checked(
     A run in which one lies outside its axis of `data` fails, and names `node`.
     """
     dims, options = dims_of(indices), {"axes": list(axes), "node": f"node {node!r}"}
-    return primitives.call(bb, "bounds", [indices, data], dims, dtype_of(indices), **options)
+    name = f"node {node!r}".encode()[:_NAME_BYTES].decode(errors="ignore").encode()
+    tensors = [indices, data, constant([*name.ljust(_NAME_BYTES + 1, b"\0")], "uint8")]
+    return primitives.call(bb, "bounds", tensors, dims, dtype_of(indices), **options)
 
 
 def scattered(

@@ -150,7 +150,12 @@ def _peak_places(node: Node, data: Expr, peaks: Expr, axes: Sequence[_Axis]) -> 
     return node.compute(dims_of(peaks), by_columns, places, dims_of(data))
 
 
-@operator("AveragePool", folds=False, limits="A dilated window that `ceil_mode` adds counts whole under `count_include_pad`, as in ONNX's tests. ONNX Runtime counts only its part within the pads.")
+@operator(
+    "AveragePool",
+    folds=False,
+    limits="With `count_include_pad`, a dilated window that `ceil_mode` adds counts whole, as in "
+    "ONNX's tests. ONNX Runtime counts only its part within the pads.",
+)
 def average_pool(node: Node) -> Expr:
     data = _image(node)
     dtype, axes = accumulator_dtype(dtype_of(data)), _axes(node, data)
