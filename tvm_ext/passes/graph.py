@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, has_shape, is_static, op_name, value_of
@@ -176,3 +177,8 @@ def rewrite(
                 name, relax.analysis.remove_all_unused(mutator.visit_expr(func))
             )
     return mutator.builder_.get()
+
+
+def content_name(kind: str, func: Expr) -> str:
+    """A name that the function has in any model, so that its machine code can be shared."""
+    return f"{kind}_{tvm_ffi.structural_hash(func) % 16**8:08x}"

@@ -1,6 +1,7 @@
 """Legalises and schedules the operators that no kernel of ours took; lists all kernels."""
 
 import dataclasses
+import functools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -13,8 +14,8 @@ from tvm.relax import transform
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.ir.tensors import Expr, dims_of, has_shape, op_name, reshape
 from tvm_ext.passes import notes
-from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, node_names, rewrite
-from tvm_ext.passes.lower import textures
+from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, content_name, node_names, rewrite
+from tvm_ext.passes.lower import constants, textures
 from tvm_ext.schedules.common.blocks import accept_unaligned, with_plain_names
 from tvm_ext.schedules.cpu import default as cpu_default
 from tvm_ext.schedules.dsl.builder import SCHEDULED
@@ -29,7 +30,7 @@ def schedule_rest(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(skip_ops=["relax.reshape"], enable_warning=False),
-        transform.FoldConstant(),
+        functools.partial(constants.fold, machine=machine),
         textures.place_constants,
         transform.DeadCodeElimination(),
     ):
@@ -107,7 +108,7 @@ class _KernelReplacer(relax.PyExprMutator):
                 name, self._mod[name], self._names.get(binding.var, binding.var.name)
             )
             # The builder reuses a function that is structurally equal.
-            callee = self.builder_.add_func(func, re.sub(r"\d+$", "", name))
+            callee = self.builder_.add_func(func, content_name(re.sub(r"\d+$", "", name), func))
             call = tvm.ir.Call(call.op, [callee, *call.args[1:]], call.attrs, call.ty_args)
             binding = relax.VarBinding(binding.var, self.builder_.normalize(call))
         super().visit_var_binding_(binding)
