@@ -13,9 +13,11 @@ from tvm_ext.errors import Error
 from tvm_ext.hardware import host
 from tvm_ext.runtime import artifact
 from tvm_ext.runtime.plugin import cache_folder
+from tvm_ext.support.files import atomic
 
 _DEFAULT_BYTES = 2 << 30
 _ABANDONED_SECONDS = 3600
+_DIGEST_BYTES = 32
 _SOURCE_SUFFIXES = (".py", ".cc", ".h")
 # They change what the linker or nvcc makes.
 _SETTINGS = ("CXX", "CUDA_HOME", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
@@ -50,7 +52,7 @@ def entry(parts: Iterable[object]) -> Path:
     machine = (host.cpu_name(), sorted(host.features()), host.l2_bytes(), host.default_threads())
     settings = [os.environ.get(name) for name in _SETTINGS]
     key = repr((_compiler_digest(), machine, settings, *parts))
-    return cache_folder() / "models" / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.tvmx"
+    return _folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.tvmx"
 
 
 def fetch(path: Path) -> artifact.Contents | None:
@@ -71,18 +73,51 @@ def store(path: Path, contents: artifact.Contents) -> None:
             < capacity()
         ):
             artifact.write(contents, path, with_source=False)
-        _evict(path.parent)
+        evict()
 
 
-def _evict(folder: Path) -> None:
+def kernel_entry(target: str, digest: int) -> Path:
+    """Where a kernel's machine code is kept. It follows from the kernel, whatever made that."""
+    key = repr((_tvm_versions(), target, digest))
+    return _folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.o"
+
+
+def fetch_kernel(path: Path) -> bytes | None:
+    """An entry starts with the digest of its code, and a damaged one is a miss."""
+    try:
+        os.utime(path)
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def store_kernel(path: Path, code: bytes) -> None:
+    with contextlib.suppress(OSError, Error):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with atomic(path) as temporary:
+            Path(temporary).write_bytes(hashlib.sha256(code).digest() + code)
+
+
+@functools.cache
+def _tvm_versions() -> list[str]:
+    return [version for name, version in artifact.versions().items() if name != "tvm-ext"]
+
+
+def _folder() -> Path:
+    return cache_folder() / "models"
+
+
+def evict() -> None:
     """The least recently used go first. A reader's open file outlives its name."""
     found = []
-    for path in folder.iterdir():
+    for path in _folder().glob("*"):
         with contextlib.suppress(FileNotFoundError):
             found.append((path.stat().st_mtime, path.stat().st_size, path))
     total = 0
     for used, size, path in sorted(found, reverse=True):
-        if path.suffix == ".tvmx":
+        if path.suffix in (".tvmx", ".o"):
             total += size
             if total > capacity():
                 path.unlink(missing_ok=True)

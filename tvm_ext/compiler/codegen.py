@@ -2,6 +2,7 @@
 
 import functools
 import io
+import json
 import logging
 import os
 import tempfile
@@ -11,17 +12,23 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
+from tvm.support import cc
 from tvm.target import Target
 
+from tvm_ext.compiler import objects
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import nvcc, targets
 from tvm_ext.runtime import artifact, plugin
+from tvm_ext.runtime.vm import FOOTPRINT
+from tvm_ext.schedules.dsl.builder import SCHEDULED
 from tvm_ext.support import tvm_private
 
 _log = logging.getLogger(__name__)
 
 _SOURCE_ONLY, _SETTING = "TVM_COMPILE_FORCE_FALLBACK", threading.Lock()
+# With no more than these, one module is quicker than an object file for each.
+_FEW_FUNCTIONS = 12
 
 
 class Build:
@@ -59,17 +66,8 @@ class Build:
         *parts, executable = self.parts()
         for kernels in parts:
             executable.import_module(kernels)
-        options = {"cc": self._linker[0], "options": list(self._linker[1:])} if self._linker else {}
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "program.so"
-            try:
-                executable.export_library(str(path), workspace_dir=folder, **options)
-            except (RuntimeError, ValueError, TypeError, OSError) as error:
-                raise Error(
-                    "linking failed; it needs the target's C++ compiler, from CXX or a device's "
-                    f"cross_compiler: {cause(error)}"
-                ) from None
-            return path.read_bytes()
+            return _linked(executable, self._linker, Path(folder))
 
     def _assemble(self, kernels: tvm.runtime.Module) -> None:
         architectures = targets.cuda_architectures(self._target)
@@ -82,6 +80,56 @@ class Build:
         kernels.clear_imports()
         for module in assembled:
             kernels.import_module(module)
+
+
+class SplitBuild:
+    """For a CPU, and many kernels. It needs a linker."""
+
+    def __init__(
+        self, final: tvm.IRModule, target: Target, linker: Sequence[str], cached: bool
+    ) -> None:
+        funcs = {x: func for x, func in final.functions_items() if isinstance(func, tirx.PrimFunc)}
+        kernels = {
+            x: y for x, y in funcs.items() if y.attrs.get(SCHEDULED) and x.name_hint != FOOTPRINT
+        }
+        executable = tvm_private.bytecode(final)
+        with tempfile.TemporaryDirectory() as folder:
+            paths = objects.write([*kernels.values()], target, Path(folder), cached)
+            rest = tvm.IRModule({name: func for name, func in funcs.items() if name not in kernels})
+            # These compute sizes, and are not worth optimising.
+            with (quick := Target(json.loads(str(target)) | {"opt-level": 0})):
+                executable.import_module(tvm.tirx.build(rest, quick))
+            self._binary = _linked(executable, linker, Path(folder), paths)
+
+    def module(self) -> tvm.runtime.Module:
+        return artifact.load_library(io.BytesIO(self._binary))
+
+    def binary(self) -> bytes:
+        return self._binary
+
+
+def build(
+    final: tvm.IRModule, target: Target, linker: Sequence[str], cached: bool
+) -> Build | SplitBuild:
+    is_large = target.kind.name == "llvm" and len(final.functions) > _FEW_FUNCTIONS
+    if is_large and (linker or cc.get_cc()):
+        return SplitBuild(final, target, linker, cached)
+    return Build(final, target, linker)
+
+
+def _linked(
+    executable: tvm.runtime.Module, linker: Sequence[str], folder: Path, more: Sequence[str] = ()
+) -> bytes:
+    options = {"cc": linker[0], "options": list(linker[1:])} if linker else {}
+    path = folder / "program.so"
+    try:
+        executable.export_library(str(path), addons=[*more], workspace_dir=str(folder), **options)
+    except (RuntimeError, ValueError, TypeError, OSError) as error:
+        raise Error(
+            "linking failed; it needs the target's C++ compiler, from CXX or a device's "
+            f"cross_compiler: {cause(error)}"
+        ) from None
+    return path.read_bytes()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext.compiler.codegen import Build
+from tvm_ext.compiler import codegen
 from tvm_ext.compiler.faults import owning_faults
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import importer, onnx_file
@@ -41,12 +41,13 @@ class Job:
         options: Options | None = None,
         memory_limit: int | None = None,
         linker: Sequence[str] = (),
+        cached: bool = False,
     ) -> None:
         if linker and not shutil.which(linker[0]):
             raise Error(
                 f"the cross compiler {linker[0]!r} was not found: install it, or set its path"
             )
-        self._linker = linker
+        self._linker, self._cached = linker, cached
         self._memory_limit = host.memory_limit(memory_limit)
         self.target = targets.target(target)
         self.platform = platform_of(self.target)
@@ -84,7 +85,9 @@ class Job:
             # A GPU's constants leave the host's memory when they are loaded.
             if not is_gpu:
                 mod, large = as_parameters(mod, is_large)
-            built = Build(storage.to_virtual_machine(mod), self.target, self._linker)
+            built = codegen.build(
+                storage.to_virtual_machine(mod), self.target, self._linker, self._cached
+            )
         held = weights.gathered(large)
         return Program(
             signature,

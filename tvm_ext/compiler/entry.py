@@ -70,7 +70,7 @@ class Order:
     ) -> None:
         is_relax = type(model).__name__ == "IRModule"
         self._model = model if is_relax else onnx_file.read(model, shapes)
-        self._shapes = shapes or {}
+        self._shapes, self._caches_kernels = shapes or {}, cache and disk.capacity() > 0
         self._arguments = (target, options, host.memory_limit(memory_limit), tuple(linker))
         self._source: Callable[[], bytes] | None = None
         self._signature = self._job.signature if is_relax else onnx_file.signature(self._model)
@@ -85,7 +85,7 @@ class Order:
     def _job(self) -> "Job":
         from tvm_ext.compiler.driver import Job
 
-        return Job(self._model, *self._arguments)
+        return Job(self._model, *self._arguments, cached=self._caches_kernels)
 
     def model(self, threads: int | None, executor: Executor) -> Model:
         signature = self._signature.pin(self._shapes)

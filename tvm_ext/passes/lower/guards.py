@@ -13,6 +13,7 @@ from tvm import relax, tirx
 
 from tvm_ext.ir import computed
 from tvm_ext.ir.tensors import Expr, Requirement, constant, dims_of, shows_excess
+from tvm_ext.passes.graph import content_name
 from tvm_ext.passes.lower.usage import ENTRY, Total, Usage
 from tvm_ext.problems import TensorSpec
 from tvm_ext.runtime.failures import MISFIT
@@ -195,7 +196,8 @@ class _Guarding:
             self._judge_tensors(guard, stage)
         if guard.is_empty:
             return []
-        name = self._builder.add_func(guard.finish(), "guard")
+        func = guard.finish()
+        name = self._builder.add_func(func, content_name("guard", func))
         return [self._bound(tvm.ir.Call(name, list(guard.symbols)))]
 
     def _judge_tensors(self, guard: _Guard, stage: int) -> None:

@@ -1,0 +1,58 @@
+"""Generates each kernel's machine code on its own: side by side, and once for all models."""
+
+import logging
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.target import Target
+
+from tvm_ext.compiler import cache
+from tvm_ext.hardware import host
+from tvm_ext.support import parallel
+
+_log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 3
+
+
+def write(
+    kernels: Sequence[tirx.PrimFunc], target: Target, folder: Path, cached: bool
+) -> list[str]:
+    """An object file in `folder` for each kernel."""
+    progress, described = _Progress(len(kernels)), str(target)
+
+    def one(number: int) -> str:
+        kernel, path = kernels[number], folder / f"kernel{number}.o"
+        entry = cache.kernel_entry(described, tvm_ffi.structural_hash(kernel)) if cached else None
+        if entry and (code := cache.fetch_kernel(entry)):
+            path.write_bytes(code)
+        else:
+            with target:
+                tvm.tirx.build(kernel, target).write_to_file(str(path))
+            if entry:
+                cache.store_kernel(entry, path.read_bytes())
+        progress.advance()
+        return str(path)
+
+    paths = parallel.mapped(one, range(len(kernels)), len(host.cpus()))
+    if cached:
+        cache.evict()
+    return paths
+
+
+class _Progress:
+    def __init__(self, total: int) -> None:
+        self._total, self._done = total, 0
+        self._shown, self._lock = time.monotonic(), threading.Lock()
+
+    def advance(self) -> None:
+        with self._lock:
+            self._done += 1
+            if time.monotonic() - self._shown > _PROGRESS_SECONDS:
+                self._shown = time.monotonic()
+                _log.info("generated %d of %d kernels", self._done, self._total)
