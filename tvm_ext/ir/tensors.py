@@ -144,6 +144,8 @@ def shows_excess(cause: str) -> bool:
 
 
 def _require_zeros(builder: relax.BlockBuilder, gaps: Sequence[Expr], label: str) -> None:
+    # TVM would read a cast to a bare symbol as its definition, and put zero in its place.
+    gaps = [tirx.Max(x, as_expr(0)) if isinstance(x, tirx.Var) else x for x in gaps]
     ty, zeros = relax.ShapeType(list(gaps)), relax.ShapeExpr([0] * len(gaps))
     builder.emit_normalized(relax.MatchCast(variable(builder, label, ty), zeros, ty))
 
