@@ -8,6 +8,8 @@ from graphs import Graph
 from processes import ROOT
 
 import tvm_ext
+from tvm_ext.verify.judge import Judge
+from tvm_ext.verify.reference.judging import Tolerance
 
 pytestmark = pytest.mark.usefixtures("own_tables")
 
@@ -93,3 +95,17 @@ def test_sound_sections_do_not_clear_a_faulty_compiled_model(build):
         g.compile(), inputs=g.feeds, force={"up": "naive"}, locate=False, reference="onnxruntime"
     )
     assert not report and "do not account for the mismatch" in str(report), report
+
+
+def test_a_model_may_differ_as_much_as_its_own_rounding_moves_it():
+    """A few outputs are small differences of large sums, and the input holds integers."""
+    g, weights = Graph(), Graph().normal(256, 200)
+    weights[128:, :4] = -weights[:128, :4] * 3000
+    weights[:128, :4] *= 3000
+    table = np.tile(g.normal(50, 128), 2)
+    g.MatMul(g.Gather(table, g.input(np.arange(50))), weights)
+    judge = Judge(Tolerance(1e-4, None), "onnxruntime", lambda model: tvm_ext.compile(model).run)
+    exact = (table.astype(np.float64) @ weights).astype(np.float32)
+    report = judge.against_references(g.model(), g.feeds, [exact]).report
+    assert report and "its weights change in their last places" in str(report), report
+    assert not judge.against_references(g.model(), g.feeds, [exact * np.float32(1.002)]).report

@@ -11,7 +11,7 @@ import onnx
 
 from tvm_ext.errors import Error, cause
 from tvm_ext.support import files
-from tvm_ext.verify import cuts, locating, noise, parts, sensitivity
+from tvm_ext.verify import conditioning, cuts, locating, noise, parts, sensitivity
 from tvm_ext.verify.parts import Reference
 from tvm_ext.verify.reference import Inputs, Runner
 from tvm_ext.verify.reference.evaluator import evaluator
@@ -28,6 +28,10 @@ REFERENCES: dict[str, Reference] = {
     "float64": evaluator,
 }
 _SAVED = "saved"
+_ILL_CONDITIONED = (
+    "some elements are outside the tolerance, but only as far as the reference itself moves when "
+    "its weights change in their last places"
+)
 _MAX_LISTED = 5  # of the sections that differ
 
 Case = tuple[onnx.ModelProto, Inputs]
@@ -90,15 +94,24 @@ class Judge:
                 # Both libraries raise anything at all.
                 notes.append(f"the {name} reference cannot run the model: {cause(error)}")
                 continue
+            strict = self.tolerance.strictly(names, actual, expected)
+            if not cuts.is_quantised(model):
+                case, reference = (model, feeds), self._reference(name)
+                eased = conditioning.excused(
+                    strict, actual, expected, case, reference, self.tolerance
+                )
+                if eased != strict and not any(output.fault for output in eased):
+                    notes.append(_ILL_CONDITIONED)
+                    strict = outputs = eased
             earlier, decided = decided, Report(name, outputs)
             if decided.passed and earlier is not None:
                 disputed = next(output for output in earlier.outputs if output.fault)
                 notes.append(f"against the {earlier.reference} reference, {disputed}")
             # Where a model magnifies rounding, the allowance for noise would hide a fault too.
-            strict = Report(name, self.tolerance.strictly(names, actual, expected), tuple(notes))
-            if may_cut and earlier is None and not strict:
+            whole = Report(name, strict, tuple(notes))
+            if may_cut and earlier is None and not whole:
                 try:
-                    if verdict := self._by_sections(model, feeds, actual, strict):
+                    if verdict := self._by_sections(model, feeds, actual, whole):
                         return verdict
                 except Exception as error:
                     notes.append(f"its sections do not settle it: {cause(error)}")

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tvm_ext.verify import parts
+from tvm_ext.verify import conditioning, parts
 from tvm_ext.verify.cuts import Cuts
 from tvm_ext.verify.reference import Inputs
 from tvm_ext.verify.reference.compare import Comparison, compare
@@ -64,7 +64,11 @@ class Sections:
             lambda nudged: run({**nudged, **steady}),
             fed,
         )
-        return {x.name: self._relaxed(x, actual[x.name], expected[x.name]) for x in judged}
+        relaxed = [self._relaxed(x, actual[x.name], expected[x.name]) for x in judged]
+        arrays = list(actual.values()), list(expected.values())
+        return dict(
+            zip(actual, conditioning.excused(relaxed, *arrays, (model, fed), reference, tolerance))
+        )
 
     def errors(self, actual: Inputs) -> dict[str, np.ndarray]:
         """At each cut, our value less the reference's."""
