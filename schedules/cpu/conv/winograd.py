@@ -5,12 +5,13 @@ tiles by channels times channels by outputs is then a matrix product. The sums a
 and transposed into rows.
 
 A transform would spread an infinity or a NaN over its tile, so an output that is not finite is
-computed again from the definition.
+computed again from the definition. It would also bury ordinary inputs under the rounding error of a
+huge one, such as a mask of -1e9, so a tile that spans too wide a range is made NaN on purpose.
 """
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tvm import te, tirx
@@ -43,6 +44,9 @@ _DTYPE = "float32"
 _CHANNELS_AHEAD = 4
 # Positions in `winograd.matrices`: the transform of the sums, and that of the data.
 _BACK, _FORWARD = 0, 2
+# How many times the largest input at one position of a tile may exceed that at another, unless that
+# is zero. Up to here, an outlier in one of 64 channels adds an error of about 1e-4 of the outputs.
+_MAX_RANGE = 512
 
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
@@ -165,9 +169,15 @@ class _Kernel:
         points = self._point_strides(self.tiles_stride)
         grid = [k.let(self.grid[1] + (plan.pieces - 1) * plan.axes[0].dilation), *self.grid[2:]]
         count = k.let(product(grid))
+        # For each image, the largest magnitude among the channels at each position of the window.
+        positions = outermost * strides[0] // width
+        peaks = k.scratch(plan.images * positions + width, _DTYPE)
+        for at in k.loop(ceil_div(self.extent[0] * positions, width)):
+            peaks[at * width] = self.zero
         for vector in k.loop(plan.in_vectors):
             for image in k.loop(self.extent[0]):
-                self._gather(window, strides, self.first[0] + image, vector)
+                own = _Points(peaks, k.let(image * positions), [x // width for x in strides])
+                self._gather(window, strides, own, self.first[0] + image, vector)
                 for tile in k.grid(grid):
                     source = k.let(dot([x.start(n) for x, n in zip(plan.axes, tile)], strides))
                     number = image * count + dot(tile, row_major_strides(grid))
@@ -184,7 +194,31 @@ class _Kernel:
                     corner = point * self.tiles_stride + vector * self.block_stride
                     self.tiles[corner + (used + spare) * width] = self.zero
 
-    def _gather(self, window: Memory, strides: Sequence[int], image: Index, vector: Index) -> None:
+        for image in k.loop(self.extent[0]):
+            own = _Points(peaks, k.let(image * positions), [x // width for x in strides])
+            whole = (
+                lanes.keep(peaks.load(own.start + at, lanes), 0)
+                for at, lanes in k.vectors(positions, width)
+            )
+            for _ in k.when(_spans_too_much(k, whole, width)):
+                self._spoil_wide_tiles(own, grid, image * count)
+
+    def _spoil_wide_tiles(self, peaks: _Points, grid: Sequence[Index], first: Index) -> None:
+        k, plan = self.k, self.plan
+        steps = [stride * axis.dilation for stride, axis in zip(peaks.strides, plan.axes)]
+        for tile in k.grid(grid):
+            corner = k.let(peaks.offset([axis.start(n) for axis, n in zip(plan.axes, tile)]))
+            places = k.grid([axis.points for axis in plan.axes])
+            for _ in k.when(
+                _spans_too_much(k, (peaks.memory[corner + dot(x, steps)] for x in places), 1)
+            ):
+                target = k.let((first + dot(tile, row_major_strides(grid))) * self.width)
+                for point in k.loop(plan.points):
+                    self.tiles[point * self.tiles_stride + target] = constant(math.nan, _DTYPE)
+
+    def _gather(
+        self, window: Memory, strides: Sequence[int], peaks: _Points, image: Index, vector: Index
+    ) -> None:
         """A vector of channels at each position that the box reads, padded and transposed."""
         k, plan, width, problem = self.k, self.plan, self.width, self.problem
         *rows, length = (k.let(axis.reach(n)) for axis, n in zip(plan.axes, self.extent[1:]))
@@ -207,6 +241,9 @@ class _Kernel:
                 for offset in offsets if plan.in_vectors > 1 else []:
                     self.data.prefetch(offset + width * self.in_strides[1], level=2)
                 lines = [evaluate(k, problem.prologue, self.data.load(x, lanes)) for x in offsets]
+                lines, where = [k.let(line) for line in lines], k.let(peaks.offset(row) + left + at)
+                peak = lanes.keep(_tree(k, [tirx.abs(line) for line in lines], tirx.max), 0)
+                peaks.memory[where] = tirx.max(peaks.memory.load(where, self.whole), peak)
                 for n, value in enumerate(interleave(k, lines)):
                     window[start + (left + at + n) * width] = value
             for first, count in ((0, left), (end, length - end)):
@@ -321,7 +358,7 @@ class _Kernel:
             ]
             for n, line in enumerate(transposed := interleave(k, cells)):
                 lines[n * stride + at] = line
-            total = _tree_sum(k, transposed)
+            total = _tree(k, transposed, operator.add)
             poison.add(Lanes(width, minimum(length - at, width)).keep(total, 0))
         present = k.piece(self.problem.out_channels, width, first[1])
         for _ in k.when(_is_not_finite(across_lanes(k, poison.value, operator.add))):
@@ -367,9 +404,20 @@ class _Kernel:
         return total.value
 
 
-def _tree_sum(k: Builder, values: Sequence[Expr]) -> Expr:
+def _spans_too_much(k: Builder, magnitudes: Iterable[Expr], width: int) -> Expr:
+    """`magnitudes` may emit loops as it is read."""
+    most, least = (k.variable(constant(x, _DTYPE, width)) for x in (0, math.inf))
+    for magnitude in magnitudes:
+        value = k.let(magnitude)
+        most.set(tirx.max(most.value, value))
+        least.set(tirx.Select(like(value, 0) < value, tirx.min(least.value, value), least.value))
+    floor = across_lanes(k, least.value, tirx.min)
+    return floor * like(floor, _MAX_RANGE) < across_lanes(k, most.value, tirx.max)
+
+
+def _tree(k: Builder, values: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:
     while len(values) > 1:
-        values = [k.let(a + b) for a, b in zip(values[::2], values[1::2])]
+        values = [k.let(combine(a, b)) for a, b in zip(values[::2], values[1::2])]
     return values[0]
 
 
