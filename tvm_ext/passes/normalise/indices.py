@@ -3,14 +3,17 @@
 An index that is out of range is an error, unless the graph masks out what it reads.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from tvm_ext.errors import Error
 from tvm_ext.ir import losses, ordering
+from tvm_ext.ir.compute import compute
 from tvm_ext.ir.tensors import (
+    Dim,
     Expr,
     constant,
     dims_of,
@@ -69,7 +72,7 @@ class _Mask:
     selects: bool  # rather than multiplies
 
     def apply(self, expr: Expr) -> Expr | None:
-        """`expr` again, with harmless indices at hidden positions. None if it looks nothing up."""
+        """`expr` again, with no invalid index at a hidden position. None if it looks nothing up."""
         graph, call = self.graph, self.graph.value(expr)
         is_private = graph.op(expr) and graph.has_one_user(expr) and has_shape(expr)
         if not is_private or not same_size(expr, self.mask):
@@ -87,11 +90,15 @@ class _Mask:
         if op not in ("gather_elements", "nn.nll_loss", "take"):
             return None
         graph, (data, given, *weights) = self.graph, call.args
+        if not has_shape(data):
+            return None
         if op == "nn.nll_loss":
             if call.attrs.reduction != "none":
                 return None
             ignored = max(int(call.attrs.ignore_index), losses.NO_IGNORE_INDEX + 1)
-            safe = self._replaced(given, ignored)
+            safe = self._replaced(
+                given, ignored, dims_of(data)[min(1, data.ty.ndim - 1)], wraps=False
+            )
             return losses.nll_loss(data, safe, next(iter(weights), None), "none", ignored)
         indices = graph.unwrapped(given)
         if graph.is_constant(indices) or not has_shape(given) or not same_size(given, self.mask):
@@ -100,13 +107,22 @@ class _Mask:
         masks_a_table = data.ty.ndim == 1 and _depends_on(graph, self.mask, graph.origin(indices))
         if not self.selects and not masks_a_table:
             return None
-        return _with_argument(call, given, self._replaced(indices, 0))
+        size = dims_of(data)[int(call.attrs.axis or 0)]
+        return _with_argument(call, given, self._replaced(indices, 0, size, wraps=True))
 
-    def _replaced(self, indices: Expr, harmless: int) -> Expr:
+    def _replaced(self, indices: Expr, harmless: int, size: Dim, wraps: bool) -> Expr:
+        """A valid index stays, since what it reads may still show, as NaN times zero does."""
         compare = relax.op.equal if self.inverted else relax.op.not_equal
-        keep = self.bb.emit(compare(self.mask, constant(0, dtype_of(self.mask))))
-        other = constant(harmless, dtype_of(indices))
-        return self.bb.emit(relax.op.where(reshape(keep, dims_of(indices)), indices, other))
+        shown = self.bb.emit(compare(self.mask, constant(0, dtype_of(self.mask))))
+
+        def element(index: Sequence[Expr], given: Expr, is_shown: Expr, count: list[Expr]) -> Expr:
+            value = given[index].astype("int64")
+            is_valid = tirx.all(value >= (-count[0] if wraps else 0), value < count[0])
+            other = tirx.const(harmless, given.dtype)
+            return tirx.Select(tirx.any(is_shown[index], is_valid), given[index], other)
+
+        dims = dims_of(indices)
+        return compute(self.bb, "unmasked", dims, element, indices, reshape(shown, dims), [size])
 
 
 def _check_bounds(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:

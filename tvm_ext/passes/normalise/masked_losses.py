@@ -7,15 +7,19 @@ target is evaluated twice, symbolically: where the target is the ignored value a
 import dataclasses
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from tvm_ext.ir import losses
+from tvm_ext.ir.compute import compute
 from tvm_ext.ir.tensors import (
+    Dim,
     Expr,
+    as_expr,
     constant,
     dims_of,
     dtype_of,
@@ -29,6 +33,7 @@ from tvm_ext.ir.tensors import (
 from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, inputs_of, rewrite
 
 _TARGET = "target"
+_NO_CLASS = -(2**30)
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,20 @@ def _start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
     return rewriter
 
 
+def _from_front(
+    bb: relax.BlockBuilder, targets: Expr, classes: Dim, ignored: int
+) -> tuple[Expr, int]:
+    """A gather counts negative targets from the end, and a loss does not. Gives the ignored one."""
+    mark = ignored if ignored < 0 else _NO_CLASS
+
+    def element(index: Sequence[Expr], given: Expr, count: list[Expr]) -> Expr:
+        value = given[index].astype("int64")
+        wrapped = tirx.Select(tirx.all(value < 0, value >= -count[0]), value + count[0], value)
+        return tirx.Select(tirx.EQ(value, as_expr(ignored)), as_expr(mark), wrapped)
+
+    return compute(bb, "targets", dims_of(targets), element, targets, [classes]), mark
+
+
 def _uniform(graph: Graph, expr: Expr) -> float | None:
     """The number that fills `expr`, if one does."""
     op = graph.op(expr)
@@ -91,7 +110,8 @@ class _Evaluation:
     def __init__(self, graph: Graph, targets: Var, ignored: int) -> None:
         self._graph, self._targets, self._ignored = graph, targets, ignored
         self._tables: list[Expr] = []  # scores, and vectors of class weights
-        self._readers: dict[int, str] = {}
+        self._readers: dict[int, Var] = {}
+        self._hides_by_product = False
         self._cases: dict[Var, _Cases] = {targets: (_Term(ignored), _Term(1, (_TARGET,)))}
         self._sums: dict[Var, _Term] = {}
         for var in (binding.var for binding in graph.bindings):
@@ -133,9 +153,17 @@ class _Evaluation:
             return None
         if any(dtype_of(x) != dtype_of(var) for x in (source, *vectors)):
             return None
-        targets = bb.normalize(reshape(self._targets, [batch, *rest]))
-        call = losses.nll_loss(source, targets, next(iter(vectors), None), reduction, self._ignored)
-        result = emit_named(bb, call, self._readers[scores[0]])
+        is_a_class = self._ignored >= 0 and not (
+            isinstance(classes, int) and self._ignored >= classes
+        )
+        if is_a_class and self._hides_by_product:
+            return None  # the graph reads that class, and zero times an infinity is not zero
+        targets, mark = bb.normalize(reshape(self._targets, [batch, *rest])), self._ignored
+        reader = self._readers[scores[0]]
+        if self._graph.op(reader) != "nn.nll_loss":
+            targets, mark = _from_front(bb, targets, classes, mark)
+        call = losses.nll_loss(source, targets, next(iter(vectors), None), reduction, mark)
+        result = emit_named(bb, call, self._graph.names[reader])
         if term.number != -1:
             result = relax.op.multiply(result, constant(-term.number, dtype_of(var)))
         return reshape(result, dims_of(var)) if var.ty.ndim or reduction == "none" else result
@@ -170,6 +198,7 @@ class _Evaluation:
         if op == "where":
             return {_ONE: args[1], _ZERO: args[2]}.get(args[0]) if args[0] else None
         if op == "multiply":
+            self._hides_by_product |= _ZERO in args and None in args
             return _times(*args)
         if op == "negative":
             return _times(args[0], _Term(-1))
@@ -233,7 +262,7 @@ class _Evaluation:
         if number is None:
             number = len(self._tables)
             self._tables.append(expr)
-            self._readers[number] = self._graph.names[reader]
+            self._readers[number] = reader
         return _Term(1, (number,))
 
     def _sum(self, var: Var, call: Expr) -> _Term | None:
