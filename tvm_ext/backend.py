@@ -1,5 +1,6 @@
 """tvm-ext as an ONNX backend: the functions of `onnx.backend.base.Backend`."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from onnx.backend import base
 
 import tvm_ext
 from tvm_ext.errors import Error, choices
+from tvm_ext.frontend.onnx import ports
+from tvm_ext.frontend.onnx.onnx_file import read
 from tvm_ext.runtime import gpus
 from tvm_ext.runtime.model import Model
 
@@ -32,6 +35,21 @@ class Prepared(base.BackendRep):
         return self._outputs(*self.model.run(_by_name(inputs, [x.name for x in self.model.inputs])))
 
 
+class _WithContainers(base.BackendRep):
+    """A sequence is a list of arrays, and an absent input None. It compiles on its first run."""
+
+    def __init__(self, model: onnx.ModelProto, options: Mapping[str, Any]) -> None:
+        self._adapter = adapter = ports.Adapter(model)
+        self._outputs = base.namedtupledict("Outputs", [*adapter.outputs])
+        self._compiled = functools.cache(
+            lambda kinds: tvm_ext.compile(adapter.model(kinds), **options)
+        )
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        structure, feeds = self._adapter.packed(_by_name(inputs, [*self._adapter.inputs]))
+        return self._outputs(*self._adapter.unpacked(self._compiled(structure).run(feeds)))
+
+
 def _by_name(inputs: Any, names: Sequence[str]) -> Mapping[str, Any]:
     if isinstance(inputs, Mapping):
         return inputs
@@ -52,18 +70,19 @@ def supports_device(device: str) -> bool:
 
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> bool:
     """Whether the device and every operator of the model are supported."""
-    from tvm_ext.frontend.onnx.onnx_file import read
     from tvm_ext.frontend.onnx.support import obstacles
 
     return supports_device(device) and not obstacles(read(model))
 
 
-def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> Prepared:
+def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
     """Compiles a model. Keywords of `tvm_ext.compile` are passed on; ONNX's runner adds others."""
     if not supports_device(device):
         raise Error(f"the device {device!r} is not supported: {choices(device, _TARGETS)}")
     options: dict[str, Any] = {"target": _TARGETS[device.removesuffix(":0")]}
     options |= {key: kwargs[key] for key in _OPTIONS if key in kwargs}
+    if ports.has_containers(model := read(model)):
+        return _WithContainers(model, options)
     return Prepared(tvm_ext.compile(model, **options))
 
 

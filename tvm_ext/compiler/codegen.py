@@ -96,8 +96,9 @@ class SplitBuild:
         with tempfile.TemporaryDirectory() as folder:
             paths = objects.write([*kernels.values()], target, Path(folder), cached)
             rest = tvm.IRModule({name: func for name, func in funcs.items() if name not in kernels})
-            # These compute sizes, and are not worth optimising.
-            with (quick := Target(json.loads(str(target)) | {"opt-level": 0})):
+            # These compute sizes, and are not worth much optimising. At level 0, TVM would
+            # take the module for a system library.
+            with (quick := Target(json.loads(str(target)) | {"opt-level": 1})):
                 executable.import_module(tvm.tirx.build(rest, quick))
             self._binary = _linked(executable, linker, Path(folder), paths)
 

@@ -60,5 +60,5 @@ def _tensor(builder: relax.BlockBuilder, name: str, value: Any) -> Expr:
     if isinstance(value, Sizes):
         return value.tensor(builder)
     if not hasattr(value, "ty"):
-        raise Error(f"the output {name!r} is not a tensor, which is not supported")
+        raise Error(f"the output {name!r} is not a tensor: only tvm_ext.backend takes such models")
     return value

@@ -134,6 +134,8 @@ def signature(model: onnx.ModelProto) -> Signature:
 
 def _port(info: onnx.ValueInfoProto) -> Port:
     tensor = info.type.tensor_type
+    if info.type.WhichOneof("value") in ("sequence_type", "optional_type"):
+        raise Error(f"input {info.name!r} is not a tensor: only tvm_ext.backend takes such models")
     try:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
     except KeyError:

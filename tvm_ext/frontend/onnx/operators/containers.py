@@ -7,7 +7,7 @@ from typing import Any
 from tvm import relax, te, tirx
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.onnx import looping, sequences
+from tvm_ext.frontend.onnx import looping, ports, sequences
 from tvm_ext.frontend.onnx.joining import joined
 from tvm_ext.frontend.onnx.node import Node, common_dtype, dtype_with_code
 from tvm_ext.frontend.onnx.operators import slicing
@@ -274,3 +274,20 @@ def content(node: Node) -> Any:
     if found is None:
         raise Error("its input holds nothing")
     return found
+
+
+@operator("SequenceIn", domain=ports.DOMAIN, folds=False)
+def sequence_in(node: Node) -> Ragged:
+    flat, table = node.tensors()
+    return Ragged(flat, table, (None,) * (dims_of(table)[1] - 1))
+
+
+@operator("ValueOut", domain=ports.DOMAIN, folds=False)
+def value_out(node: Node) -> Any:
+    value = node.given(0)
+    if (value := value.content if isinstance(value, Optional) else value) is None:
+        raise Error("an optional output has to be present")
+    if not isinstance(value, Listed | Ragged):
+        return value
+    whole = sequences.ragged(node, value)
+    return [whole.flat, whole.table]

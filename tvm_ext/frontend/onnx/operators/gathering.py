@@ -95,7 +95,8 @@ def scatter(node: Node) -> Expr:
     wide = "int64" if dtype in INTEGERS else "float64" if dtype == "float64" else "float32"
     ones = (relax.op.broadcast_to(constant(1, wide), x) for x in (dims_of(data), dims))
     total = combined(node.cast(data, wide), node.cast(updates, wide), "add")
-    return node.cast(relax.op.divide(total, combined(*ones, "add")), dtype)
+    divide = relax.op.floor_divide if dtype in INTEGERS else relax.op.divide
+    return node.cast(divide(total, combined(*ones, "add")), dtype)
 
 
 @operator("OneHot", folds=False)
