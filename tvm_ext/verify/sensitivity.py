@@ -6,6 +6,7 @@ make added at the cuts. Our outputs may be only about as far from it as it then 
 """
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ _log = logging.getLogger(__name__)
 _PUSHES = [(push, is_even) for is_even in (False, True) for push in (1, -1, 2, -2)]
 _SLACK = 4  # between two draws from the same chaos
 _LOUDNESS_SLACK = 0.1
+_RESIZED_SLACK = 0.25  # in size and in loudness, where rounding has changed a computed size
 _BEFORE, _OFFSET = ":before", ":offset"
 
 
@@ -120,13 +122,15 @@ def _is_like(
     finished = [x for x in trials if x is not None]
     typical = typical_magnitude(expected)
     drift = max((abs(typical_magnitude(x) - typical) for x in finished), default=0)
-    if abs(typical_magnitude(actual) - typical) > _SLACK * drift + _LOUDNESS_SLACK * typical:
+    is_resized = actual.shape != expected.shape
+    slack = _RESIZED_SLACK if is_resized else _LOUDNESS_SLACK
+    if abs(typical_magnitude(actual) - typical) > _SLACK * drift + slack * typical:
         return False
-    if actual.shape != expected.shape:
-        growth = max((abs(x.size - expected.size) for x in finished), default=0)
-        return (
-            len(finished) < len(trials) or 0 < abs(actual.size - expected.size) <= _SLACK * growth
-        )
+    if is_resized:
+        growth = _SLACK * max((abs(x.size - expected.size) for x in finished), default=0)
+        if len(finished) < len(trials):
+            growth = max(growth, math.ceil(_RESIZED_SLACK * expected.size))
+        return 0 < abs(actual.size - expected.size) <= growth
     alike = [_distances(x, expected) for x in finished if x.shape == expected.shape]
     if not alike:
         return len(trials) == len(_PUSHES)  # even the least error changes the size
