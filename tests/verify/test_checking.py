@@ -79,3 +79,9 @@ def test_guessed_sizes_that_do_not_fit_are_called_a_guess():
     g.Einsum(*(g.input(g.normal(2, 2), [f"{x}0", f"{x}1"]) for x in "ab"), equation="ij,jk")
     with pytest.raises(tvm_ext.Error, match="those sizes were a guess"):
         tvm_ext.check(g.model())
+
+
+def test_the_noise_in_a_silence_does_not_set_the_tolerance():
+    signal = np.array([0.5, -0.3, 1e-8, -2e-8, 1e-8, 3e-8], np.float32)
+    assert not compare("y", signal + np.float32(1e-7), signal, 1e-4).fault
+    assert compare("y", signal + np.float32(1e-3), signal, 1e-4).fault

@@ -7,6 +7,9 @@ import numpy as np
 
 # Room for rounding in a deep model, and far less than a wrong or missing term would cause.
 _RTOL = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+# A mask dwarfs the other values. So does a signal the rounding noise of its silences, but that is
+# not large in itself.
+_MASK_RATIO, _LEAST_MASK = 1e5, 1e3
 _QUANTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "largest": 1}
 
 
@@ -79,4 +82,5 @@ def typical_magnitude(array: np.ndarray) -> float:
     magnitudes = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
     if not magnitudes.size:
         return 0.0
-    return float(magnitudes[magnitudes <= 1e5 * np.quantile(magnitudes, 0.25)].mean())
+    limit = max(_MASK_RATIO * np.quantile(magnitudes, 0.25), _LEAST_MASK)
+    return float(magnitudes[magnitudes <= limit].mean())
