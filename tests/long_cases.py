@@ -6,6 +6,7 @@ import zlib
 from collections import defaultdict
 
 PATTERNS = [
+    r"test_speech_exports.py::test_a_(filter|quantised_enhancer.Q)",
     r"test_backend.py::test_node\[.*(window|quantizelinear).*_expanded",
     r"test_backend.py::test_node\[opencl-test_(lstm|gru|.*rnn|.*ft|.*window|col2im|.*linear)",
     r"test_recurrent.py::test_(every_input.*opencl-(gru_|rnn)|quantised_lstm.opencl-True)",
