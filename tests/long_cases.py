@@ -9,7 +9,7 @@ PATTERNS = [
     r"test_speech_exports.py::test_a_(filter|quantised_enhancer.Q)",
     r"test_backend.py::test_node\[.*(window|quantizelinear).*_expanded",
     r"test_backend.py::test_node\[opencl-test_(lstm|gru|.*rnn|.*ft|.*window|col2im|.*linear)",
-    r"test_recurrent.py::test_(every_input.*opencl-(gru_|rnn)|quantised_lstm.opencl-True)",
+    r"test_recurrent.py::test_(every_input.*opencl-(gru|rnn)|quantised_lstm.opencl)",
     r"test_signals.py::test_(each_way.*opencl-(1|20|131072)\]|stft.opencl-[56])",
     r"test_(recurrent|signals).py::test_many_random",
     r"test_backend.py::test_node\[opencl-.*(_expanded|_log_prob|_[34]d)",

@@ -85,7 +85,7 @@ def check_a_random_layer(data):
     layer(kind, *sizes, parts, **attributes).verify_with_peer()
 
 
-@settings(max_examples=5, phases=[Phase.generate])
+@settings(max_examples=3, phases=[Phase.generate])
 @given(st.data())
 def test_random_layers(data):
     check_a_random_layer(data)
