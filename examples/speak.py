@@ -28,7 +28,8 @@ TEXT = (
     "Hello world. This voice was compiled once, for every length. A transposed convolution turns "
     "each frame into two hundred and fifty six samples of sound."
 )
-TOLERANCE = 1e-3  # of a full swing: 60 dB below it
+# Of a full swing. A last-place change of the weights can move a sample by nearly a thousandth.
+TOLERANCE = 5e-3
 PAUSE_SECONDS = 0.2
 WITHOUT_NOISE = (0, 1, 0)
 
