@@ -140,7 +140,9 @@ def _division(k: Builder, name: str, a: Expr, b: Expr) -> Expr:
     quotient = tirx.truncdiv(a, safe)
     if name == "floor_divide":
         quotient -= cast(_flag(tirx.NE(_floored(remainder, b), remainder)), element_type(a))
-    return tirx.Select(is_zero, zero, tirx.Select(is_minus_one, zero - a, quotient))
+    if _is_signed(a):
+        quotient = tirx.Select(is_minus_one, zero - a, quotient)
+    return tirx.Select(is_zero, zero, quotient)
 
 
 def _shift(name: str, a: Expr, count: Expr) -> Expr:
@@ -170,7 +172,7 @@ def _whole_power(k: Builder, base: Expr, exponent: Expr) -> Expr:
 
 
 _INTEGERS: dict[str, Function] = {
-    "abs": lambda x: tirx.Select(x < like(x, 0), like(x, 0) - x, x),
+    "abs": lambda x: tirx.Select(x < like(x, 0), like(x, 0) - x, x) if _is_signed(x) else x,
     "add": operator.add,
     "bitwise_and": operator.and_,
     "bitwise_not": operator.invert,

@@ -115,12 +115,38 @@ def as_size(builder: relax.BlockBuilder, value: Dim, node: str) -> Dim:
 
 
 def named(builder: relax.BlockBuilder, size: Dim) -> Dim:
-    """A new symbol for a size. The copy keeps TVM from putting the formula back."""
+    """A new symbol for a size."""
     if isinstance(size, int | tirx.Var):
         return size
-    ty = relax.ShapeType(ndim=1)
-    copy = relax.call_pure_packed("vm.builtin.copy", relax.ShapeExpr([size]), ty_args=ty)
-    return _symbols(builder, copy, [_FROM_DATA if is_from_data(size) else _FROM_SIZES])[0]
+    return _copied(builder, [size], [_FROM_DATA if is_from_data(size) else _FROM_SIZES])[0]
+
+
+def settled(builder: relax.BlockBuilder, values: Sequence[Dim], signed: bool = True) -> list[Dim]:
+    """New symbols for the values that rest on ones that were read.
+
+    A formula that chooses among such values several times over takes TVM minutes to simplify.
+    """
+    chosen = [n for n, x in enumerate(values) if is_from_data(x) or is_signed(x)]
+    chosen = [
+        n for n in chosen if not isinstance(values[n], tirx.Var) and not is_as_read(values[n])
+    ]
+    if not chosen:
+        return list(values)
+    parts = [tirx.max(values[n], as_expr(0)) for n in chosen]
+    names = [_FROM_DATA if is_from_data(values[n]) else _FROM_SIZES for n in chosen]
+    parts += [tirx.max(-values[n], as_expr(0)) for n in chosen if signed]
+    symbols = _copied(builder, parts, names + [_BELOW_ZERO] * (len(parts) - len(chosen)))
+    results = list(values)
+    for k, n in enumerate(chosen):
+        results[n] = symbols[k] - symbols[len(chosen) + k] if signed else symbols[k]
+    return results
+
+
+def _copied(builder: relax.BlockBuilder, sizes: Sequence[Dim], names: Sequence[str]) -> list[Dim]:
+    """The copy keeps TVM from putting the formulas back."""
+    ty = relax.ShapeType(ndim=len(sizes))
+    copy = relax.call_pure_packed("vm.builtin.copy", relax.ShapeExpr(list(sizes)), ty_args=ty)
+    return _symbols(builder, copy, names)
 
 
 def is_signed(value: Dim) -> bool:

@@ -44,7 +44,7 @@ def fold(node: onnx.NodeProto, inputs: Sequence[Expr | None], opset: int) -> lis
         return None
 
 
-def _typed(result: np.ndarray, ty: onnx.TypeProto | None) -> Expr:
+def _typed(result: object, ty: onnx.TypeProto | None) -> Expr:
     """The evaluator often answers in a wider type."""
     code = ty.tensor_type.elem_type if ty else 0
     array = np.asarray(result, helper.tensor_dtype_to_np_dtype(code) if code else None)

@@ -24,7 +24,7 @@ def check(node: onnx.NodeProto, opset: int) -> None:
                 raise Error(f"it has no attribute called {name!r}: {choices(name, declared)}")
         elif name in declared:
             wanted, is_empty = (
-                int(declared[name].type),
+                declared[name].type.value,
                 onnx.helper.get_attribute_value(attribute) == [],
             )
             if (
@@ -35,7 +35,7 @@ def check(node: onnx.NodeProto, opset: int) -> None:
                 kinds = [
                     onnx.AttributeProto.AttributeType.Name(x).lower()
                     for x in (wanted, attribute.type)
-                ]  # type: ignore[arg-type]
+                ]
                 raise Error(f"its attribute {name} must be of the kind {kinds[0]}, not {kinds[1]}")
     for name, attribute in declared.items():
         if attribute.required and name not in given:

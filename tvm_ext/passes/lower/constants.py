@@ -73,7 +73,7 @@ class _Folding:
         )
         found: dict[Var, Expr] = {}
         for var, operands in self._operands.items():
-            tensors = [found.get(x, x).value for x in operands]
+            tensors = [(x if is_constant(x) else found[x]).value for x in operands]
             if var not in keys:
                 found[var] = constant(tensors[0].numpy().reshape(dims_of(var)))
                 continue

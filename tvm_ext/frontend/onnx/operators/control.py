@@ -25,7 +25,8 @@ class Nested:
     """The graphs of a node, and the values around them that they read."""
 
     def __init__(self, node: Node, *names: str) -> None:
-        self._node, self.graphs = node, [node.attributes.get(name) for name in names]
+        self._node = node
+        self.graphs: list[Any] = [node.attributes.get(name) for name in names]
         if not all(isinstance(graph, onnx.GraphProto) for graph in self.graphs):
             raise Error(f"it needs a graph as {' and '.join(names)}")
         self._captured = node.around.captured(self.graphs)

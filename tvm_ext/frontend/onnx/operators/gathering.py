@@ -93,10 +93,10 @@ def scatter(node: Node) -> Expr:
     if reduction != "mean":
         return combined(data, updates, "update" if reduction == "none" else reduction)
     wide = "int64" if dtype in INTEGERS else "float64" if dtype == "float64" else "float32"
-    ones = (relax.op.broadcast_to(constant(1, wide), x) for x in (dims_of(data), dims))
+    once, each = (relax.op.broadcast_to(constant(1, wide), x) for x in (dims_of(data), dims))
     total = combined(node.cast(data, wide), node.cast(updates, wide), "add")
     divide = relax.op.floor_divide if dtype in INTEGERS else relax.op.divide
-    return node.cast(divide(total, combined(*ones, "add")), dtype)
+    return node.cast(divide(total, combined(once, each, "add")), dtype)
 
 
 @operator("OneHot", folds=False)

@@ -98,8 +98,9 @@ class _Axis:
         """A tensor whose element at `index` is `entry(index, span)`."""
 
         def element(index: Sequence[Expr], scales: Expr, region: Expr, sizes: list[Expr]) -> Expr:
-            bounds = (region[self.number + n * scales.shape[0]] for n in (0, 1))
-            return entry(index, _Span(*map(_real, sizes), scales[self.number], *bounds))
+            start, end = (region[self.number + n * scales.shape[0]] for n in (0, 1))
+            old, new = map(_real, sizes)
+            return entry(index, _Span(old, new, scales[self.number], start, end))
 
         return node.compute(dims, element, self.scales, self.region, [self.old, self.new])
 
@@ -235,10 +236,11 @@ def _from_sizes(node: Node, old: list[Dim], new: list[Dim]) -> tuple[list[Dim], 
     policies = ("stretch", "not_larger", "not_smaller")
     policy = node.text("keep_aspect_ratio_policy", "stretch", policies)
     if is_static(*old, *new):
-        ratios = np.float32(new) / np.maximum(np.float32(old), 1)
+        before, after = np.array([old, new], np.float32)
+        ratios = after / np.maximum(before, 1)
         if policy != "stretch":
             ratios[:] = ratios.min() if policy == "not_larger" else ratios.max()
-            new = [int(x) for x in np.floor(ratios * np.float32(old) + np.float32(0.5))]
+            new = [int(x) for x in np.floor(ratios * before + np.float32(0.5))]
         return new, constant(ratios)
 
     def scale(index: Sequence[Expr], olds: list[Expr], news: list[Expr]) -> Expr:

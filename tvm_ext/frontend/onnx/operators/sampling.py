@@ -233,13 +233,8 @@ def roi_align(node: Node) -> Expr:
     def element(
         index: Sequence[Expr], x: Expr, image: Expr, shape: Expr, limits: list[Expr]
     ) -> Expr:
-        loops, place, conditions, weight, total = (
-            [],
-            [],
-            [],
-            tirx.const(1, dtype),
-            tirx.const(1, dtype),
-        )
+        loops, place, conditions = list[Expr](), list[Expr](), list[Expr]()
+        weight = total = tirx.const(1, dtype)
         for axis, size in enumerate(x.shape[2:]):
             sample, tap = te.reduce_axis((0, limits[axis])), te.reduce_axis((0, 2))
             start, step, samples = (shape[index[0], axis, n] for n in range(3))

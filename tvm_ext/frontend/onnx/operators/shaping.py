@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -44,7 +45,8 @@ def constant_(node: Node) -> Expr:
         empty = [x.name for x in node.proto.attribute if x.name in ("value_ints", "value_floats")]
         if not empty:
             raise Error("it needs exactly one attribute, which holds its value")
-    name, value = next(iter(node.attributes.items())) if node.attributes else (empty[0], ())
+    name = next(iter(node.attributes)) if node.attributes else empty[0]
+    value: Any = node.attributes.get(name, ())
     if name == "value":
         array = onnx.numpy_helper.to_array(value)
     elif name == "sparse_value":

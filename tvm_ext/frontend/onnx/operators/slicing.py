@@ -11,7 +11,7 @@ from tvm_ext.frontend.onnx.node import Node, static
 from tvm_ext.frontend.onnx.operators.shaping import steps_between
 from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.ir.compute import compute
-from tvm_ext.ir.computed import MAX_SIZE, choose, larger, simplified, smaller
+from tvm_ext.ir.computed import MAX_SIZE, choose, is_signed, larger, settled, simplified, smaller
 from tvm_ext.ir.tensors import (
     Dim,
     Expr,
@@ -37,15 +37,18 @@ def _bound(bound: Dim, size: Dim, low: int, high: Dim) -> Dim:
     return smaller(larger(choose(as_expr(bound) < 0, bound + size, bound), low), high)
 
 
-def _first_and_count(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
+def _first_and_count(node: Node, size: Dim, start: Dim, end: Dim, step: Dim) -> list[Dim]:
     if is_static(step):
         backwards = int(step < 0)
         first = _bound(start, size, 0, size - backwards)
-        return first, steps_between(first, _bound(end, size, -backwards, size - backwards), step)
-    forwards, backwards = (_first_and_count(size, start, end, sign) for sign in (1, -1))
-    first, length = (choose(step < 0, *pair) for pair in zip(backwards, forwards))
-    stride = larger(larger(step, -step), 1)
-    return first, simplified((length + stride - 1) // stride)
+        last = _bound(end, size, -backwards, size - backwards)
+        if is_signed(start) and is_signed(end):
+            first, last = settled(node.builder, [first, last])
+        return [first, steps_between(first, last, step)]
+    ways = [_first_and_count(node, size, start, end, sign) for sign in (-1, 1)]
+    chosen = [tirx.Select(step < 0, *map(as_expr, pair)) for pair in zip(*ways)]
+    first, length, stride = settled(node.builder, [*chosen, tirx.max(step, -step)], signed=False)
+    return [first, simplified((length + stride - 1) // larger(stride, 1))]
 
 
 @operator("Slice")
@@ -60,9 +63,16 @@ def slice_(node: Node) -> Expr:
         node.require(choose(tirx.EQ(as_expr(step), as_expr(0)), 1, 0), "no step may be 0")
     chosen, rank = Chosen(node, axes, len(old)), len(old)
     steps = [max(-MAX_SIZE, min(x, MAX_SIZE)) if is_static(x) else x for x in steps]
-    strides = chosen.spread(steps, [1] * rank)
-    bounds = zip(old, chosen.spread(starts, [0] * rank), chosen.spread(ends, [MAX_SIZE] * rank))
-    pairs = [_first_and_count(*axis, stride) for axis, stride in zip(bounds, strides)]
+    strides = chosen.spread(steps, [1] * rank, signed=True)
+    starts, ends = (
+        [max(-MAX_SIZE, min(x, MAX_SIZE)) if is_static(x) else x for x in side]
+        for side in (starts, ends)
+    )
+    starts, ends = (
+        chosen.spread(x, [n] * rank, signed=True) for x, n in ((starts, 0), (ends, MAX_SIZE))
+    )
+    bounds = zip(old, starts, ends)
+    pairs = [_first_and_count(node, *axis, stride) for axis, stride in zip(bounds, strides)]
     dims = [node.as_size(count) for _, count in pairs]
     return window(node, data, [first for first, _ in pairs], dims, strides)
 
@@ -133,7 +143,10 @@ def pad(node: Node) -> Expr:
     if len(pads) != 2 * len(axes):
         raise Error(f"pads has {len(pads)} values where {2 * len(axes)} are needed")
     chosen = Chosen(node, axes, rank)
-    borders = [chosen.spread(side, [0] * rank) for side in (pads[: len(axes)], pads[len(axes) :])]
+    borders = [
+        chosen.spread(side, [0] * rank, signed=True)
+        for side in (pads[: len(axes)], pads[len(axes) :])
+    ]
     fill = constant(node.real("value", 0), dtype)
     if node.given(2) is not None and dims_of(node.required(2, "value")) != [0]:
         fill = node.cast(node.scalar(2, "value"), dtype)
