@@ -8,12 +8,19 @@ from tvm import relax
 from tvm_ext.errors import Error
 from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, emit_named, has_shape, reshape
 from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, Var, canonical, inputs_of, rewrite
-from tvm_ext.passes.normalise import layouts, slices, stock_einsum, transposes
+from tvm_ext.passes.normalise import layouts, slices, softmaxes, stock_einsum, transposes
 
 
 def to_normal_form(mod: tvm.IRModule) -> tvm.IRModule:
     recovering, hoisting = stock_einsum.recover(mod), slices.hoist(mod)
-    for start in (recovering, _operators, hoisting, transposes.cancel, transposes.expose):
+    for start in (
+        recovering,
+        softmaxes.recognise,
+        _operators,
+        hoisting,
+        transposes.cancel,
+        transposes.expose,
+    ):
         # Each leaves aliases, which would hide an operator's neighbours from the next.
         mod = canonical(rewrite(mod, start))
     return mod
