@@ -1,5 +1,6 @@
-"""Writes one of `networks` as an ONNX file."""
+"""Writes one of `networks` as an ONNX file. The arguments are a model's name and the path."""
 
+import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from tvm_ext.bench.published import networks
-from tvm_ext.bench.published.table import Exported
+from tvm_ext.bench.published.table import MODELS, Exported
 from tvm_ext.verify.reference import Inputs
 
 _LEGACY_OPSET = 17
@@ -64,3 +65,13 @@ def _draw_weights(module: nn.Module, arguments: Sequence[torch.Tensor]) -> None:
     module(*arguments)
     for hook in hooks:
         hook.remove()
+
+
+def main(name: str, path: str) -> None:
+    model = MODELS[name]
+    assert isinstance(model.source, Exported)
+    export(model.source, model.inputs(len(model.sizes) - 1), Path(path))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,6 +1,8 @@
 """The ONNX file of a published model."""
 
 import hashlib
+import subprocess
+import sys
 from pathlib import Path
 
 from tvm_ext.bench.published.table import MODELS, Downloaded
@@ -19,16 +21,25 @@ def path(name: str) -> Path:
             return Path(hf_hub_download(model.source.repository, model.source.file))
         exported = cache_folder() / "published" / f"{name}-{_recipes_digest()}.onnx"
         if not exported.exists():
-            from tvm_ext.bench.published.exporting import export
-
             exported.parent.mkdir(parents=True, exist_ok=True)
             with files.atomic(exported) as temporary:
-                export(model.source, model.inputs(len(model.sizes) - 1), temporary)
+                _export(name, temporary)
         return exported
     except ImportError as error:
         raise Error(f"{name} needs `pip install 'tvm-ext[models]'`: {cause(error)}") from None
     except OSError as error:
         raise Error(f"{name} cannot be fetched: {cause(error)}") from None
+
+
+def _export(name: str, path: Path) -> None:
+    """In a process of its own, since the command line keeps PyTorch from being imported."""
+    command = [sys.executable, "-m", f"{__package__}.exporting", name, str(path)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        reason = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"
+        if reason.startswith("ModuleNotFoundError"):
+            raise ImportError(reason)
+        raise Error(f"{name} cannot be exported: {reason}")
 
 
 def _recipes_digest() -> str:
