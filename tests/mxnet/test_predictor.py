@@ -34,12 +34,30 @@ def output(predictor, **inputs):
     return predictor.get_output(0)
 
 
-def test_reshaping_compiles_nothing_and_leaves_the_original(fcn, monkeypatch):
+def test_reshaping_compiles_nothing_and_keeps_the_outputs(fcn, monkeypatch):
     monkeypatch.setattr(driver.Job, "build", None)
     (x, y), (other_x, other_y) = runs("fcn")
     fcn.forward(data=x, softmax_label=np.zeros(1))
     assert_close(output(fcn.reshape({"data": other_x.shape}), data=other_x), other_y)
     assert_close(fcn.get_output(0), y)
+
+
+def test_reshape_works_in_place_and_the_old_shapes_still_run():
+    (x, y), (other_x, other_y) = runs("fcn")
+    symbol, params = contents("fcn")
+    predictor = Predictor(
+        symbol_file=symbol,
+        param_raw_bytes=params,
+        input_shapes={"data": x.shape},
+        dev_type="cpu_pinned",
+    )
+    with pytest.raises(Error, match="call `reshape`"):
+        predictor.forward(data=other_x)
+    predictor.reshape({"data": other_x.shape})
+    assert_close(output(predictor, data=other_x.ravel()), other_y)
+    assert_close(output(predictor, data=x), y)
+    with pytest.raises(Error, match="symbol_json or symbol_file, not both"):
+        Predictor(symbol, params, {}, symbol_file=symbol)
 
 
 def test_a_graph_that_needs_its_sizes_is_compiled_again():

@@ -1,7 +1,10 @@
 """MXNet's predictor over a compiled model. Loading a saved one imports neither TVM nor ONNX."""
 
+import contextlib
 import copy
+import functools
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +20,14 @@ from tvm_ext.support.files import PathLike
 if TYPE_CHECKING:
     from tvm_ext.mxnet.monitor import Monitor
 
-_TARGETS = {"cpu": "cpu", "gpu": "cuda", "cuda": "cuda", "opencl": "opencl", "adreno": "adreno"}
+_TARGETS = {
+    "cpu": "cpu",
+    "cpu_pinned": "cpu",
+    "gpu": "cuda",
+    "cuda": "cuda",
+    "opencl": "opencl",
+    "adreno": "adreno",
+}
 
 
 class Predictor:
@@ -25,12 +35,15 @@ class Predictor:
 
     def __init__(
         self,
-        symbol_json: str | bytes,
-        param_bytes: Bytes,
-        input_shapes: Shapes,
+        symbol_json: str | bytes | None = None,
+        param_bytes: Bytes | None = None,
+        input_shapes: Shapes | None = None,
         dev_type: str = "cpu",
         dev_id: int = 0,
         type_dict: Mapping[str, Any] | None = None,
+        *,
+        symbol_file: str | bytes | None = None,
+        param_raw_bytes: Bytes | None = None,
     ) -> None:
         """Compiles the checkpoint.
 
@@ -38,16 +51,21 @@ class Predictor:
             symbol_json: The contents of the symbol file.
             param_bytes: The contents of the `.params` file.
             input_shapes: Input shapes by name.
-            dev_type: "cpu", "gpu" or "cuda", "opencl" or "adreno".
+            dev_type: "cpu" or "cpu_pinned", "gpu" or "cuda", "opencl" or "adreno".
             dev_id: Of a GPU, only 0 is supported.
             type_dict: Input types by name.
+            symbol_file: MXNet's name for `symbol_json`.
+            param_raw_bytes: MXNet's name for `param_bytes`.
         """
+        symbol = _one_of(symbol_json=symbol_json, symbol_file=symbol_file)
+        params = _one_of(param_bytes=param_bytes, param_raw_bytes=param_raw_bytes)
+        shapes = _one_of(input_shapes=input_shapes)
         if not isinstance(dev_type, str) or dev_type not in _TARGETS:
             raise Error(f"dev_type must be one of {', '.join(_TARGETS)}, not {dev_type!r}")
-        if dev_type != "cpu" and dev_id != 0:
+        if _TARGETS[dev_type] != "cpu" and dev_id != 0:
             raise Error("only dev_id 0 is supported: choose a GPU with CUDA_VISIBLE_DEVICES")
-        source = _Source(checkpoint.parse(symbol_json, param_bytes), _TARGETS[dev_type], type_dict)
-        self._start(source.model(input_shapes), input_shapes, source)
+        source = _Source(checkpoint.parse(symbol, params), _TARGETS[dev_type], type_dict)
+        self._start(source.model(shapes), shapes, source)
 
     @classmethod
     def from_artifact(
@@ -62,11 +80,14 @@ class Predictor:
         return predictor
 
     def _start(self, model: Model, shapes: Shapes, source: "_Source | None") -> None:
-        self._model, self._source = model, source
-        self._signature = _signature(model).pin(self._used(shapes))
-        self._shapes = dict(shapes)
+        self._source = source
+        self._binding = self._bound(model, shapes)
+        self._earlier: dict[Signature, _Binding] = {}  # from before each `reshape`, oldest first
         self._outputs: list[np.ndarray] | None = None
-        self._monitor: Monitor | None = None
+        self._monitor: Callable[[Model], Monitor] | None = None
+
+    def _bound(self, model: Model, shapes: Shapes) -> "_Binding":
+        return _Binding(model, dict(shapes), _signature(model).pin(self._used(shapes)))
 
     def _used(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Without the labels, which scripts for MXNet often pass."""
@@ -75,16 +96,25 @@ class Predictor:
     def forward(self, /, **inputs: Any) -> None:
         """Runs the model on arrays, which are converted to the inputs' types."""
         self._outputs = None
-        self._signature.check_names(self._used(inputs), complete=True)
-        arrays = {port.name: _conformed(port, inputs[port.name]) for port in self._signature.inputs}
-        self._signature.bind({name: array.shape for name, array in arrays.items()})
-        self._outputs = self._model.run(arrays)
+        self._binding.signature.check_names(self._used(inputs), complete=True)
+        model, arrays = self._fitting(inputs)
+        self._outputs = model.run(arrays)
         if self._monitor:
-            self._monitor.report(arrays)
+            self._monitor(model).report(arrays)
+
+    def _fitting(self, inputs: Mapping[str, Any]) -> tuple[Model, dict[str, np.ndarray]]:
+        """Inputs that do not have the present shapes may have earlier ones."""
+        try:
+            return self._binding.model, self._binding.arrays(inputs)
+        except Error:
+            for binding in reversed(self._earlier.values()):
+                with contextlib.suppress(Error):
+                    return binding.model, binding.arrays(inputs)
+            raise
 
     def get_output(self, index: int) -> np.ndarray:
         """An output of the last `forward`, as an array of the caller's own."""
-        count = len(self._model.outputs)
+        count = len(self._binding.model.outputs)
         if not isinstance(index, Integral) or not 0 <= index < count:
             raise Error(f"there is no output {index!r}: the model has {count}, counted from 0")
         if self._outputs is None:
@@ -92,12 +122,18 @@ class Predictor:
         return self._outputs[index].copy()
 
     def reshape(self, input_shapes: Shapes) -> "Predictor":
-        """A predictor for other shapes, which shares the weights. This one stays as it is."""
+        """Makes this predictor take other shapes. It goes on taking those that it had before.
+
+        The result is a second predictor, for the new shapes alone, which shares the weights.
+        """
         if not isinstance(input_shapes, Mapping):
             raise Error(f"shapes go in a dict from input name to shape, not {input_shapes!r}")
-        shapes, other = {**self._shapes, **input_shapes}, copy.copy(self)
-        model = self._source.model(shapes) if self._source else self._model
+        old, shapes = self._binding, {**self._binding.shapes, **input_shapes}
+        model = self._source.model(shapes) if self._source else old.model
+        other = copy.copy(self)
         other._start(model, shapes, self._source)
+        earlier = {key: x for key, x in self._earlier.items() if key != old.signature}
+        self._binding, self._earlier = other._binding, earlier | {old.signature: old}
         return other
 
     def set_monitor_callback(
@@ -112,9 +148,25 @@ class Predictor:
         elif callable(callback):
             from tvm_ext.mxnet.monitor import Monitor
 
-            self._monitor = Monitor(self._model, callback, monitor_all)
+            monitor = functools.cache(lambda model: Monitor(model, callback, monitor_all))
+            monitor(self._binding.model)  # which refuses a model that cannot be watched
+            self._monitor = monitor
         else:
             raise Error(f"the callback must be a function, not {type(callback).__name__}")
+
+
+@dataclass(frozen=True)
+class _Binding:
+    """A model at the shapes that a predictor was given."""
+
+    model: Model
+    shapes: Shapes
+    signature: Signature
+
+    def arrays(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        arrays = {port.name: _conformed(port, inputs[port.name]) for port in self.signature.inputs}
+        self.signature.bind({name: array.shape for name, array in arrays.items()})
+        return arrays
 
 
 class _Source:
@@ -154,6 +206,13 @@ class _Source:
         return self._models[-1]
 
 
+def _one_of(**spellings: Any) -> Any:
+    given = [value for value in spellings.values() if value is not None]
+    if len(given) != 1:
+        raise Error(f"a Predictor needs {' or '.join(spellings)}{', not both' if given else ''}")
+    return given[0]
+
+
 def _signature(model: Model) -> Signature:
     return Signature(model.inputs, model.outputs)
 
@@ -180,7 +239,7 @@ def _conformed(port: Port, value: Any) -> np.ndarray:
         if not is_flat and array.squeeze().shape != tuple(size for size in sizes if size != 1):
             raise Error(
                 f"input {port.name!r} has shape {describe(array.shape)}, but the predictor takes "
-                f"{describe(port.shape)}: `reshape` gives one for other sizes"
+                f"{describe(port.shape)}: call `reshape` for other sizes"
             )
         array = array.reshape(sizes)
     return array.astype(dtype_called(port.dtype), copy=False)
