@@ -24,6 +24,8 @@ PATTERNS = [
     r"test_package.py::test_install_runs_outside_the_checkout\[git",
     r"test_bundle.py::test_a_cuda_bundle",
     r"test_commands.py::test_bench_of_workloads_beside_every_peer",
+    r"test_cache.py::test_a_model_of_over_two",
+    r"test_serving.py::test_twenty_thousand",
     r"test_docs.py::test_the_tutorial_runs",
     r"test_failures.py::test_kernel_that_hangs\[stock",
     r"test_gpus.py::test_(example_model|random_cases_of_every_cuda_kernel)",

@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import onnx
 import pytest
 import samples
@@ -11,6 +12,7 @@ from processes import python
 
 import tvm_ext
 from tvm_ext.compiler.driver import Job
+from tvm_ext.runtime.model import source_of
 from tvm_ext.schedules.common import naive
 
 
@@ -109,3 +111,46 @@ def test_a_warning_is_repeated(builds):
     for _ in range(2):
         with pytest.warns(UserWarning, match="SAME padding"):
             g.compile()
+
+
+def test_editing_a_proto_changes_neither_its_model_nor_the_cache(builds):
+    g = Graph()
+    x = g.input(g.normal(1, 1, 5), [1, 1, "length"])
+    g.Conv(x, g.normal(1, 1, 3), auto_pad="SAME_UPPER", strides=[2])
+    proto = g.model()
+    original = proto.SerializeToString()
+    first = tvm_ext.compile(proto)
+    proto.graph.initializer[0].raw_data = bytes(12)
+    assert source_of(first) == original
+    for model in (first, g.compile()):
+        assert_agrees(model.run(g.feeds), g.expected())
+
+
+def test_a_failed_link_is_not_hidden(builds, monkeypatch):
+    product().compile()
+    monkeypatch.setenv("CXX", "false")
+    with pytest.raises(tvm_ext.Error, match="linking failed"):
+        product(1).compile()
+
+
+def test_a_model_of_over_two_gibibytes(builds, tmp_path):
+    rows, parts = 300_000, []
+    for name in "ab":
+        table = np.lib.format.open_memmap(tmp_path / f"{name}.npy", "w+", "f4", (rows, 1024))
+        table[-1] = ord(name)
+        table.flush()
+        tensor = onnx.TensorProto(name=name, data_type=onnx.TensorProto.FLOAT, dims=table.shape)
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=f"{name}.npy")
+        tensor.external_data.add(key="offset", value=str(table.offset))
+        parts.append(tensor)
+    proto = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 20]>
+        large (int64[1] row) => (float[1, 1024] x, float[1, 1024] y) {
+            x = Gather(a, row)
+            y = Gather(b, row)
+        }""")
+    proto.graph.initializer.extend(parts)
+    (tmp_path / "m.onnx").write_bytes(proto.SerializeToString())
+    model = tvm_ext.compile(tmp_path / "m.onnx")
+    assert [x.mean() for x in model.run({"row": np.array([rows - 1])})] == [ord("a"), ord("b")]

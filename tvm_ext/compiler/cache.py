@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import logging
 import os
 import sys
 import time
@@ -11,9 +12,10 @@ from pathlib import Path
 
 from tvm_ext.errors import Error
 from tvm_ext.hardware import host
-from tvm_ext.runtime import artifact
-from tvm_ext.runtime.plugin import cache_folder
-from tvm_ext.support.files import atomic
+from tvm_ext.runtime import artifact, building
+from tvm_ext.support.files import atomic, lack_of_space
+
+_log = logging.getLogger(__name__)
 
 _DEFAULT_BYTES = 2 << 30
 _ABANDONED_SECONDS = 3600
@@ -65,15 +67,18 @@ def fetch(path: Path) -> artifact.Contents | None:
 
 
 def store(path: Path, contents: artifact.Contents) -> None:
-    """Does nothing without a linker or a writable folder."""
-    with contextlib.suppress(OSError, Error):
+    """Does nothing without a linker or a writable folder. A build that fails is raised."""
+    if not building.compiler():
+        return
+    size = sum(len(x.binary()) + sum(y.nbytes for y in x.weights()) for x in contents.programs)
+    try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        if (
-            sum(len(x.binary()) + sum(y.nbytes for y in x.weights()) for x in contents.programs)
-            < capacity()
-        ):
+        if size < capacity():
             artifact.write(contents, path, with_source=False)
         evict()
+    except (OSError, Error) as error:
+        if reason := lack_of_space(error):
+            _log.warning("the compile cache in %s was not written: %s", path.parent, reason)
 
 
 def kernel_entry(target: str, digest: int) -> Path:
@@ -106,7 +111,7 @@ def _tvm_versions() -> list[str]:
 
 
 def _folder() -> Path:
-    return cache_folder() / "models"
+    return building.cache_folder() / "models"
 
 
 def evict() -> None:

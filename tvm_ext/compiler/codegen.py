@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import os
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,16 +18,18 @@ from tvm.target import Target
 from tvm_ext.compiler import objects
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import nvcc, targets
-from tvm_ext.runtime import artifact, plugin
+from tvm_ext.runtime import artifact, plugin, pool
 from tvm_ext.runtime.vm import FOOTPRINT
 from tvm_ext.schedules.dsl.builder import SCHEDULED
-from tvm_ext.support import tvm_private
+from tvm_ext.support import files, tvm_private
 
 _log = logging.getLogger(__name__)
 
 _SOURCE_ONLY, _SETTING = "TVM_COMPILE_FORCE_FALLBACK", threading.Lock()
 # With no more than these, one module is quicker than an object file for each.
 _FEW_FUNCTIONS = 12
+# LLVM ends the process when it cannot write an object file, so the disk is looked at first.
+_FREE_BYTES = 8 << 20
 
 
 class Build:
@@ -45,6 +46,7 @@ class Build:
         if self._is_cuda:
             return artifact.load_library(io.BytesIO(self.binary()))
         _log.info("generating machine code")
+        pool.install()
         return self._built.jit()
 
     def device_modules(self) -> list[tvm.runtime.Module]:
@@ -66,8 +68,8 @@ class Build:
         *parts, executable = self.parts()
         for kernels in parts:
             executable.import_module(kernels)
-        with tempfile.TemporaryDirectory() as folder:
-            return _linked(executable, self._linker, Path(folder))
+        with files.temporary_folder(_FREE_BYTES) as folder:
+            return _linked(executable, self._linker, folder)
 
     def _assemble(self, kernels: tvm.runtime.Module) -> None:
         architectures = targets.cuda_architectures(self._target)
@@ -93,14 +95,14 @@ class SplitBuild:
             x: y for x, y in funcs.items() if y.attrs.get(SCHEDULED) and x.name_hint != FOOTPRINT
         }
         executable = tvm_private.bytecode(final)
-        with tempfile.TemporaryDirectory() as folder:
-            paths = objects.write([*kernels.values()], target, Path(folder), cached)
+        with files.temporary_folder(_FREE_BYTES) as folder:
+            paths = objects.write([*kernels.values()], target, folder, cached)
             rest = tvm.IRModule({name: func for name, func in funcs.items() if name not in kernels})
             # These compute sizes, and are not worth much optimising. At level 0, TVM would
             # take the module for a system library.
             with (quick := Target(json.loads(str(target)) | {"opt-level": 1})):
                 executable.import_module(tvm.tirx.build(rest, quick))
-            self._binary = _linked(executable, linker, Path(folder), paths)
+            self._binary = _linked(executable, linker, folder, paths)
 
     def module(self) -> tvm.runtime.Module:
         return artifact.load_library(io.BytesIO(self._binary))
@@ -128,7 +130,7 @@ def _linked(
     except (RuntimeError, ValueError, TypeError, OSError) as error:
         raise Error(
             "linking failed; it needs the target's C++ compiler, from CXX or a device's "
-            f"cross_compiler: {cause(error)}"
+            f"cross_compiler: {files.lack_of_space(error) or cause(error)}"
         ) from None
     return path.read_bytes()
 

@@ -1,11 +1,12 @@
 """`compile`: from the cache if it can, and only otherwise through the compiler."""
 
+import copy
 import functools
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tvm_ext.compiler import cache as disk
+from tvm_ext.compiler import protos
 from tvm_ext.errors import NeedsStaticSizes, Warnings
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.hardware import host
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 
     from tvm_ext.compiler.driver import Job
     from tvm_ext.hardware.targets import TargetLike
-
-_MAX_PROTO_BYTES = 2**31 - 1
 
 
 def compile(
@@ -47,7 +46,7 @@ def compile(
         records: A file of tuning records, or a list of them.
         winograd: Whether convolutions may trade a little accuracy for fewer multiplications.
         threads: How many threads a run uses. The default is one for each physical core.
-        memory_limit: Bytes that a run may allocate. The default is the machine's memory.
+        memory_limit: Bytes that a run may allocate. The default is the device's memory.
         cache: Whether to use the compile cache.
     """
     options = Options(force, records, winograd)
@@ -70,16 +69,27 @@ class Order:
     ) -> None:
         is_relax = type(model).__name__ == "IRModule"
         self._model = model if is_relax else onnx_file.read(model, shapes)
-        self._shapes, self._caches_kernels = shapes or {}, cache and disk.capacity() > 0
+        if self._model is model:
+            # Other sizes are compiled later, and the source saved, whatever the caller edits.
+            self._model = model.clone() if is_relax else copy.deepcopy(model)
+        self._memory_limit = host.chosen_memory_limit(memory_limit)
+        self._shapes, self._caches_kernels = (
+            copy.deepcopy(shapes or {}),
+            cache and disk.capacity() > 0,
+        )
         self._arguments = (target, options, host.memory_limit(memory_limit), tuple(linker))
         self._source: Callable[[], bytes] | None = None
         self._signature = self._job.signature if is_relax else onnx_file.signature(self._model)
         self._key: tuple[object, ...] | None = None
         if not is_relax:
-            self._source = self._model.SerializeToString
-            if cache and disk.is_usable() and self._model.ByteSize() < _MAX_PROTO_BYTES:
-                digest = hashlib.sha256(self._model.SerializeToString()).hexdigest()
-                self._key = (digest, str(target), options.key(), *self._arguments[2:])
+            self._source = functools.partial(protos.serialised, self._model)
+            if cache and disk.is_usable():
+                self._key = (
+                    protos.digest(self._model),
+                    str(target),
+                    options.key(),
+                    *self._arguments[2:],
+                )
 
     @functools.cached_property
     def _job(self) -> "Job":
@@ -92,7 +102,7 @@ class Order:
         contents = self._contents(signature)
         contents.source = self._source
         specialise = None if signature.is_static else lambda x: self._contents(x).programs[0]
-        return Model(contents, executor, threads, self._arguments[2], specialise)
+        return Model(contents, executor, threads, self._memory_limit, specialise)
 
     def _contents(self, signature: Signature) -> Contents:
         """It holds no program if the model has to be compiled for each size."""

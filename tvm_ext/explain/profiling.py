@@ -17,7 +17,7 @@ from tvm_ext.hardware import targets
 from tvm_ext.hardware.machine import item_bytes
 from tvm_ext.passes.notes import Note
 from tvm_ext.problems import accumulator_dtype
-from tvm_ext.runtime import library
+from tvm_ext.runtime import pool
 from tvm_ext.runtime.program import Program
 from tvm_ext.schedules.cpu import probes
 
@@ -41,6 +41,7 @@ class Limits:
 
     def __init__(self, target: Target, threads: int) -> None:
         self._target, self._threads, self._machine = target, threads, targets.machine(target)
+        pool.install()
         self._read = tvm.compile(probes.read(self._machine), target).jit().main
         self.flops = functools.cache(self._flops)
         self._bandwidth = functools.cache(self._read_rate)
@@ -63,7 +64,7 @@ class Limits:
         times = []
         for _ in range(12):
             start = time.perf_counter()
-            library.with_threads(self._threads, call)
+            pool.with_threads(self._threads, call)
             times.append(time.perf_counter() - start)
         return min(times)
 

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 from tvm_ext.errors import Error
+from tvm_ext.hardware import cgroups
 
 _AVX512 = ["f", "bw", "cd", "dq", "vl", "ifma", "vbmi", "vbmi2", "vnni", "bitalg", "vpopcntdq"]
 # LLVM's name for each extension that generated code may use, and NumPy's.
@@ -58,21 +59,25 @@ def _read(path: Path) -> str:
 
 
 @functools.cache
+def _siblings(cpu: int) -> str:
+    return _read(_CPU_FOLDER / f"cpu{cpu}/topology/thread_siblings_list") or str(cpu)
+
+
 def _cores() -> list[list[int]]:
-    """The logical CPUs that this process may use, grouped by physical core."""
+    """The logical CPUs that the calling thread may use now, grouped by physical core."""
     allowed = (
         os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
     )
     cores: dict[str, list[int]] = {}
     for cpu in sorted(allowed):
-        siblings = _read(_CPU_FOLDER / f"cpu{cpu}/topology/thread_siblings_list")
-        cores.setdefault(siblings or str(cpu), []).append(cpu)
+        cores.setdefault(_siblings(cpu), []).append(cpu)
     return list(cores.values())
 
 
 def cpus() -> list[int]:
     """Every usable logical CPU, one of each core before any of their siblings."""
-    return [core[0] for core in _cores()] + [cpu for core in _cores() for cpu in core[1:]]
+    cores = _cores()
+    return [core[0] for core in cores] + [cpu for core in cores for cpu in core[1:]]
 
 
 def core_count() -> int:
@@ -84,10 +89,8 @@ def default_threads() -> int:
     setting = os.environ.get("TVM_NUM_THREADS", "")
     if setting.isdecimal() and int(setting) > 0:
         return int(setting)
-    quota = _read(Path("/sys/fs/cgroup/cpu.max")).split()
-    if len(quota) == 2 and quota[0].isdecimal():
-        return min(core_count(), math.ceil(int(quota[0]) / int(quota[1])))
-    return core_count()
+    quota = cgroups.cpu_quota()
+    return core_count() if quota is None else min(core_count(), math.ceil(quota))
 
 
 def checked_threads(count: int | None) -> int | None:
@@ -107,14 +110,25 @@ def l2_bytes() -> int | None:
     return min(int(size) << 10, 2 << 20) if size.isdecimal() else None
 
 
+def memory() -> int:
+    """The bytes that this process may have: the machine's, or its container's."""
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(physical, cgroups.memory_limit() or physical)
+
+
 def memory_limit(given: int | None = None) -> int:
-    """`given`, else TVM_EXT_MEMORY_LIMIT, else the machine's memory; in bytes."""
+    """The chosen limit, else this process's memory."""
+    return chosen_memory_limit(given) or memory()
+
+
+def chosen_memory_limit(given: int | None) -> int | None:
+    """`given`, else TVM_EXT_MEMORY_LIMIT; in bytes."""
     if given is None and (setting := os.environ.get("TVM_EXT_MEMORY_LIMIT")):
         if not setting.isdecimal():
             raise Error(f"TVM_EXT_MEMORY_LIMIT must be a number of bytes, not {setting!r}")
         given = int(setting)
     if given is None:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return None
     if not isinstance(given, int | float) or not given > 0:
         raise Error(f"memory_limit must be a positive number of bytes, not {given!r}")
     return given

@@ -3,7 +3,6 @@
 import json
 import shutil
 import struct
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from tvm_ext.relay import entry_points, graph_json, missing, target
 from tvm_ext.relay.function import main_of
 from tvm_ext.relay.machine import Machine
 from tvm_ext.relay.manifest import Manifest, digest
+from tvm_ext.runtime import pool
 from tvm_ext.support import files
 
 # Of a 64-bit ELF file: its architecture; where its sections are listed, in what size, how many.
@@ -139,9 +139,9 @@ class Built(Library):
         root = tvm_ffi.get_global_func("runtime.CSourceModuleCreate")(code, "cc", [], [])
         for part in self._build.parts():
             root.import_module(part)
-        with tempfile.TemporaryDirectory() as folder:
+        with files.temporary_folder() as folder:
             linked = Path(folder, f"library{Path(file_name).suffix}")
-            options = {"workspace_dir": folder, "addons": list(addons or ()), **kwargs}
+            options = {"workspace_dir": str(folder), "addons": list(addons or ()), **kwargs}
             try:
                 root.export_library(str(linked), fcompile=fcompile, **options)
             except (RuntimeError, ValueError, TypeError, OSError) as error:
@@ -156,8 +156,9 @@ class Built(Library):
 def load_module(path: files.PathLike, fmt: str = "") -> Library:
     """Opens what `export_library` wrote. It is native code: load only what you trust."""
     source = files.existing_file(path)
+    pool.install()
     # The loader would hand back an earlier library of the same path.
-    with tempfile.TemporaryDirectory() as folder:
+    with files.temporary_folder() as folder:
         copy = Path(folder, "library.tar" if source.suffix == ".tar" else "library.so")
         shutil.copy(source, copy)
         try:

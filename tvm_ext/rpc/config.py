@@ -23,6 +23,7 @@ else:
 
 VERSION = 1
 LOOPBACK, SERVER_PORT, TRACKER_PORT = "127.0.0.1", 9090, 9190
+MEMORY_FUNCTION = "tvm_ext.memory"  # our server's: it knows a container's limit, unlike TVM's
 _MAX_BYTES = 1 << 20
 _MAX_SECONDS = 1e6
 _NUMBER = (int, float)

@@ -1,22 +1,23 @@
 """Runs programs on a device over RPC."""
 
+import contextlib
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tvm_ext.hardware import host
-from tvm_ext.rpc.config import Connection, Device
+from tvm_ext.rpc.config import MEMORY_FUNCTION, Connection, Device
 from tvm_ext.rpc.session import DeviceError, Session, Unreachable
 from tvm_ext.runtime import vm
 from tvm_ext.runtime.program import Platform, Program
 
 _BIG_CORES = 1  # TVM's default affinity mode
 _REPEATS = 3
+_UNKNOWN_MEMORY = 2**62
 
 
 @dataclass
@@ -45,6 +46,13 @@ class RemoteExecutor:
     def threads(self, count: int | None) -> int:
         """0 leaves the number to the server."""
         return host.checked_threads(count) or self._device.threads or 0
+
+    def memory(self, program: Program) -> int:
+        with self._using(program, "asking for its memory") as (remote, _):
+            if program.device == "cpu":
+                with contextlib.suppress(AttributeError):  # a stock server lacks the function
+                    return int(remote.get_function(MEMORY_FUNCTION)())
+            return int(remote.device(program.device).total_global_memory or _UNKNOWN_MEMORY)
 
     def release(self) -> None:
         """Lets another client have the device."""
@@ -92,7 +100,7 @@ class RemoteExecutor:
                 raise Unreachable(str(error)) from None
         return self._session
 
-    @contextmanager
+    @contextlib.contextmanager
     def _using(self, program: Program, doing: str) -> Iterator[tuple[Any, _Loaded]]:
         binary = program.binary()  # linking takes a while, so it comes before the queue
         with self._lock:

@@ -13,9 +13,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import tvm_ffi
+
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import host
-from tvm_ext.runtime import gpus
+from tvm_ext.rpc.config import MEMORY_FUNCTION
+from tvm_ext.runtime import gpus, pool
 from tvm_ext.support import tvm_private
 
 _log = logging.getLogger(__name__)
@@ -37,6 +40,8 @@ def prepare() -> None:
     """Call it before TVM is imported: a server needs no compiler, and should use every core."""
     os.environ.setdefault("TVM_USE_RUNTIME_LIB", "1")
     os.environ.setdefault("TVM_NUM_THREADS", str(host.default_threads()))
+    # TVM's pool would move its threads to cores that the server was not given.
+    os.environ.setdefault("TVM_BIND_THREADS", "0")
     import tvm.rpc.server
 
     tvm.rpc.server.logger.setLevel(logging.ERROR)
@@ -50,6 +55,7 @@ def track(listener: socket.socket) -> None:
 def serve(listener: socket.socket, key: str, tracker: tuple[str, int] | None) -> None:
     # A client that connects and says nothing would block all others.
     socket.setdefaulttimeout(_HANDSHAKE_SECONDS)
+    pool.install()
     while True:
         try:
             tvm_private.accept_sessions(listener, key, tracker, _supervise)
@@ -63,11 +69,20 @@ def exit_when(wait: Callable[[], object], leave: Callable[[], object]) -> None:
     threading.Thread(target=lambda: (wait(), leave()), daemon=True).start()
 
 
+def _set_threads(mode: int, threads: int, *cpus: object) -> None:
+    """A client chooses how many threads it gets, but not where they run."""
+    pool.dedicate(host.usable_threads(threads or None))
+
+
 def _session(client: socket.socket, folder: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if parent := multiprocessing.parent_process():
         exit_when(parent.join, lambda: (folder.remove(), os._exit(1)))
     os.chdir(folder.path)
+    tvm_ffi.register_global_func(MEMORY_FUNCTION, host.memory)
+    if pool.install():
+        tvm_ffi.register_global_func("runtime.config_threadpool", _set_threads, override=True)
+        pool.dedicate(host.usable_threads(None))
     # Here and not in the server, since a driver does not survive a fork.
     with contextlib.suppress(Error):
         gpus.require("cuda")

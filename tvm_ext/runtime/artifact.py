@@ -5,23 +5,22 @@ import functools
 import importlib.metadata
 import json
 import shutil
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import tvm_ffi
 
 from tvm_ext.errors import Error, cause
+from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Port, Signature
-from tvm_ext.runtime import library, weights
+from tvm_ext.runtime import pool, weights
 from tvm_ext.runtime.program import Platform, Program
 from tvm_ext.support import version as release
-from tvm_ext.support.files import PathLike, atomic, existing_file
+from tvm_ext.support.files import PathLike, atomic, existing_file, temporary_folder
 
 FORMAT = "tvm-ext model"
 VERSION = 2  # version 1 lacks "settings"
@@ -83,6 +82,9 @@ def write(contents: Contents, path: PathLike, with_source: bool) -> None:
             archive.writestr(f"program-{n}.so", program.binary())
             with archive.open(f"weights-{n}.bin", "w", force_zip64=True) as member:
                 weights.write(program.weights(), member)
+        is_for_here = contents.platform.architecture == host.architecture()
+        if is_for_here and pool.install() and (threads := pool.binary()):
+            archive.writestr(pool.file_name(), threads)
         if with_source and contents.source:
             archive.writestr(_SOURCE, contents.source())
 
@@ -122,6 +124,8 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
     needs = manifest["platform"]
     platform = Platform(needs["architecture"], tuple(needs["features"]), needs["device"])
     (accept or Platform.check)(platform)
+    if not accept and pool.file_name() in names:
+        pool.install(archive.read(pool.file_name()))
     programs = [
         Program(
             _signature(entry["signature"]),
@@ -167,9 +171,9 @@ def _load_member(archive: zipfile.ZipFile, name: str) -> tvm_ffi.Module:
 
 
 def load_library(binary: IO[bytes]) -> tvm_ffi.Module:
-    library.load()
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "program.so")
+    pool.install()
+    with temporary_folder() as folder:
+        path = folder / "program.so"
         with path.open("wb") as file:
             shutil.copyfileobj(binary, file)
         return tvm_ffi.load_module(path, keep_module_alive=False)

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from tvm_ext.hardware import host
-from tvm_ext.runtime import vm
+from tvm_ext.runtime import gpus, vm
 from tvm_ext.runtime.program import Platform, Program
 
 _MIN_RUNS = 3
@@ -20,6 +20,9 @@ class Executor(Protocol):
 
     def threads(self, count: int | None) -> int:
         """How many threads a run gets when `count` are asked for."""
+
+    def memory(self, program: Program) -> int:
+        """The bytes of the device that runs the program."""
 
     def footprint(self, program: Program, sizes: np.ndarray) -> np.ndarray:
         """The result of the program's `vm.FOOTPRINT`."""
@@ -40,6 +43,9 @@ class InProcess:
     def threads(self, count: int | None) -> int:
         return host.usable_threads(count)
 
+    def memory(self, program: Program) -> int:
+        return host.memory() if program.device == "cpu" else gpus.memory(program.device)
+
     def footprint(self, program: Program, sizes: np.ndarray) -> np.ndarray:
         return vm.footprint(program.module(), sizes)
 
@@ -50,7 +56,7 @@ class InProcess:
         self, program: Program, inputs: Sequence[np.ndarray], threads: int, seconds: float
     ) -> float:
         program.run(inputs, threads)
-        machine = program.machine()
+        machine = program.new_machine()
         tensors = program.arguments(machine, inputs)
         return median_ms(lambda: machine.run(tensors, threads), seconds)
 

@@ -7,10 +7,11 @@ from typing import Any
 import tvm_ffi
 
 from tvm_ext.errors import Error, cause
+from tvm_ext.hardware import host
 from tvm_ext.runtime import library, plugin
 
 KINDS = ("opencl", "cuda")
-_EXISTS, _COMPUTE_VERSION, _NAME = 0, 4, 5  # TVM's device attributes
+_EXISTS, _COMPUTE_VERSION, _NAME, _MEMORY = 0, 4, 5, 14  # TVM's device attributes
 
 
 def _attribute(kind: str, attribute: int) -> Any:
@@ -37,6 +38,12 @@ def require(kind: str) -> None:
             raise Error(f"no cuda device was found: install {advice} ({cause(error)})") from None
     if not _attribute(kind, _EXISTS):
         raise Error(f"no {kind} device was found: install {advice}")
+
+
+def memory(kind: str) -> int:
+    """The bytes of the first device of a kind."""
+    require(kind)
+    return int(_attribute(kind, _MEMORY) or host.memory())
 
 
 def describe(kind: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from tvm_ext.errors import Error
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Port, Signature
-from tvm_ext.runtime import artifact
+from tvm_ext.runtime import artifact, forks
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.failures import InputsRefused, SizeError
 from tvm_ext.runtime.program import Program
@@ -36,7 +36,7 @@ class Model:
     ) -> None:
         """Not public: use `compile` or `load`."""
         self._contents, self._executor, self._specialise = contents, executor, specialise
-        self._memory_limit = host.memory_limit(memory_limit)
+        self._memory_limit = host.chosen_memory_limit(memory_limit)
         self._by_shapes: dict[tuple[tuple[int, ...], ...], Program] = {}
         self._lock, self._has_warned = threading.Lock(), False
         self._threads = executor.threads(threads)
@@ -54,7 +54,7 @@ class Model:
     @property
     def threads(self) -> int:
         """How many threads a run uses. On a remote device, 0 is its server's default."""
-        return self._threads
+        return self._threads and self._executor.threads(self._threads)
 
     @threads.setter
     def threads(self, count: int) -> None:
@@ -79,10 +79,10 @@ class Model:
         arrays = self._contents.signature.arrays(inputs)
 
         def attempt(exact: bool) -> Result:
-            program = self._program(arrays, exact)
-            return action(
-                program, program.with_settings(arrays, self._memory_limit, seed), self._threads
-            )
+            with forks.postponed():
+                program = self._program(arrays, exact)
+                arguments = program.with_settings(arrays, self._limit(program), seed)
+                return action(program, arguments, self._threads)
 
         try:
             try:
@@ -149,8 +149,14 @@ class Model:
                 raise InputsRefused(f"cannot run on {pinned.describe()}: {error}") from None
             programs.append(program)
         self._executor.accept(self._contents.platform)
-        program.admit(shapes, self._memory_limit, self._executor.footprint)
+        program.admit(shapes, self._limit(program), self._executor.footprint)
         return program
+
+    def _limit(self, program: Program) -> int:
+        """A remote device can be asked for its memory only once there is something to run."""
+        if self._memory_limit is None:
+            self._memory_limit = self._executor.memory(program)
+        return self._memory_limit
 
     def _held(self) -> str:
         return "; ".join(program.signature.describe() for program in self._contents.programs)

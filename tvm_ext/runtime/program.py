@@ -2,7 +2,6 @@
 
 import functools
 import secrets
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ import tvm_ffi
 from tvm_ext.errors import Error, amount
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import MEMORY_LIMIT, SEED, Shapes, Signature
-from tvm_ext.runtime import arrays, failures, gpus
+from tvm_ext.runtime import arrays, failures, gpus, memory
 from tvm_ext.runtime.failures import SizeError
 from tvm_ext.runtime.vm import MAX_GPU_ELEMENTS, VirtualMachine
 
@@ -66,7 +65,7 @@ class Program:
     settings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        self._local = threading.local()
+        self._idle: list[VirtualMachine] = []
         self.module, self.binary = functools.cache(self.module), functools.cache(self.binary)
         self.weights = weights = functools.cache(self.weights)
         self._bound = functools.cache(lambda: [arrays.to_tensor(array) for array in weights()])
@@ -113,11 +112,16 @@ class Program:
         """One in this process."""
         return VirtualMachine.start(self.module(), self.device)
 
-    def machine(self) -> VirtualMachine:
-        """The calling thread's."""
-        if not hasattr(self._local, "machine"):
-            self._local.machine = self.new_machine()
-        return self._local.machine
+    @functools.cached_property
+    def _lease(self) -> memory.Lease:
+        return memory.Lease()
+
+    def _idle_machine(self) -> VirtualMachine:
+        """There are as many as have ever run at once, however many threads have come and gone."""
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self.new_machine()
 
     def arguments(self, machine: VirtualMachine, inputs: Sequence[np.ndarray]) -> list[Any]:
         """What `main` takes, for a machine in this process."""
@@ -128,11 +132,14 @@ class Program:
     ) -> list[np.ndarray]:
         """Runs in this process."""
         try:
-            machine = machine or self.machine()
-            results = machine.run(self.arguments(machine, inputs), threads)
-            outputs = [machine.download(tensor) for tensor in results]
+            used = machine or self._idle_machine()
+            lease = self._lease
+            results = used.run(self.arguments(used, inputs), threads)
+            outputs = [lease.extended_by(used.download(tensor)) for tensor in results]
         except failures.FROM_TVM as error:
             raise failures.of_local_run(error) from None
+        if machine is None:
+            self._idle.append(used)
         for n in self.copied:
             outputs[n] = outputs[n].copy()
         return outputs

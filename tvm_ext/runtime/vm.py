@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from tvm_ext.runtime import arrays, library
+from tvm_ext.runtime import arrays, library, pool
 
 # Takes the symbolic sizes. Gives the smallest extent of any tensor, the bytes that a run needs, the
 # number of the first check of sizes that fails or -1, and the elements of the largest tensor.
@@ -95,7 +95,7 @@ class VirtualMachine:
             return self.kept_outputs()
         main = self._main
         if self._shares_memory:
-            results = library.with_threads(threads, lambda: main(*tensors))
+            results = pool.with_threads(threads, lambda: main(*tensors))
         else:
             results = main(*tensors)
             library.function("runtime.Device_StreamSync")(self.device, 0)
@@ -111,7 +111,7 @@ class VirtualMachine:
         self.module["set_input"](_MAIN, *tensors)
         timer = self.module.time_evaluator("invoke_stateful", self.device, number, repeat, *pacing)
         if self._shares_memory:
-            return library.with_threads(threads, lambda: timer(_MAIN))
+            return pool.with_threads(threads, lambda: timer(_MAIN))
         return timer(_MAIN)
 
     def kept_outputs(self) -> list[Any]:

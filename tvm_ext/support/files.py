@@ -1,6 +1,9 @@
 """Reads and writes users' files: clear errors, and no half-written result."""
 
+import errno
 import os
+import shutil
+import tempfile
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -9,6 +12,8 @@ from pathlib import Path
 from tvm_ext.errors import Error
 
 PathLike = str | os.PathLike[str]
+
+_FULL = [os.strerror(code) for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
 
 
 def existing_file(path: PathLike) -> Path:
@@ -28,6 +33,31 @@ def writing(path: PathLike) -> Iterator[None]:
         yield
     except OSError as error:
         raise Error(f"{path}: cannot be written: {error.strerror or error}") from None
+
+
+def lack_of_space(error: Exception) -> str | None:
+    """The system's words for a full disk, if they are in `error` or in a tool's output in it."""
+    return next((words for words in _FULL if words in str(error)), None)
+
+
+@contextmanager
+def temporary_folder(free_bytes: int = 0) -> Iterator[Path]:
+    """A full disk in the block, or fewer than `free_bytes` before it, is reported as that."""
+    with writing("the temporary folder"):
+        folder = tempfile.TemporaryDirectory()
+    with folder:
+        path = Path(folder.name)
+        try:
+            if shutil.disk_usage(path).free < free_bytes:
+                raise OSError(_FULL[0])
+            yield path
+        except (OSError, RuntimeError, Error) as error:
+            if reason := lack_of_space(error):
+                advice = "free some space, or set TMPDIR"
+                raise Error(
+                    f"the temporary folder {path.parent} is full ({reason}): {advice}"
+                ) from None
+            raise
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tvm_ext.bench.published.table import MODELS, Downloaded
 from tvm_ext.errors import Error, cause
-from tvm_ext.runtime.plugin import cache_folder
+from tvm_ext.runtime.building import cache_folder
 from tvm_ext.support import files
 
 

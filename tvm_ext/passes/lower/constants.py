@@ -16,7 +16,7 @@ from tvm_ext.hardware.machine import Machine
 from tvm_ext.ir.tensors import Expr, constant, dims_of, dtype_of, has_shape, is_constant, is_static
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
-from tvm_ext.runtime import library
+from tvm_ext.runtime import pool
 from tvm_ext.schedules.dsl.builder import SCHEDULED
 from tvm_ext.support import parallel
 
@@ -68,6 +68,7 @@ class _Folding:
         funcs = {x: self._mod[graph.value(x).args[0]].without_attr(notes.NOTE) for x in calls}
         keys = {var: tvm_ffi.structural_hash(func) for var, func in funcs.items()}
         distinct = {keys[var]: func for var, func in funcs.items()}
+        pool.install()
         built = dict(
             zip(distinct, parallel.mapped(_runnable, [*distinct.values()], len(host.cpus())))
         )
@@ -79,7 +80,7 @@ class _Folding:
                 continue
             result = tvm.runtime.empty(dims_of(var), dtype_of(var))
             try:
-                library.with_threads(1, lambda: built[keys[var]](*tensors, result))  # noqa: B023
+                pool.with_threads(1, lambda: built[keys[var]](*tensors, result))  # noqa: B023
             except ValueError as error:
                 raise Error(cause(error)) from None  # a kernel refuses its data, and names its node
             found[var] = tvm.ir.GenericConst(result, var.ty)

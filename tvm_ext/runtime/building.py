@@ -1,0 +1,58 @@
+"""Builds the C++ in `native/` on first use, against the installed TVM, and keeps the result."""
+
+import hashlib
+import importlib.metadata
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import tvm_ffi
+
+from tvm_ext.errors import Error, cause
+from tvm_ext.hardware import host
+from tvm_ext.runtime import library
+from tvm_ext.support import files
+
+SOURCES = Path(__file__).with_name("native")
+
+
+def cache_folder() -> Path:
+    base = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    return Path(os.environ.get("TVM_EXT_CACHE") or base / "tvm-ext")
+
+
+def compiler() -> str | None:
+    names = [os.environ.get("CXX") or "g++", "clang++", "c++"]
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def library_name(stem: str, sources: Iterable[Path]) -> str:
+    """It changes with the sources, with TVM and with the architecture."""
+    versions = [importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")]
+    digest = hashlib.sha256(" ".join([*versions, host.architecture()]).encode())
+    for source in sorted(sources):
+        digest.update(source.read_bytes())
+    return f"{stem}-{digest.hexdigest()[:16]}.so"
+
+
+def build(source: Path, path: Path, purpose: str, options: Sequence[str]) -> None:
+    """Writes a shared library. `purpose` names it in errors."""
+    program = compiler()
+    if program is None:
+        raise Error(f"{purpose} is built on first use and needs a C++ compiler: install g++")
+    folders = [library.package_folder(), Path(tvm_ffi.__file__).parent]
+    flags = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", *options]
+    flags += [
+        f"-{flag}{x / part}" for x in folders for flag, part in (("I", "include"), ("L", "lib"))
+    ]
+    with files.writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+    with files.atomic(path) as partial:
+        command = [program, *flags, str(source), "-o", str(partial)]
+        done = subprocess.run([*command, "-ltvm_runtime", "-ltvm_ffi", "-ldl"], capture_output=True)
+        if done.returncode:
+            output = Exception(done.stderr.decode(errors="replace"))
+            reason = files.lack_of_space(output) or cause(output)
+            raise Error(f"{program} cannot build {purpose}: {reason}")
