@@ -80,8 +80,7 @@ def step_value(k: Builder, name: str, args: Sequence[Expr]) -> Expr:
     if name in PERIODIC:
         return _periodic(k, name, *args)
     value = (CHEAP | COSTLY | (_NATIVE if k.has_math_library else {}))[name](*args)
-    # TVM's simplifier leaves the names within a vector's formula alone, but not a scalar's.
-    return k.unnested(value) if name in COSTLY and width_of(value) == 1 else value
+    return k.unnested(value) if name in COSTLY else value
 
 
 def evaluate(k: Builder, program: Elementwise, value: Expr, operands: Sequence[Expr] = ()) -> Expr:
