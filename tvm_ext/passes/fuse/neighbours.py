@@ -103,6 +103,8 @@ def program(graph: Graph, region: Region, names: SizeNames) -> tuple[Elementwise
     operands: list[Expr] = []
 
     def refer(arg: Expr, step_name: str) -> Reference:
+        if graph.op(arg) == "broadcast_to" and not any(map(arg.same_as, values)):
+            arg = graph.value(arg).args[0]  # operands broadcast by themselves
         for n, other in enumerate([*values, *operands]):
             if other.same_as(arg):
                 return ("value", n) if n < len(values) else ("operand", n - len(values))
