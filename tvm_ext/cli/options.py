@@ -59,7 +59,7 @@ def add_shapes(parser: argparse.ArgumentParser, purpose: str) -> None:
     )
 
 
-def add_running(parser: argparse.ArgumentParser) -> None:
+def add_running(parser: argparse.ArgumentParser, seed: int | None = 0) -> None:
     parser.add_argument(
         "-i",
         "--input",
@@ -69,7 +69,9 @@ def add_running(parser: argparse.ArgumentParser) -> None:
         help="a .npy file for the input NAME, or a .npz file or test_data_set folder of inputs",
     )
     add_shapes(parser, "the shape of a generated input")
-    parser.add_argument("--seed", type=int, default=0, help="of generated inputs (default 0)")
+    parser.add_argument(
+        "--seed", type=int, default=seed, help="of generated inputs and of random operators"
+    )
     parser.add_argument("--threads", type=positive, help="default: one for each physical core")
 
 

@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a .tvmx or ONNX file, or an MXNet checkpoint")
     parser.add_argument("-o", "--output", metavar="FILE", help="save the outputs as a .npz file")
-    options.add_running(parser)
+    options.add_running(parser, seed=None)
     options.add_compiling(parser)
 
 
@@ -46,7 +46,7 @@ def execute(args: argparse.Namespace) -> Outcome:
         inputs = options.given_inputs(args, [port.name for port in model.inputs])
     if not args.input:
         inputs = _generated(model, args)
-    outputs = dict(zip(model.outputs, model.run(inputs)))
+    outputs = dict(zip(model.outputs, model.run(inputs, seed=args.seed)))
     ms = model.time(inputs, seconds=0)
     if args.output:
         tensor_files.write(args.output, outputs)
@@ -74,7 +74,7 @@ def _generated(model: "tvm_ext.Model", args: argparse.Namespace) -> dict[str, np
     source = source_of(model)
     proto = None if source is None else onnx.load_from_string(source)
     signature = Signature(model.inputs, model.outputs)
-    return inputs.generate(signature, proto, dict(args.shape), seed=args.seed)
+    return inputs.generate(signature, proto, dict(args.shape), seed=args.seed or 0)
 
 
 def _summary(name: str, array: np.ndarray) -> dict[str, Any]:
