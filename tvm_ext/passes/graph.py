@@ -181,4 +181,4 @@ def rewrite(
 
 def content_name(kind: str, func: Expr) -> str:
     """A name that the function has in any model, so that its machine code can be shared."""
-    return f"{kind}_{tvm_ffi.structural_hash(func) % 16**8:08x}"
+    return f"{kind}{tvm_ffi.structural_hash(func) % 10**10:010d}"
