@@ -11,6 +11,11 @@ from tvm_ext.frontend.onnx import onnx_file, operators, registry
 operators.register_all()
 
 
+def operators_known() -> list[registry.Operator]:
+    """The registry, which importing this module has filled."""
+    return list(registry.entries())
+
+
 def obstacles(model: onnx.ModelProto) -> dict[str, list[onnx.NodeProto]]:
     """Each unsupported operator, or form of one, with the nodes that use it."""
     nodes = list(onnx_file.all_nodes(model.graph))

@@ -1,0 +1,1 @@
+"""Random graphs over the registry, compared with ONNX Runtime and with ONNX's own evaluator."""

@@ -1,0 +1,46 @@
+"""Judges many random graphs. Run it from the folder `tests`, as `python -m differential`."""
+
+import argparse
+import multiprocessing
+import signal
+import sys
+from pathlib import Path
+
+import tvm_ext.compiler.driver  # noqa: F401 (loaded once, before the forks)
+from differential import judging, recipes
+
+_SECONDS = 120
+_BATCH = 50
+
+
+def _judge(seeds, args, progress, failures):
+    for progress.value in seeds:
+        signal.alarm(_SECONDS)
+        if found := judging.report(progress.value, args.folder, args.target, args.operators):
+            print(found, flush=True)
+            failures.value += 1
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=5000)
+    parser.add_argument("--target", default="cpu")
+    parser.add_argument("--operators", nargs="*", help="draw only these")
+    parser.add_argument("--folder", type=Path, default=Path("."), help="where failures are saved")
+    args, context = parser.parse_args(), multiprocessing.get_context("fork")
+    progress, failures = context.Value("q", args.first - 1), context.Value("q", 0)
+    recipes.examples()
+    while seeds := range(progress.value + 1, args.first + args.count)[:_BATCH]:
+        # In another process, so that a crash or a hang is seen.
+        process = context.Process(target=_judge, args=(seeds, args, progress, failures))
+        process.start()
+        process.join()
+        if process.exitcode:
+            print(f"seed {progress.value}: crashed or hung, code {process.exitcode}", flush=True)
+            failures.value += 1
+    print(f"{failures.value} of {args.count} graphs failed")
+    return int(failures.value > 0)
+
+
+sys.exit(main())
