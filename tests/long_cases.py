@@ -7,12 +7,9 @@ from collections import defaultdict
 
 PATTERNS = [
     r"test_speech_exports.py::test_a_(filter|quantised_enhancer.Q)",
-    r"test_backend.py::test_node\[.*(window|quantizelinear).*_expanded",
-    r"test_backend.py::test_node\[opencl-test_(lstm|gru|.*rnn|.*ft|.*window|col2im|.*linear)",
     r"test_recurrent.py::test_(every_input.*opencl-(gru|rnn)|quantised_lstm.opencl)",
     r"test_signals.py::test_(each_way.*opencl-(1|20|131072)\]|stft.opencl-[56])",
     r"test_(recurrent|signals).py::test_many_random",
-    r"test_backend.py::test_node\[opencl-.*(_expanded|_log_prob|_[34]d)",
     r"test_real_exports.py::test_pytorch\[(unet|fcn).*-dynamo",
     r"test_real_exports.py::test_pytorch\[(mask decoder|generator|language model)-torchscript",
     r"test_losses.py::test_scores_at_an_ignored_position_have_no_effect\[opencl-.*inf",
@@ -36,7 +33,9 @@ PATTERNS = [
 
 # Tests with many alike cases. Of each, one case in so many always runs, on each kind of target.
 SAMPLED = {
-    r"test_backend.py::test_node\[\w+-test_(sce|nllloss)": 6,
+    r"test_backend.py::test_node\[cpu": 16,
+    r"test_backend.py::test_node\[(opencl|cuda)": 60,
+    r"test_faults.py::test_answer\[(opencl|cuda)": 2,
     r"test_attention.py::test_random_forms": 4,
     r"test_backprop.py::test_matches_tensorflow": 3,
     r"test_chains.py::test_other_slices_of_a_product": 3,
