@@ -5,8 +5,6 @@ import numpy as np
 import pytest
 from graphs import Graph
 
-import tvm_ext
-
 pytestmark = pytest.mark.usefixtures("each_target")
 
 
@@ -37,12 +35,12 @@ def test_random_forms(seed):
     g.verify()
 
 
-def test_a_cache_is_refused():
+def test_a_cache_of_any_length():
     g = Graph(23)
-    q, k, v, *past = (g.input(g.normal(1, 2, 4, 8)) for _ in range(5))
-    g.Attention(q, k, v, "", *past, name="layer")
-    with pytest.raises(tvm_ext.Error, match=r"'layer'.*cache"):
-        g.run()
+    q, k, v = (g.input(g.normal(1, 2, 4, 8), [1, 2, "new", 8]) for _ in range(3))
+    past = (g.input(g.normal(1, 2, 3, 8), [1, 2, "old", 8]) for _ in range(2))
+    g.Attention(q, k, v, "", *past, is_causal=1, outputs=3)
+    g.verify()
 
 
 def test_grouped_queries_as_pytorch_exports_them_with_a_scalar_axis():

@@ -76,7 +76,7 @@ def test_same_with_a_kernel_shorter_than_the_stride_warns():
         ({"strides": [0]}, "strides must be at least 1"),
         ({"strides": [2, 2]}, "strides has 2 values where 1 are needed"),
         ({"strides": [2**40]}, r"strides must be under 2\*\*31"),
-        ({"dilations": [1.5]}, "dilations must be a list of integers"),
+        ({"dilations": [1.5]}, "dilations must be of the kind ints"),
         ({"pads": [4, 3]}, r"would have the spatial size \[0\]"),
         ({"output_shape": [1, 2, 6]}, "does not start with batch and channels"),
     ],

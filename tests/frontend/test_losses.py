@@ -139,7 +139,7 @@ def test_log_softmax_then_the_loss_is_one_kernel():
         ((SCORES, [0, 1, 2], np.float32([1, 2])), {}, r"shape of the weights is \[2\]"),
         ((SCORES[0], [0]), {}, "no classes along axis 1"),
         ((SCORES, [0, 1, 2]), {"reduction": "meen"}, "did you mean 'mean'"),
-        ((SCORES, [0, 1, 2]), {"ignore_index": 1.5}, "ignore_index must be an integer"),
+        ((SCORES, [0, 1, 2]), {"ignore_index": 1.5}, "ignore_index must be of the kind int"),
     ],
 )
 def test_invalid_form_is_refused(op_type, inputs, attributes, cause):

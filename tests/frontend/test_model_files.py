@@ -53,11 +53,11 @@ def test_every_truncation_is_refused(g, tmp_path):
 
 def test_unsupported_operators_are_listed_at_once():
     g = Graph()
-    g.Relu(g.LSTM(g.DFT(g.LSTM(g.input(g.normal(3)), name="first"))), domain="acme")
+    g.Relu(g.Spin(g.Twist(g.Spin(g.input(g.normal(3)), name="first"))), domain="acme")
     with pytest.raises(tvm_ext.Error) as caught:
         tvm_ext.compile(g.model())
     assert str(caught.value) == (
-        "unsupported operators: DFT (node 'DFT_1'), LSTM (node 'first' and 1 more), "
+        "unsupported operators: Spin (nodes 'first', 'Spin_2'), Twist (node 'Twist_1'), "
         "acme.Relu (node 'Relu_3')"
     )
 

@@ -7,7 +7,6 @@ from graphs import Graph, assert_agrees
 from onnx import TensorProto
 
 import tvm_ext
-from tvm_ext.runtime.model import is_built
 from tvm_ext.verify.reference.ort import onnx_runtime
 
 i64, f32 = np.int64, np.float32
@@ -87,12 +86,11 @@ def test_a_comparison_of_sizes_is_made_at_run_time():
     assert model.run({x: np.ones((1, 3), f32)})[0].tolist() == [[3, 3, 3]]
 
 
-def test_sizes_that_pass_through_floats_are_compiled_for_on_first_use():
+def test_sizes_that_pass_through_floats_are_compiled_once():
     g = Graph()
     x = g.input(g.normal(9), ["length"])
     root = g.Cast(g.Sqrt(g.Cast(g.Shape(x), to=TensorProto.FLOAT)), to=TensorProto.INT64)
     g.Reshape(x, g.Concat(root, root, axis=0))
-    assert not is_built(tvm_ext.compile(g.model()))
     assert verify(g).run({x: g.normal(25)})[0].shape == (5, 5)
 
 
@@ -127,9 +125,6 @@ def test_if(known):
 @pytest.mark.parametrize(
     ("build", "cause"),
     [
-        (lambda g, x: g.IsInf(x, detect_negative=0), "attribute detect_negative = 0"),
-        (lambda g, x: g.Dropout(x, f32(0.5), True), "training_mode"),
-        (lambda g, x: g.LayerNormalization(x, g.normal(4), outputs=2), "later outputs of Layer"),
         (lambda g, x: g.Reshape(x, i64([5, -1])), "cannot take the shape"),
         (lambda g, x: g.Add(x, g.ConstantOfShape(i64([2**40, 1, 1, 1]))), "over the memory limit"),
         (lambda g, x: g.Pad(g.normal(1), i64([0, 2**40])), "over the memory limit"),

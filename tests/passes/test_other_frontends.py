@@ -51,7 +51,8 @@ def seeded():
 def test_decomposed_losses(loss, shape):
     targets = torch.randint(5, (shape[0], *shape[2:]))
     targets.view(-1)[1] = -100
-    assert exported_kernels(loss, (-4 * torch.rand(shape), targets)) == ["loss"]
+    # The first counts negative targets from the end, as the gather did.
+    assert exported_kernels(loss, (-4 * torch.rand(shape), targets)) == ["other", "loss"]
 
 
 def test_a_decomposed_einsum_is_one_kernel():

@@ -1,0 +1,29 @@
+"""Kernels are generated one by one, and shared between models through the cache."""
+
+import tvm
+from graphs import Graph
+
+
+def layers(seed):
+    g = Graph(seed=seed)
+    x = g.input(g.normal(3, 2), ["rows", 2])
+    for width in range(2, 16):
+        x = g.MatMul(x, g.normal(width, width + 1) / width, name=f"layer{seed}_{width}")
+    return g
+
+
+def test_other_weights_reuse_the_kernels_unless_those_are_damaged(cache_folder, monkeypatch):
+    layers(0).verify()
+    generated, build = [], tvm.tirx.build
+
+    def counting(func, *args, **options):
+        generated.extend(x for x in [getattr(func, "attrs", None)] if "einsum" in str(x))
+        return build(func, *args, **options)
+
+    monkeypatch.setattr(tvm.tirx, "build", counting)
+    layers(1).verify()
+    assert not generated
+    for entry in (cache_folder / "models").glob("*.o"):
+        entry.write_bytes(entry.read_bytes()[:-9])
+    layers(2).verify()
+    assert len(generated) == 14
