@@ -1,5 +1,6 @@
 """The examples, as the README runs them."""
 
+import runpy
 import sys
 import wave
 
@@ -7,9 +8,11 @@ import numpy as np
 import pytest
 import pytorch_models
 import speak
+from graphs import Graph, assert_agrees
 from processes import ROOT, execute
 
 import tvm_ext
+from tvm_ext.frontend.onnx import registry, support
 
 
 def test_the_voice_speaks_and_agrees_with_onnx_runtime_at_every_length(tmp_path):
@@ -31,3 +34,17 @@ def test_the_voice_speaks_and_agrees_with_onnx_runtime_at_every_length(tmp_path)
 def test_pytorch_model_passes_check(name, tmp_path):
     report = tvm_ext.check(pytorch_models.export(name, tmp_path))
     assert report and report.reference == "onnxruntime", report
+
+
+@pytest.mark.usefixtures("each_target", "own_tables")
+def test_own_operators(monkeypatch):
+    monkeypatch.setattr(
+        registry, "_OPERATORS", {(x.domain, x.name): x for x in support.operators_known()}
+    )
+    runpy.run_path(str(ROOT / "examples/own_operator.py"))
+    g = Graph()
+    x = g.normal(2, 3, 9)
+    filtered = g.Emphasis(g.input(x, ["batch", 3, "time"]), factor=0.5, domain="example")
+    restored = g.Deemphasis(filtered, factor=0.5, domain="example")
+    wanted = x - np.pad(x[..., :-1], [(0, 0), (0, 0), (1, 0)]) / 2
+    assert_agrees(g.run(filtered, restored), [wanted, x])

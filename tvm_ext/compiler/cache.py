@@ -33,9 +33,9 @@ def capacity() -> int:
 
 
 def is_usable() -> bool:
-    """A user's own implementation may change between compiles without a trace."""
-    strategies = sys.modules.get("tvm_ext.strategies")
-    return capacity() > 0 and (strategies is None or strategies.are_built_in())
+    """A user's own implementation or operator may change between compiles without a trace."""
+    tables = map(sys.modules.get, ("tvm_ext.strategies", "tvm_ext.frontend.onnx.registry"))
+    return capacity() > 0 and all(table is None or table.are_built_in() for table in tables)
 
 
 @functools.cache

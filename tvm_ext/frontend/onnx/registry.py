@@ -60,5 +60,10 @@ def find(domain: str, name: str) -> Operator | None:
     return _OPERATORS.get(("" if domain == "ai.onnx" else domain, name))
 
 
+def are_built_in() -> bool:
+    """False once a user has added an operator."""
+    return all(x.convert.__module__.startswith("tvm_ext.") for x in _OPERATORS.values())
+
+
 def entries() -> Iterator[Operator]:
     return (_OPERATORS[key] for key in sorted(_OPERATORS))
