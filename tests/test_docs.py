@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import sys
 import textwrap
 from pathlib import Path
@@ -38,9 +39,17 @@ def test_links_and_paths_lead_somewhere(page):
     assert broken == []
 
 
-def test_the_kernels_excerpts_are_the_examples():
-    example = (ROOT / "examples/own_kernel.py").read_text()
-    blocks = BLOCK.findall((ROOT / "docs/writing-a-kernel.md").read_text())
+def test_the_table_of_operators_is_the_registrys():
+    written = runpy.run_path(str(ROOT / "docs/operator_table.py"))
+    assert written["PAGE"].read_text() == written["page"](), "run docs/operator_table.py"
+
+
+@pytest.mark.parametrize(
+    ("page", "source"), [("writing-a-kernel", "own_kernel"), ("adding-an-operator", "own_operator")]
+)
+def test_excerpts_are_the_examples(page, source):
+    example = (ROOT / f"examples/{source}.py").read_text()
+    blocks = BLOCK.findall((ROOT / f"docs/{page}.md").read_text())
     excerpts = [code for language, code in blocks if language == "python"]
     assert excerpts
     for code in excerpts:
