@@ -14,20 +14,22 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from tvm import te, tirx
+from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, TensorSpec
 from tvm_ext.schedules.common import winograd
 from tvm_ext.schedules.common.elementwise import Epilogue, evaluate
 from tvm_ext.schedules.common.register_tile import RegisterTile
+from tvm_ext.schedules.cpu.conv import winograd_weights
 from tvm_ext.schedules.cpu.conv.winograd_plan import Plan
 from tvm_ext.schedules.cpu.registers import across_lanes, interleave
-from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, constant, like
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, Variable, constant, like
 from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
     as_expr,
+    balanced,
     both,
     ceil_div,
     clamp,
@@ -37,13 +39,15 @@ from tvm_ext.schedules.dsl.index import (
     product,
     row_major_strides,
 )
-from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 _DTYPE = "float32"
 # A row of outputs is too short for the hardware to prefetch, so we ask for a later channel's.
 _CHANNELS_AHEAD = 4
-# Positions in `winograd.matrices`: the transform of the sums, and that of the data.
-_BACK, _FORWARD = 0, 2
+# Positions in `winograd.matrices`: the transforms of the sums, of the weights and of the data.
+_BACK, _WEIGHTS, _FORWARD = 0, 1, 2
+# The terms of each sum whose weights are transformed at once. All their points then stay in L2.
+_LATE_DEPTH = 128
 # How many times the largest input at one position of a tile may exceed that at another, unless that
 # is zero. Up to here, an outlier in one of 64 channels adds an error of about 1e-4 of the outputs.
 _MAX_RANGE = 512
@@ -51,36 +55,8 @@ _MAX_RANGE = 512
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     plan = Plan(problem, machine, choice)
-    tables = tuple(axis.weights(size) for axis, size in zip(plan.axes, problem.kernel))
-    packing = Packing(lambda *tensors: _pack(problem, plan, *tensors), tables)
-    return Kernel(_Kernel(problem, plan, choice).build(), {1: packing}, keeps=(1,))
-
-
-def _pack(problem: Convolution, plan: Plan, weights: te.Tensor, *factors: te.Tensor) -> te.Tensor:
-    """Transforms in float64, so that each weight is rounded once."""
-    width, sizes = plan.width, [axis.points for axis in plan.axes]
-    taps = [te.reduce_axis((0, size)) for size in problem.kernel]
-
-    def unravel(flat: Expr, extents: Sequence[int]) -> list[Expr]:
-        return [flat // stride % n for stride, n in zip(row_major_strides(extents), extents)]
-
-    def element(part: Expr, point: Expr, panel: Expr, step: Expr, lane: Expr) -> Expr:
-        *phase, block = unravel(part, [*plan.outer_phases, plan.blocks])
-        vector, inner = unravel(panel * plan.vectors + lane // width, [plan.block, plan.phases])
-        piece, source = unravel(step, [plan.pieces, plan.in_vectors * width])
-        target = (block * plan.block + vector) * width + lane % width
-        pair = (source, target) if problem.transposed else (target, source)
-        exists = tirx.all(source < problem.in_channels, target < problem.out_channels)
-        term = tirx.if_then_else(
-            exists, weights[(*pair, *taps)].astype(_DTYPE), constant(0, _DTYPE)
-        )
-        places = zip([*phase, inner], [piece, 0, 0], unravel(point, sizes), taps)
-        return te.sum(
-            math.prod((x[at] for x, at in zip(factors, places)), start=term.astype("float64")), taps
-        )
-
-    exact = te.compute(plan.packed_shape, element, name="transformed")
-    return te.compute(plan.packed_shape, lambda *index: exact[index].astype(_DTYPE), name="packed")
+    func, packing = _Kernel(problem, plan, choice).build(), winograd_weights.packing(problem, plan)
+    return Kernel(func, {1: packing}, keeps=() if plan.is_late else (1,))
 
 
 class _Points(NamedTuple):
@@ -102,7 +78,7 @@ class _Kernel:
         self.data = k.parameter("data", problem.inputs[0])
         self.packed = k.parameter("packed", TensorSpec(plan.packed_shape, _DTYPE))
         self.epilogue = Epilogue(k, problem.epilogue)
-        self.weights = k.parameter("weights", problem.inputs[1])
+        self.weights = self.packed if plan.is_late else k.parameter("weights", problem.inputs[1])
         self.output = k.parameter("output", problem.output)
         self.in_sizes, self.out_sizes = k.sizes(problem.in_size), k.sizes(problem.out_size)
         self.in_strides, self.out_strides = (
@@ -133,7 +109,7 @@ class _Kernel:
                 for _ in k.when(filled.value != as_expr(number)):
                     self._fill()
                     filled.set(number)
-                self._multiply(part)
+                (self._multiply_late if plan.is_late else self._multiply)(part)
                 self._write(part)
         return k.finish()
 
@@ -252,39 +228,81 @@ class _Kernel:
 
     def _multiply(self, part: Index) -> None:
         """For each point of the transform: tiles by channels, times channels by outputs."""
-        k, plan, width, rows = self.k, self.plan, self.width, self.plan.rows
+        k, plan = self.k, self.plan
         _, _, panels, depth, panel = plan.packed_shape
-        turns = k.let(ceil_div(product(self.grid), rows))
-        shift = k.let(plan.axes[0].dilation * product(self.grid[2:]) * width)
-        pace = k.let(ceil_div(panel, turns))
+        pace = k.let(ceil_div(panel, self._turns))
         for point, number in k.grid([plan.points, panels]):
             start = k.let(((part * plan.points + point) * panels + number) * depth * panel)
             # The next panel is fetched, at an even pace, while this one is in use.
             ahead = k.variable(start + depth * panel)
-            for turn in k.loop(turns):
-                registers = RegisterTile(k, rows, plan.vectors, width, _DTYPE)
-                weights = k.variable(start)
-                for piece, vector in k.grid([plan.pieces, plan.in_vectors]):
-                    corner = point * self.tiles_stride + vector * self.block_stride
-                    source = k.let(corner + piece * shift + turn * rows * width)
-                    for lane in k.steps(width):
-                        self.packed.prefetch(ahead.value, level=2)
-                        ahead.add(pace)
-                        here = k.let(weights.value)
-                        registers.step(
-                            [self.tiles[source + row * width + lane] for row in range(rows)],
-                            [
-                                self.packed.load(here + n * width, self.whole)
-                                for n in range(plan.vectors)
-                            ],
-                        )
-                        weights.add(panel)
-                corner = k.let(
-                    point * self.sums_stride
-                    + (number * plan.vectors * plan.room + turn * rows) * width
-                )
+            self._product(point, number, (0, plan.in_vectors), (self.packed, start), (ahead, pace))
+
+    def _multiply_late(self, part: Index) -> None:
+        """The same, a few vectors of input channels at a time, after transforming their weights."""
+        k, plan, width, (axis,) = self.k, self.plan, self.width, self.plan.axes
+        _, panels, sources, taps, panel = plan.packed_shape
+        chunk = balanced(plan.in_vectors, _LATE_DEPTH // (plan.pieces * width))
+        point_stride = (plan.pieces * chunk * panel | 1) * width
+        points = k.scratch(plan.points * point_stride, _DTYPE)
+        matrix = winograd.matrices(axis.outputs, axis.piece)[_WEIGHTS]
+        pace = k.let(ceil_div(taps * panel, plan.points * plan.pieces * self._turns))
+        for number, turn in k.grid([panels, ceil_div(plan.in_vectors, chunk)]):
+            first, count = k.let(turn * chunk), k.piece(plan.in_vectors, chunk, turn * chunk)
+            start = k.let(((part * panels + number) * sources + first * width) * taps * panel)
+            for source, vector in k.grid([count * width, plan.vectors]):
+                here = k.let(start + source * taps * panel + vector * width)
+                values = [self.packed.load(here + n * panel, self.whole) for n in range(taps)]
+                values += [self.zero] * (plan.pieces * axis.piece - taps)
+                for piece in range(plan.pieces):
+                    own = values[piece * axis.piece :][: axis.piece]
+                    target = k.let((piece * count * width + source) * panel + vector * width)
+                    for point, value in enumerate(winograd.combine(matrix, own, k.let)):
+                        points[point * point_stride + target] = value
+            ahead = k.variable(start + count * width * taps * panel)
+            for point in k.loop(plan.points):
+                weights = (points, k.let(point * point_stride))
+                self._product(point, number, (first, count), weights, (ahead, pace))
+
+    @property
+    def _turns(self) -> Index:
+        """The register tiles that the box's Winograd tiles fill."""
+        return ceil_div(product(self.grid), self.plan.rows)
+
+    def _product(
+        self,
+        point: Index,
+        number: Index,
+        channels: tuple[Index, Index],
+        weights: tuple[Memory, Index],
+        fetching: tuple[Variable, Index],
+    ) -> None:
+        """One point's sums for the panel `number`, over `channels`: a first vector and a count."""
+        k, plan, width, rows = self.k, self.plan, self.width, self.plan.rows
+        (first, count), (memory, start), (ahead, pace) = channels, weights, fetching
+        shift = k.let(plan.axes[0].dilation * product(self.grid[2:]) * width)
+        for turn in k.loop(self._turns):
+            registers, cursor = (
+                RegisterTile(k, rows, plan.vectors, width, _DTYPE),
+                k.variable(start),
+            )
+            for piece, vector in k.grid([plan.pieces, count]):
+                corner = point * self.tiles_stride + (first + vector) * self.block_stride
+                source = k.let(corner + piece * shift + turn * rows * width)
+                for lane in k.steps(width):
+                    self.packed.prefetch(ahead.value, level=2)
+                    ahead.add(pace)
+                    here = k.let(cursor.value)
+                    registers.step(
+                        [self.tiles[source + row * width + lane] for row in range(rows)],
+                        [memory.load(here + n * width, self.whole) for n in range(plan.vectors)],
+                    )
+                    cursor.add(plan.vectors * width)
+            corner = point * self.sums_stride + number * plan.vectors * plan.room * width
+            corner = k.let(corner + turn * rows * width)
+            for continues in k.branches(first > 0):
                 for row, column, value in registers:
-                    self.sums[corner + (column * plan.room + row) * width] = value
+                    at = corner + (column * plan.room + row) * width
+                    self.sums[at] = value + self.sums.load(at, self.whole) if continues else value
 
     def _write(self, part: Index) -> None:
         """Each line of tiles is transformed back, and its rows of outputs are stored."""
@@ -400,6 +418,8 @@ class _Kernel:
                 for source in k.loop(problem.in_channels):
                     value = self.data[dot([image, source, *positions], self.in_strides)]
                     at = dot([source, channel, *taps], [source_stride, target_stride, *strides])
+                    if self.plan.is_late:
+                        at = winograd_weights.place(problem, self.plan, source, channel, *taps)
                     total.add(evaluate(k, problem.prologue, value) * self.weights[at])
         return total.value
 

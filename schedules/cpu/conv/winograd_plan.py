@@ -14,6 +14,9 @@ from tvm_ext.schedules.dsl.kernel import Choice
 # Ranking the choices asks for the same few axes thousands of times.
 _axis = functools.lru_cache(256)(winograd.axis)
 
+# From here on, the weights of a layer along time are transformed during the run.
+LATE_BYTES = 1 << 20
+
 
 def axes_of(problem: Convolution, outputs: Sequence[int], cut: int) -> list[Axis]:
     """For tiles of so many `outputs` along each axis. `cut` cuts the first axis's filter."""
@@ -48,6 +51,12 @@ class Plan:
         self.room = round_up(self.tiles, self.rows)  # the tiles, in whole register tiles
         self.extra = self.count(1, [self.pieces - 1, *self.box[1:]])  # that only later pieces read
 
+        # Transformed weights are about three times as large. A speech model has many such layers,
+        # often over few frames, so they would fill its memory and be slow to stream from there.
+        is_along_time = rank == 1 and isinstance(problem.in_size[0], str)
+        size = 4 * math.prod(map(int, problem.inputs[1].shape))
+        self.is_late = is_along_time and self.points > 1 and size >= LATE_BYTES
+
     def count(self, images: int, spans: Sequence[int]) -> int:
         """The tiles in a box of so many images, and spans along each axis."""
         return images * math.prod(n * axis.dilation for n, axis in zip(spans, self.axes))
@@ -61,4 +70,7 @@ class Plan:
     @property
     def packed_shape(self) -> tuple[int, ...]:
         panels = self.columns // self.vectors
+        if self.is_late:
+            sources = self.in_vectors * self.width
+            return (self.parts, panels, sources, self.axes[0].taps, self.vectors * self.width)
         return (self.parts, self.points, panels, self.depth, self.vectors * self.width)

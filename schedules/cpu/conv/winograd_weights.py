@@ -1,0 +1,86 @@
+"""The weights of a Winograd kernel: transformed when compiling, or only rearranged."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import te, tirx
+
+from tvm_ext.problems import Convolution
+from tvm_ext.schedules.cpu.conv.winograd_plan import Plan
+from tvm_ext.schedules.dsl.builder import constant
+from tvm_ext.schedules.dsl.index import Expr, Index, dot, row_major_strides
+from tvm_ext.schedules.dsl.kernel import Packing
+
+_DTYPE = "float32"
+
+
+def packing(problem: Convolution, plan: Plan) -> Packing:
+    if plan.is_late:
+        elements = np.array(plan.axes[0].elements, np.int64)
+        return Packing(lambda *tensors: _rearranged(problem, plan, *tensors), (elements,))
+    tables = tuple(axis.weights(size) for axis, size in zip(plan.axes, problem.kernel))
+    return Packing(lambda *tensors: _transformed(problem, plan, *tensors), tables)
+
+
+def _unravel(flat: Expr, extents: Sequence[int]) -> list[Expr]:
+    return [flat // stride % n for stride, n in zip(row_major_strides(extents), extents)]
+
+
+def _column(plan: Plan, block: Expr, panel: Expr, lane: Expr) -> tuple[Expr, Expr]:
+    """The output channel and the innermost phase that a lane of a panel belongs to."""
+    vector, phase = _unravel(panel * plan.vectors + lane // plan.width, [plan.block, plan.phases])
+    return (block * plan.block + vector) * plan.width + lane % plan.width, phase
+
+
+def _weight(
+    problem: Convolution, weights: te.Tensor, source: Expr, target: Expr, taps: Sequence[Expr]
+) -> Expr:
+    pair = (source, target) if problem.transposed else (target, source)
+    exists = tirx.all(source < problem.in_channels, target < problem.out_channels, taps[0] >= 0)
+    return tirx.if_then_else(exists, weights[(*pair, *taps)].astype(_DTYPE), constant(0, _DTYPE))
+
+
+def _transformed(
+    problem: Convolution, plan: Plan, weights: te.Tensor, *factors: te.Tensor
+) -> te.Tensor:
+    """Transforms in float64, so that each weight is rounded once."""
+    sizes = [axis.points for axis in plan.axes]
+    taps = [te.reduce_axis((0, size)) for size in problem.kernel]
+
+    def element(part: Expr, point: Expr, panel: Expr, step: Expr, lane: Expr) -> Expr:
+        *phase, block = _unravel(part, [*plan.outer_phases, plan.blocks])
+        target, inner = _column(plan, block, panel, lane)
+        piece, source = _unravel(step, [plan.pieces, plan.in_vectors * plan.width])
+        term = _weight(problem, weights, source, target, [tap.var for tap in taps]).astype(
+            "float64"
+        )
+        places = zip([*phase, inner], [piece, 0, 0], _unravel(point, sizes), taps)
+        return te.sum(math.prod((x[at] for x, at in zip(factors, places)), start=term), taps)
+
+    exact = te.compute(plan.packed_shape, element, name="transformed")
+    return te.compute(plan.packed_shape, lambda *index: exact[index].astype(_DTYPE), name="packed")
+
+
+def _rearranged(
+    problem: Convolution, plan: Plan, weights: te.Tensor, elements: te.Tensor
+) -> te.Tensor:
+    def element(block: Expr, panel: Expr, source: Expr, tap: Expr, lane: Expr) -> Expr:
+        target, phase = _column(plan, block, panel, lane)
+        return _weight(problem, weights, source, target, [elements[phase, tap]])
+
+    return te.compute(plan.packed_shape, element, name="packed")
+
+
+def place(problem: Convolution, plan: Plan, source: Index, target: Index, element: Index) -> Index:
+    """Where one weight lies among the rearranged ones."""
+    width, taps = plan.width, plan.axes[0].taps
+    phase, tap = element % plan.phases, element // plan.phases
+    tap = taps - 1 - tap if problem.transposed else tap
+    block, column = (
+        target // width // plan.block,
+        target // width % plan.block * plan.phases + phase,
+    )
+    lane = column % plan.vectors * width + target % width
+    index = [block, column // plan.vectors, source, tap, lane]
+    return dot(index, row_major_strides(plan.packed_shape))
