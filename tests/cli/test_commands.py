@@ -81,6 +81,13 @@ def test_bench_of_a_model_beside_stock_tvm(folder):
     assert all(float(ms) > 0 for ms in row.split()[1:3])
 
 
+def test_bench_of_concurrent_callers(folder):
+    arguments = "m.onnx", "--peers=onnxruntime,openvino", "--callers=3", "--rounds=1", "--json"
+    data = json.loads(command_line("bench", *arguments, cwd=folder).stdout)
+    assert data["callers"] == 3
+    assert [x["ms"] > 0 for x in data["results"][0]["engines"].values()] == [True] * 3
+
+
 def test_bench_of_workloads_beside_every_peer():
     only = "texture-6,ce-imagenet,chain"
     data = json.loads(command_line("bench", "--only", only, "--rounds", "1", "--json").stdout)

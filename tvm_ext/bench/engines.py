@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -32,9 +33,15 @@ def _openvino(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
         "PERFORMANCE_HINT": "LATENCY",
         "EXECUTION_MODE_HINT": "ACCURACY",  # or it computes in bfloat16 where it can
     }
-    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    # Shared buffers are its quickest way, though the next run overwrites the outputs.
-    return lambda feeds: list(request.infer(feeds, share_inputs=True, share_outputs=True).values())
+    compiled, own = openvino.Core().compile_model(path, "CPU", settings), threading.local()
+
+    def run(feeds: Inputs) -> list[np.ndarray]:
+        if not hasattr(own, "request"):
+            own.request = compiled.create_infer_request()
+        # Shared buffers are its quickest way, though the next run overwrites the outputs.
+        return list(own.request.infer(feeds, share_inputs=True, share_outputs=True).values())
+
+    return run
 
 
 def _pytorch(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:

@@ -42,6 +42,7 @@ class Settings:
     rounds: int
     target: str = "cpu"
     choosing: Mapping[str, Any] = field(default_factory=dict)  # keywords of `compile`
+    callers: int = 1
 
 
 @dataclass
@@ -121,7 +122,7 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
             for name, worker in workers.items():
                 if not figures[name].fault:
                     with _recording_fault(figures[name]):
-                        reply = worker.ask("time", seconds=_ROUND_SECONDS)
+                        reply = worker.ask("time", seconds=_ROUND_SECONDS, callers=settings.callers)
                         figures[name].rounds_ms.append(reply["ms"])
                         figures[name].peak_bytes = reply["peak_bytes"]
     for result in figures.values():

@@ -8,6 +8,7 @@ import resource
 import statistics
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -40,10 +41,22 @@ class _Session:
         tensor_files.write(outputs, {str(n): x for n, x in enumerate(self._run(arrays))})
         return {"seconds": seconds}
 
-    def time(self, seconds: float) -> dict[str, Any]:
+    def time(self, seconds: float, callers: int = 1) -> dict[str, Any]:
+        if callers > 1:
+            return {"ms": self._ms_per_answer(seconds, callers), "peak_bytes": _peak_bytes()}
         self._repeat(seconds * _WARM_UP_SHARE, 1)
         ms = statistics.median(self._repeat(seconds, _MIN_RUNS)) * 1e3
         return {"ms": ms, "peak_bytes": _peak_bytes()}
+
+    def _ms_per_answer(self, seconds: float, callers: int) -> float:
+        """The inverse of the throughput, with that many threads each calling again at once."""
+        with ThreadPoolExecutor(callers) as threads:
+            list(threads.map(self._repeat, [seconds * _WARM_UP_SHARE] * callers, [1] * callers))
+            start = time.perf_counter()
+            runs = sum(
+                map(len, threads.map(self._repeat, [seconds] * callers, [_MIN_RUNS] * callers))
+            )
+            return (time.perf_counter() - start) / runs * 1e3
 
     def _repeat(self, seconds: float, least: int) -> list[float]:
         times: list[float] = []

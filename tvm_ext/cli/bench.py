@@ -45,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"default: those installed of {', '.join(DEFAULT_PEERS)}; 'tvm' is stock TVM",
     )
     parser.add_argument("--rounds", type=options.positive, default=7, help="default 7")
+    parser.add_argument(
+        "--callers", type=options.positive, default=1, help="threads that call one model at once"
+    )
     options.add_running(parser)
     options.add_compiling(parser)
 
@@ -62,10 +65,17 @@ def execute(args: argparse.Namespace) -> Outcome:
     remote = options.remote(args)
     if remote and args.peers:
         raise Error("peers run only on this machine, so --peers cannot go with --device")
+    if args.callers > 1 and (remote or "tvm" in (args.peers or ())):
+        raise Error("a device and stock TVM take one caller at a time, so leave out --callers")
     versions = {} if remote else _peer_versions(args)
     threads = args.threads if remote else host.usable_threads(args.threads)
     settings = measure.Settings(
-        list(versions), threads, args.rounds, args.target or "cpu", options.choosing(args)
+        list(versions),
+        threads,
+        args.rounds,
+        args.target or "cpu",
+        options.choosing(args),
+        args.callers,
     )
     options.load_plugins(args)
     results: list[Result] = []
@@ -90,6 +100,7 @@ def execute(args: argparse.Namespace) -> Outcome:
     data = {
         "machine": args.device or host.cpu_name(),
         "threads": threads,
+        "callers": args.callers,
         "rounds": args.rounds,
         "peers": versions,
         "results": results,
@@ -175,6 +186,8 @@ def _report(data: dict[str, Any]) -> str:
     means = ", ".join(f"{family} {mean:.2f}x" for family, mean in data["geometric_means"].items())
     peers = "".join(f"; {name} {version}" for name, version in data["peers"].items())
     threads = f", {data['threads']} threads" if data["threads"] else ""
+    if data["callers"] > 1:
+        threads += f", {data['callers']} callers (ms between answers)"
     return "\n".join(
         [
             table(rows),
