@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import socket
 
 import numpy as np
 import pytest
@@ -85,6 +86,13 @@ def test_through_a_tracker(graph, exported):
         remote.upload(exported)
         verify(graph, remote.load_module("deploy.so"), remote.cpu(0))
         del remote
+
+
+def test_a_silent_server_or_tracker_is_given_up_on():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        for connect in (rpc.connect, rpc.connect_tracker):
+            with pytest.raises(tvm_ext.Error, match="did not answer"):
+                connect(*silent.getsockname(), connect_timeout=0.2)
 
 
 def test_a_name_can_be_used_for_a_second_library(exported):

@@ -40,6 +40,32 @@ def device_module(model, target, force=None):
     return module
 
 
+@pytest.mark.parametrize("limit", ["name", "kernel", "device"])
+def test_a_device_with_small_work_groups(opencl, limit, tmp_path):
+    """A name has the device asked first. TVM's own target finds out when a kernel is refused."""
+    if "pocl" not in gpus.describe("opencl")["version"].lower():
+        pytest.skip("only PoCL can be told to allow less")
+    g = Graph()
+    g.Softmax(g.MatMul(g.input(g.normal(64, 64)), g.normal(64, 64)))
+    onnx.save(g.model(), tmp_path / "m.onnx")
+    code = """
+        import json, tvm_ext
+        from tvm_ext.runtime.model import target_of
+        path, limit = sys.argv[1:]
+        threads = lambda: json.loads(target_of(model))["max_num_threads"]
+        if limit == "device":
+            with tvm_ext.connect("local-opencl") as remote:
+                model = remote.compile(path)
+                print(threads(), bool(remote.check(model)), threads())
+        else:
+            model = tvm_ext.compile(path, "opencl" if limit == "name" else {"kind": "opencl"})
+            print(threads(), bool(tvm_ext.check(model)), threads())
+    """
+    small = os.environ | {"POCL_MAX_WORK_GROUP_SIZE": "128"}
+    expected = "256 True 64\n" if limit == "kernel" else "128 True 128\n"
+    assert python(code, tmp_path / "m.onnx", limit, env=small) == expected
+
+
 def test_tvms_own_calls_work_with_nothing_but_the_package_installed(opencl):
     code = """
         import numpy as np, tvm

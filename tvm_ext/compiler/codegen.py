@@ -18,7 +18,7 @@ from tvm.target import Target
 from tvm_ext.compiler import objects
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import nvcc, targets
-from tvm_ext.runtime import artifact, plugin, pool
+from tvm_ext.runtime import artifact, building, plugin, pool
 from tvm_ext.runtime.vm import FOOTPRINT
 from tvm_ext.schedules.dsl.builder import SCHEDULED
 from tvm_ext.support import files, tvm_private
@@ -69,7 +69,7 @@ class Build:
         for kernels in parts:
             executable.import_module(kernels)
         with files.temporary_folder(_FREE_BYTES) as folder:
-            return _linked(executable, self._linker, folder)
+            return _linked(executable, self._target, self._linker, folder)
 
     def _assemble(self, kernels: tvm.runtime.Module) -> None:
         architectures = targets.cuda_architectures(self._target)
@@ -102,7 +102,7 @@ class SplitBuild:
             # take the module for a system library.
             with (quick := Target(json.loads(str(target)) | {"opt-level": 1})):
                 executable.import_module(tvm.tirx.build(rest, quick))
-            self._binary = _linked(executable, linker, folder, paths)
+            self._binary = _linked(executable, target, linker, folder, paths)
 
     def module(self) -> tvm.runtime.Module:
         return artifact.load_library(io.BytesIO(self._binary))
@@ -121,10 +121,16 @@ def build(
 
 
 def _linked(
-    executable: tvm.runtime.Module, linker: Sequence[str], folder: Path, more: Sequence[str] = ()
+    executable: tvm.runtime.Module,
+    target: Target,
+    linker: Sequence[str],
+    folder: Path,
+    more: Sequence[str] = (),
 ) -> bytes:
     options = {"cc": linker[0], "options": list(linker[1:])} if linker else {}
     path = folder / "program.so"
+    if targets.is_android(target):
+        more = [*more, str(building.FORWARDING)]
     try:
         executable.export_library(str(path), addons=[*more], workspace_dir=str(folder), **options)
     except (RuntimeError, ValueError, TypeError, OSError) as error:

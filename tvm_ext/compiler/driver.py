@@ -21,6 +21,7 @@ from tvm_ext.passes import pipeline
 from tvm_ext.passes.lower import guards, storage
 from tvm_ext.passes.lower.weights import as_parameters, is_large
 from tvm_ext.runtime import weights
+from tvm_ext.runtime.gpus import local_limits
 from tvm_ext.runtime.program import Platform, Program
 
 _log = logging.getLogger(__name__)
@@ -42,14 +43,16 @@ class Job:
         memory_limit: int | None = None,
         linker: Sequence[str] = (),
         cached: bool = False,
+        limits: Mapping[str, int] | None = None,
     ) -> None:
+        """`limits` are an OpenCL device's, as attributes of its target."""
         if linker and not shutil.which(linker[0]):
             raise Error(
                 f"the cross compiler {linker[0]!r} was not found: install it, or set its path"
             )
         self._linker, self._cached = linker, cached
         self._memory_limit = host.memory_limit(memory_limit)
-        self.target = targets.target(target)
+        self.target = targets.within(targets.target(target), limits or local_limits(target))
         self.platform = platform_of(self.target)
         self.options = options or Options()
         if isinstance(model, tvm.IRModule):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,7 @@ from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Shapes, Signature
 from tvm_ext.options import Options
 from tvm_ext.options.records import Sources
+from tvm_ext.runtime import gpus
 from tvm_ext.runtime.artifact import Contents
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.model import Model
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
     from tvm_ext.compiler.driver import Job
     from tvm_ext.hardware.targets import TargetLike
+
+_SMALLEST_GROUP = 64
 
 
 def compile(
@@ -78,6 +82,7 @@ class Order:
             cache and disk.capacity() > 0,
         )
         self._arguments = (target, options, host.memory_limit(memory_limit), tuple(linker))
+        self._limits = gpus.local_limits(target)
         self._source: Callable[[], bytes] | None = None
         self._signature = self._job.signature if is_relax else onnx_file.signature(self._model)
         self._key: tuple[object, ...] | None = None
@@ -95,18 +100,32 @@ class Order:
     def _job(self) -> "Job":
         from tvm_ext.compiler.driver import Job
 
-        return Job(self._model, *self._arguments, cached=self._caches_kernels)
+        return Job(self._model, *self._arguments, cached=self._caches_kernels, limits=self._limits)
 
     def model(self, threads: int | None, executor: Executor) -> Model:
         signature = self._signature.pin(self._shapes)
         contents = self._contents(signature)
         contents.source = self._source
         specialise = None if signature.is_static else lambda x: self._contents(x).programs[0]
-        return Model(contents, executor, threads, self._memory_limit, specialise)
+        return Model(contents, executor, threads, self._memory_limit, specialise, self._shrunk)
+
+    def _shrunk(self) -> Contents | None:
+        """The model with the smallest work-groups that we write, unless it has those already."""
+        if self._limits.get("max_num_threads", math.inf) <= _SMALLEST_GROUP:
+            return None
+        self._limits = self._limits | {"max_num_threads": _SMALLEST_GROUP}
+        vars(self).pop("_job", None)
+        contents = self._contents(self._signature.pin(self._shapes))
+        contents.source = self._source
+        return contents
 
     def _contents(self, signature: Signature) -> Contents:
         """It holds no program if the model has to be compiled for each size."""
-        entry = disk.entry([*self._key, signature]) if self._key and disk.is_usable() else None
+        entry = (
+            disk.entry([*self._key, self._limits, signature])
+            if self._key and disk.is_usable()
+            else None
+        )
         if entry and (found := disk.fetch(entry)):
             return found
         job, warned = self._job, Warnings.count

@@ -64,6 +64,12 @@ def _resolve(name: TargetLike) -> Target:
     return resolved
 
 
+def within(resolved: Target, limits: Mapping[str, int]) -> Target:
+    """Only what a device cannot meet is changed, since tuning records are kept by target."""
+    lower = {name: value for name, value in limits.items() if value < int(resolved.attrs[name])}
+    return Target(dict(resolved.export()) | lower) if lower else resolved
+
+
 def cuda_architectures(resolved: Target) -> Sequence[str]:
     return nvcc.ARCHITECTURES if _PORTABLE in resolved.keys else [str(resolved.attrs["arch"])]
 
@@ -120,6 +126,10 @@ def features(resolved: Target) -> set[str]:
 
 def architecture(resolved: Target) -> str:
     return host.normal_architecture(_triple(resolved.host or resolved).split("-")[0])
+
+
+def is_android(resolved: Target) -> bool:
+    return "android" in _triple(resolved.host or resolved)
 
 
 def _triple(resolved: Target) -> str:

@@ -2,6 +2,7 @@
 
 Scripts call `library["default"](device)` on what an RPC session loaded, so that function has to be
 in the library itself. The source has no includes, since a server compiles a `.tar` without TVM's.
+It follows `native/forwarding.cc`, and like that leaves no symbol of TVM's undefined.
 It only starts the machine, with the settings of `runtime.vm`, which then drives it.
 """
 
@@ -9,7 +10,7 @@ import json
 import string
 
 from tvm_ext.relay import manifest
-from tvm_ext.runtime import vm
+from tvm_ext.runtime import building, vm
 
 _SOURCE = string.Template(r"""
 struct Value {  // TVMFFIAny, whose layout and type numbers are stable
@@ -18,19 +19,17 @@ struct Value {  // TVMFFIAny, whose layout and type numbers are stable
 };
 struct Header {  // TVMFFIObject, which a handle points to
   unsigned long long references;
-  int type;
+  int type, padding;
+  void (*destroy)(const void* self, int flags);
 };
 enum { INTEGER = 1, DEVICE = 6, STRING = 8, FUNCTION = 68, MODULE = 73, CPU = 1 };
-enum { POOLED = $pooled };
+enum { POOLED = $pooled, STRONG_AND_WEAK = 3 };
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 extern "C" {
-int TVMFFIEnvModLookupFromImports(void* library, const char* name, void** function);
-int TVMFFIFunctionCall(const void* function, Value* arguments, int count, Value* result);
-int TVMFFIAnyViewToOwnedAny(const Value* view, Value* result);
-int TVMFFIObjectDecRef(const void* object);
-void TVMFFIErrorSetRaisedFromCStr(const char* kind, const char* message);
-__attribute__((weak, visibility("default"))) void* __tvm_ffi__library_ctx = 0;
+FILLED_IN int (*__TVMFFIEnvModLookupFromImports)(void* library, const char* name, void** found) = 0;
+FILLED_IN int (*__TVMFFIFunctionCall)(const void* function, Value*, int count, Value* result) = 0;
+FILLED_IN void* __tvm_ffi__library_ctx = 0;
 }
 
 static Value integer(int number) {
@@ -46,13 +45,13 @@ static Value pointer(int type, const void* address) {
 
 static int call(const char* name, Value* arguments, int count, Value* result) {
   void* function;
-  if (TVMFFIEnvModLookupFromImports(__tvm_ffi__library_ctx, name, &function)) return -1;
-  return TVMFFIFunctionCall(function, arguments, count, result);
+  if (__TVMFFIEnvModLookupFromImports(__tvm_ffi__library_ctx, name, &function)) return -1;
+  return __TVMFFIFunctionCall(function, arguments, count, result);
 }
 
 EXPORT int __tvm_ffi_$manifest_function(void*, Value*, int, Value* result) {
   Value text = pointer(STRING, $manifest);
-  return TVMFFIAnyViewToOwnedAny(&text, result);
+  return call("ffi.String", &text, 1, result);
 }
 
 // The library imports the bytecode, so the bytecode's machine has to be shown the kernels.
@@ -60,7 +59,7 @@ EXPORT int __tvm_ffi_vm_load_executable(void*, Value*, int, Value* machine) {
   // The context is this library's module, whose header follows its pointer to virtual functions.
   const Header* library = (const Header*)((void**)__tvm_ffi__library_ctx + 1);
   if (library->type != MODULE) {
-    TVMFFIErrorSetRaisedFromCStr("RuntimeError", "the library is for another release of TVM");
+    __TVMFFIErrorSetRaisedFromCStr("RuntimeError", "the library is for another release of TVM");
     return -1;
   }
   if (call("vm_load_executable", 0, 0, machine)) return -1;
@@ -71,7 +70,7 @@ EXPORT int __tvm_ffi_vm_load_executable(void*, Value*, int, Value* machine) {
 EXPORT int __tvm_ffi_$name(void*, Value* given, int count, Value* machine) {
   const int kinds[] = {$kinds}, length = sizeof kinds / sizeof *kinds;
   if (count != 1 || given->type != DEVICE || given->device[0] != kinds[0]) {
-    TVMFFIErrorSetRaisedFromCStr("ValueError", "the model was compiled for one $device device");
+    __TVMFFIErrorSetRaisedFromCStr("ValueError", "the model was compiled for one $device device");
     return -1;
   }
   Value devices[3 * length], start = {}, nothing = {};
@@ -83,15 +82,16 @@ EXPORT int __tvm_ffi_$name(void*, Value* given, int count, Value* machine) {
   if (__tvm_ffi_vm_load_executable(0, 0, 0, machine)) return -1;
   Value wanted[] = {*machine, pointer(STRING, "vm_initialization"), integer(0)};
   if (call("ffi.ModuleGetFunction", wanted, 3, &start)) return -1;
-  int status = TVMFFIFunctionCall(start.pointer, devices, 3 * length, &nothing);
-  TVMFFIObjectDecRef(start.pointer);
+  int status = __TVMFFIFunctionCall(start.pointer, devices, 3 * length, &nothing);
+  // The machine made the function for this call, so no other reference to it exists.
+  ((const Header*)start.pointer)->destroy(start.pointer, STRONG_AND_WEAK);
   return status;
 }
 """)
 
 
 def source(about: manifest.Manifest) -> str:
-    return _SOURCE.substitute(
+    return building.FORWARDING.read_text() + _SOURCE.substitute(
         name=about.name,
         manifest_function=manifest.FUNCTION,
         # ASCII in quotes reads the same in both languages, once it can hold no trigraph.

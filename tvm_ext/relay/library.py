@@ -1,5 +1,6 @@
 """A compiled model: building it, exporting it as a shared library, and loading it back."""
 
+import functools
 import json
 import shutil
 import struct
@@ -22,7 +23,7 @@ from tvm_ext.relay import entry_points, graph_json, missing, target
 from tvm_ext.relay.function import main_of
 from tvm_ext.relay.machine import Machine
 from tvm_ext.relay.manifest import Manifest, digest
-from tvm_ext.runtime import pool
+from tvm_ext.runtime import gpus, pool
 from tvm_ext.support import files
 
 # Of a 64-bit ELF file: its architecture; where its sections are listed, in what size, how many.
@@ -69,7 +70,7 @@ class Built(Library):
         function = main_of(mod)
         resolved = target.resolve(goal, driver)
         weights = function.weights(params)
-        job = Job(function.source(weights), resolved)
+        job = Job(function.source(weights), resolved, limits=gpus.local_limits(goal))
         # A script's level, and the passes that it disables, were meant for Relay's.
         context = tvm.transform.PassContext(
             instruments=[*tvm.transform.PassContext.current().instruments]
@@ -135,6 +136,7 @@ class Built(Library):
     ) -> None:
         """Writes a shared library, or for a name that ends in `.tar` the files to link."""
         files.check_destination(file_name, ())
+        link = _with_only(fcompile, kwargs) if fcompile else None
         code = entry_points.source(self.about)
         root = tvm_ffi.get_global_func("runtime.CSourceModuleCreate")(code, "cc", [], [])
         for part in self._build.parts():
@@ -143,7 +145,7 @@ class Built(Library):
             linked = Path(folder, f"library{Path(file_name).suffix}")
             options = {"workspace_dir": str(folder), "addons": list(addons or ()), **kwargs}
             try:
-                root.export_library(str(linked), fcompile=fcompile, **options)
+                root.export_library(str(linked), fcompile=link, **options)
             except (RuntimeError, ValueError, TypeError, OSError) as error:
                 raise Error(
                     f"{file_name}: linking failed; it needs the target's C++ compiler, from CXX, "
@@ -151,6 +153,18 @@ class Built(Library):
                 ) from None
             with files.atomic(file_name) as partial:
                 shutil.copy(linked, partial)
+
+
+def _with_only(fcompile: Callable[..., Any], given: Mapping[str, Any]) -> Callable[..., Any]:
+    """TVM adds include paths to `options`, which `ndk.create_shared` then takes for all its own."""
+
+    @functools.wraps(fcompile)  # TVM reads attributes of the function
+    def link(output: str, objects: list[str], **options: Any) -> Any:
+        if not given.get("options"):
+            options.pop("options", None)
+        return fcompile(output, objects, **options)
+
+    return link
 
 
 def load_module(path: files.PathLike, fmt: str = "") -> Library:

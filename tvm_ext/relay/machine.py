@@ -180,5 +180,5 @@ def _reporting(remote: bool) -> Iterator[None]:
     except failures.FROM_TVM as error:
         failure = failures.read(error, remote=remote)
         if failure.kind is failures.Kind.SESSION_CLOSED:
-            raise Error("the RPC server closed the session") from None
+            raise Error(failures.SESSION_LOST) from None
         raise Error(failure.message) from None

@@ -16,7 +16,7 @@ from tvm_ext.options.records import Sources
 from tvm_ext.rpc import config
 from tvm_ext.rpc.executor import RemoteExecutor
 from tvm_ext.rpc.local import LocalServer
-from tvm_ext.runtime import artifact
+from tvm_ext.runtime import artifact, gpus
 from tvm_ext.runtime.model import Model
 from tvm_ext.support.files import PathLike
 
@@ -25,7 +25,8 @@ Subclass = TypeVar("Subclass", bound="RemoteDevice")
 
 def device_target(device: config.Device) -> Target:
     try:
-        return targets.target(device.target, device.host)
+        limits = gpus.local_limits(device.target) if device.connection.kind == "local" else {}
+        return targets.within(targets.target(device.target, device.host), limits)
     except Error as error:
         raise Error(f"{device.name}: {error}") from None
 

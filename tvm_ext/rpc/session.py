@@ -1,10 +1,12 @@
 """One session with a server, found directly or through a tracker. Every wait has a deadline."""
 
 import contextlib
+import math
 import socket
 import struct
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -22,6 +24,7 @@ from tvm_ext.runtime.failures import Kind
 # A server that has just started, or has just dropped a client, needs a moment to join its tracker.
 _JOINING_SECONDS = 2.0
 _EXIT_SECONDS = 1.0
+_MAX_LIFETIME = 2**31 - 1
 
 
 class DeviceError(Error):
@@ -35,10 +38,17 @@ class Unreachable(DeviceError):
 class Session:
     """`tvm` is TVM's own session. Use it only within `call`."""
 
-    def __init__(self, connection: Connection, timeouts: Timeouts) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        timeouts: Timeouts,
+        lifetime: float | None = None,
+        **options: Any,
+    ) -> None:
+        """The server ends it after `lifetime` seconds, or never for 0. `options` go to TVM."""
         self._timeouts, deadline = timeouts, time.monotonic() + timeouts.connect
         if connection.kind == "tracker":
-            connection = _request(connection, timeouts.connect)
+            connection = request(connection, timeouts.connect)
         self._server, left = connection, max(1.0, deadline - time.monotonic())
         with _open(connection, left) as link, socket.create_server((LOOPBACK, 0)) as listener:
             port, files = listener.getsockname()[1], [listener.fileno(), link.fileno()]
@@ -48,16 +58,23 @@ class Session:
             )
         self.close = weakref.finalize(self, _stop, self._relay)
         # A stock server stops a kernel that hangs only when the whole session expires.
-        lifetime = 2 * timeouts.run + 1
+        lifetime = 2 * timeouts.run + 1 if lifetime is None else lifetime
+        # TVM's C++ server aborts unless this is a whole number that fits an int.
+        lifetime = math.ceil(min(lifetime, _MAX_LIFETIME))
         silence = f"did not answer in {timeouts.connect:g} s: it is busy with another client"
         with self._guarded(silence, "closed the connection: it may not be an RPC server"):
-            self.tvm = rpc.connect(LOOPBACK, port, connection.key, lifetime)
+            self.tvm = rpc.connect(LOOPBACK, port, connection.key, lifetime, **options)
         self._expiry = time.monotonic() + lifetime
 
     @property
     def has_time(self) -> bool:
         """Whether a call could take its whole timeout before the server ends the session."""
         return self._relay.poll() is None and time.monotonic() + self._timeouts.run < self._expiry
+
+    def detach(self) -> None:
+        """Keeps the connection until TVM's last object of it is gone, and not only this one."""
+        self.close.detach()
+        threading.Thread(target=self._relay.wait, daemon=True).start()
 
     def call(self, doing: str) -> contextlib.AbstractContextManager[None]:
         return self._guarded(
@@ -78,6 +95,8 @@ class Session:
             failure = failures.read(error, remote=True)
             if failure.kind is Kind.KERNEL:
                 raise Error(failure.message) from None
+            if failure.kind is Kind.WORK_GROUP:
+                raise failures.GroupTooLarge(failure.message) from None
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._relay.wait(_EXIT_SECONDS)
             by_relay = {relay.SERVER_SILENT: silence, relay.SERVER_LEFT: loss}
@@ -131,19 +150,40 @@ class _Tracker:
         return [server["key"].removeprefix("server:") for server in servers]
 
 
-def _request(connection: Connection, seconds: float) -> Connection:
-    """Waits in the tracker's queue for a free server."""
+def greeted_tracker(connection: Connection, seconds: float) -> socket.socket:
+    """A socket that is ready for requests. A tracker that is just starting is waited for."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            link = _open(connection, seconds)
+            break
+        except DeviceError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)
+    try:
+        _Tracker(link)
+    except (OSError, ValueError) as error:
+        link.close()
+        raise DeviceError(f"{connection} did not answer as a tracker: {cause(error)}") from None
+    return link
+
+
+def request(
+    connection: Connection, seconds: float, priority: int = 1, joining: float = _JOINING_SECONDS
+) -> Connection:
+    """Waits in the tracker's queue for a free server, and up to `joining` for any at all."""
     start, key, count = time.monotonic(), connection.key, 0
     with _open(connection, seconds) as link:
         try:
             tracker = _Tracker(link)
             while not (count := (keys := tracker.keys()).count(key)):
-                if time.monotonic() - start > min(seconds, _JOINING_SECONDS):
+                if time.monotonic() - start > min(seconds, joining):
                     known = choices(key, sorted(set(keys)))
                     raise DeviceError(f"{connection} has no server with the key {key!r}: {known}")
                 time.sleep(0.1)
             link.settimeout(max(0.1, start + seconds - time.monotonic()))
-            host, port, match = tracker.ask(base.TrackerCode.REQUEST, key, "", 1)
+            host, port, match = tracker.ask(base.TrackerCode.REQUEST, key, "", priority)
             return Connection("server", host, port, match)
         except TimeoutError:
             reason = f"all {count} with the key {key!r} are busy" if count else "it does not answer"

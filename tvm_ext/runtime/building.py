@@ -16,6 +16,7 @@ from tvm_ext.runtime import library
 from tvm_ext.support import files
 
 SOURCES = Path(__file__).with_name("native")
+FORWARDING = SOURCES / "forwarding.cc"
 
 
 def cache_folder() -> Path:

@@ -15,6 +15,7 @@ FROM_TVM = (ValueError, RuntimeError, TypeError, MemoryError)
 
 
 MISFIT = "would be given tensors whose sizes do not fit together"
+SESSION_LOST = "the RPC server closed the session, or did not answer in time"
 
 
 class SizeError(Error):
@@ -25,8 +26,13 @@ class InputsRefused(Error):
     """The model cannot run on inputs of these sizes, and no other program is left to try."""
 
 
+class GroupTooLarge(Error):
+    """The OpenCL device cannot run a kernel's work-groups, though it might run smaller ones."""
+
+
 class Kind(enum.Enum):
     KERNEL = enum.auto()  # one of our kernels refused its data
+    WORK_GROUP = enum.auto()  # too large for the device
     DRIVER = enum.auto()  # OpenCL or CUDA
     MEMORY = enum.auto()
     WRONG_KEY = enum.auto()
@@ -40,6 +46,7 @@ class Kind(enum.Enum):
 # before the message, and a driver its build log after it.
 _PATTERNS = {
     Kind.KERNEL: r"\bnode ['\"].*",
+    Kind.WORK_GROUP: r"OpenCL: .*work-groups.*|.*CL_INVALID_WORK_GROUP_SIZE.*",
     Kind.DRIVER: r"OpenCL: (?s:.*)|.*CUDA(?s:.*)",
     Kind.MEMORY: r".*bad_alloc.*",
     Kind.WRONG_KEY: r".*server that matches key.*",
@@ -72,5 +79,7 @@ def read(error: Exception, *, remote: bool) -> Failure:
 def of_local_run(error: Exception) -> Error:
     """What nothing else accounts for is one of TVM's checks of a kernel's shapes."""
     failure = read(error, remote=False)
+    if failure.kind is Kind.WORK_GROUP:
+        return GroupTooLarge(failure.message)
     is_of_sizes = failure.kind is Kind.OTHER or failure.message.endswith(MISFIT)
     return (SizeError if is_of_sizes else Error)(failure.message)

@@ -52,3 +52,21 @@ def describe(kind: str) -> dict[str, Any]:
     if kind == "opencl":
         return dict(plugin.native().describe()[0])
     return {"name": _attribute(kind, _NAME), "version": _attribute(kind, _COMPUTE_VERSION)}
+
+
+def local_limits(target: object) -> dict[str, int]:
+    """Those of the OpenCL device here, if `target` is a name for it, as a target's attributes."""
+    if not (isinstance(target, str) and target in ("opencl", "adreno")):
+        return {}
+    try:
+        device = describe("opencl")
+    except Error:
+        return {}
+    limits = {
+        "max_num_threads": device["max_threads"],
+        "max_threads_per_block": device["max_threads"],
+        "max_shared_memory_per_block": device["shared_bytes"],
+        "texture_spatial_limit": min(device["image_width"], device["image_height"]),
+        "texture_depth_limit": device["image_layers"],
+    }
+    return {name: int(value) for name, value in limits.items()}

@@ -14,7 +14,7 @@ from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.runtime import artifact, forks
 from tvm_ext.runtime.executor import Executor, InProcess
-from tvm_ext.runtime.failures import InputsRefused, SizeError
+from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused, SizeError
 from tvm_ext.runtime.program import Program
 from tvm_ext.support.files import PathLike
 
@@ -33,9 +33,11 @@ class Model:
         threads: int | None = None,
         memory_limit: int | None = None,
         specialise: Callable[[Signature], Program] | None = None,
+        shrink: Callable[[], artifact.Contents | None] | None = None,
     ) -> None:
         """Not public: use `compile` or `load`."""
         self._contents, self._executor, self._specialise = contents, executor, specialise
+        self._shrink = shrink
         self._memory_limit = host.chosen_memory_limit(memory_limit)
         self._by_shapes: dict[tuple[tuple[int, ...], ...], Program] = {}
         self._lock, self._has_warned = threading.Lock(), False
@@ -80,9 +82,14 @@ class Model:
 
         def attempt(exact: bool) -> Result:
             with forks.postponed():
-                program = self._program(arrays, exact)
-                arguments = program.with_settings(arrays, self._limit(program), seed)
-                return action(program, arguments, self._threads)
+                while True:
+                    contents, program = self._contents, self._program(arrays, exact)
+                    arguments = program.with_settings(arrays, self._limit(program), seed)
+                    try:
+                        return action(program, arguments, self._threads)
+                    except GroupTooLarge:
+                        if not self._replace(contents):
+                            raise
 
         try:
             try:
@@ -151,6 +158,13 @@ class Model:
         self._executor.accept(self._contents.platform)
         program.admit(shapes, self._limit(program), self._executor.footprint)
         return program
+
+    def _replace(self, refused: artifact.Contents) -> bool:
+        """Whether there are now kernels with smaller work-groups than those that were refused."""
+        with self._lock:
+            if self._contents is refused and self._shrink and (smaller := self._shrink()):
+                self._contents, self._by_shapes = smaller, {}
+            return self._contents is not refused
 
     def _limit(self, program: Program) -> int:
         """A remote device can be asked for its memory only once there is something to run."""

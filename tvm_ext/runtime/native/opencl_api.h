@@ -28,7 +28,8 @@ constexpr uint32_t kComputeUnits = 0x1002, kMaxGroupSize = 0x1004, kMaxAllocatio
                    kLocalMemory = 0x1023, kName = 0x102B, kDriverVersion = 0x102D,
                    kVersion = 0x102F, kExtensions = 0x1030, kImageLayers = 0x1041,
                    kBinarySizes = 0x1165, kBinaries = 0x1166, kBuildLog = 0x1183, kRgba = 0x10B5,
-                   kHalf = 0x10DD, kFloat = 0x10DE, kImageArray = 0x10F3;
+                   kHalf = 0x10DD, kFloat = 0x10DE, kImageArray = 0x10F3,
+                   kKernelGroupSize = 0x11B0, kKernelLocalMemory = 0x11B2;
 
 // Null if there is no OpenCL loader. One that is preloaded, as by Oclgrind, comes first.
 inline void* Find(const char* name) {
@@ -73,7 +74,8 @@ struct Api {
       "clCreateProgramWithBinary"};
   Entry<Status(Handle, uint32_t, const Handle*, const char*, void*, void*)> build{"clBuildProgram"};
   Entry<Status(Handle, Handle, uint32_t, size_t, void*, size_t*)> build_info{
-      "clGetProgramBuildInfo"};
+      "clGetProgramBuildInfo"},
+      kernel_info{"clGetKernelWorkGroupInfo"};
   Entry<Handle(Handle, const char*, Status*)> kernel{"clCreateKernel"};
   Entry<Status(Handle, uint32_t, size_t, const void*)> set_argument{"clSetKernelArg"};
   Entry<Status(Handle, Handle, uint32_t, Sizes, Sizes, Sizes, TVM_EXT_EVENTS)> launch{

@@ -153,6 +153,20 @@ class OpenCLModule final : public StoredModule {
     return api().set_argument(kernel, n, (type.bits + 7) / 8, &number);
   }
 
+  // A kernel that needs many registers may be allowed less than the device's largest group.
+  // Drivers give various statuses for that, so after any refusal the built kernel is asked.
+  static void CheckLimits(Gpu& gpu, Handle kernel, const std::string& name, size_t items) {
+    size_t most = items;
+    uint64_t bytes = 0;
+    api().kernel_info(kernel, gpu.device, cl::kKernelGroupSize, sizeof most, &most, nullptr);
+    api().kernel_info(kernel, gpu.device, cl::kKernelLocalMemory, sizeof bytes, &bytes, nullptr);
+    const auto local = gpu.Get<uint64_t>(cl::kLocalMemory);
+    if (items <= most && bytes <= local) return;
+    TVM_FFI_THROW(RuntimeError) << "OpenCL: the kernel " << name << " has work-groups of " << items
+                                << " items and " << bytes << " bytes, and the device allows it "
+                                << most << " and " << local << ": compile for that device";
+  }
+
   void Launch(const Signature& signature, ffi::PackedArgs args) {
     const size_t count = signature.arguments.size();
     TVM_FFI_ICHECK_EQ(static_cast<size_t>(args.size()), count + signature.launch_tags.size());
@@ -175,6 +189,7 @@ class OpenCLModule final : public StoredModule {
     if (status == 0) {
       status = api().launch(gpu.queue, kernel, 3, nullptr, total, group, 0, nullptr, nullptr);
     }
+    if (status != 0) CheckLimits(gpu, kernel, signature.name, group[0] * group[1] * group[2]);
     if (status != 0) Check(status, "launching " + signature.name);
   }
 
