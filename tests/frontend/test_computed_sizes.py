@@ -113,3 +113,16 @@ def test_compiling_for_each_size_warns_and_names_the_node():
     g.Squeeze(g.input(g.normal(1, 3), [1, "length"]), name="op")
     with pytest.warns(UserWarning, match=r"each input size: node 'op' \(Squeeze\): without axes"):
         g.verify(by_size=True)
+
+
+def test_a_deep_chain_of_divisions_of_a_size():
+    """As Demucs finds the length that its strides divide. The formula must not double each time."""
+    g = Graph()
+    x = g.input(g.normal(5000), ["length"], "x")
+    size = g.Shape(x)
+    for _ in range(12):
+        size = g.Add(g.Div(g.Sub(size, i64([3])), i64([2])), i64([1]))
+    g.Slice(x, i64([0]), g.Add(size, i64([2])))
+    model = g.verify_with_peer()
+    g.feeds["x"] = g.normal(2)
+    assert_agrees(model.run(g.feeds), g.peer())

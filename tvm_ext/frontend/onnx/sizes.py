@@ -21,6 +21,7 @@ from tvm_ext.ir.tensors import (
     constant,
     dims_of,
     dtype_of,
+    is_number,
     is_static,
     value_of,
 )
@@ -96,11 +97,10 @@ def _divisor(value: Expr) -> Expr:
 
 
 def _divide(a: Expr, b: Expr) -> Dim:
-    """Rounds towards zero, written with the floor division that TVM can reason about."""
+    """Rounds towards zero. Where no sign is in doubt, that is the division that layers use too."""
     b = _divisor(b)
-    size = as_expr(choose(b < 0, -b, b))
-    quotient = as_expr(choose(a < 0, -(-a // size), a // size))
-    return choose(b < 0, -quotient, quotient)
+    is_plain = is_number(choose(tirx.all(a >= 0, b > 0), 1, 0), 1)
+    return a // b if is_plain else tirx.truncdiv(a, b)
 
 
 _ARITHMETIC: dict[str, Callable[..., Dim]] = {
