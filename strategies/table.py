@@ -88,7 +88,8 @@ def register(implementation: Implementation) -> None:
     """Adds an implementation to its operator's table, for every later compile in this process."""
     operator, name = implementation.operator, implementation.name
     if operator not in _TABLES:
-        raise Error(f"no operator is called {operator!r}: {choices(operator, _TABLES)}")
+        hint = "a new primitive needs `table.declare` first"
+        raise Error(f"no operator is called {operator!r}: {choices(operator, _TABLES)}; {hint}")
     kind = implementation.target_kind
     if any((known.name, known.target_kind) == (name, kind) for known in _TABLES[operator]):
         raise Error(f"{operator} already has an implementation called {name!r} for {kind}")
@@ -131,6 +132,8 @@ def select(
             passed_over[entry.name] = objection
         else:
             chosen = entry
+    if chosen is None and not passed_over:
+        raise Error(f"no implementation of {problem.operator} is registered for {machine.kind}")
     if chosen is None:
         raise Error(f"no implementation of {problem.operator} applies: {passed_over}")
     return Selection(chosen, f"highest priority ({chosen.priority}) that suits", passed_over)
@@ -166,6 +169,8 @@ def kernel(
     try:
         choice = entry.choices(problem, machine)[0] if choice is None else choice
         built = entry.build(problem, _variant(machine, choice), choice)
+        if not isinstance(built, Kernel | tirx.PrimFunc):
+            raise TypeError(f"it must return a Kernel or a PrimFunc, not {type(built).__name__}")
     except Exception as error:
         # It may be a user's, so the place is named.
         frames = traceback.extract_tb(error.__traceback__)

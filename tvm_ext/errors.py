@@ -1,8 +1,12 @@
 """The error raised for bad input, and helpers that word its messages."""
 
 import difflib
+import re
+import traceback
 import warnings
 from collections.abc import Iterable
+
+_LIBRARY = re.compile(r"/(tvm|tvm_ffi|numpy|onnx)/|/python3[.\d]*/\w+\.py")
 
 
 class Error(Exception):
@@ -29,7 +33,16 @@ class NeedsStaticSizes(Error):
 
 
 class InternalError(Error):
-    """A fault of tvm-ext, not of its input."""
+    """A fault of tvm-ext or of a plugin, not of the input."""
+
+    @classmethod
+    def of(cls, error: Exception, doing: str) -> "InternalError":
+        """Names the last place that the exception passed outside TVM and the standard library."""
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [x for x in frames if x.filename.endswith(".py") and not _LIBRARY.search(x.filename)]
+        place = f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        detail = f"{type(error).__name__}: {cause(error)}"
+        return cls(f"a fault in tvm-ext or a plugin, while {doing}{place}: {detail}")
 
 
 class Warnings:

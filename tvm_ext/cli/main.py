@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import tvm_ext
 from tvm_ext.cli import bench, bundle, check, compile, convert, devices, explain, run, serve, tune
-from tvm_ext.errors import Error, cause
+from tvm_ext.errors import Error, InternalError, cause
 
 MISMATCH, BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 1, 2, 3, 130
 
@@ -50,6 +50,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             json.dumps(_finite(outcome.data), indent=1) if args.json else outcome.text, flush=True
         )
         return 0 if outcome.passed else MISMATCH
+    except InternalError as error:
+        if os.environ.get("TVM_EXT_TRACEBACK"):
+            raise
+        return _fail(args, f"{error} (TVM_EXT_TRACEBACK=1 shows more)", INTERNAL_ERROR)
     except Error as error:
         return _fail(args, str(error), BAD_INPUT)
     except MemoryError as error:

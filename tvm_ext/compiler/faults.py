@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import tvm_ffi
 
-from tvm_ext.errors import Error, InternalError, NeedsStaticSizes, cause
+from tvm_ext.errors import Error, InternalError, NeedsStaticSizes
 
 # TVM hands an exception of any other kind back from a pass as a RuntimeError.
 tvm_ffi.register_error("KeyboardInterrupt", KeyboardInterrupt)
@@ -21,5 +21,4 @@ def owning_faults() -> Iterator[None]:
     except (Error, MemoryError, Warning):
         raise
     except Exception as error:
-        detail = f"{type(error).__name__}: {cause(error)}"
-        raise InternalError(f"a fault in tvm-ext, not in the model: {detail}") from error
+        raise InternalError.of(error, "compiling") from error

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import onnx
 from tvm import relax
 
-from tvm_ext.errors import Error, NeedsStaticSizes
+from tvm_ext.errors import Error, InternalError, NeedsStaticSizes
 from tvm_ext.frontend.onnx import onnx_file, support
 from tvm_ext.frontend.onnx.node import Incomplete, dtype_with_code
 from tvm_ext.ir import computed
@@ -25,16 +25,20 @@ class Refusals:
 
     @contextlib.contextmanager
     def noting(self, node: onnx.NodeProto) -> Iterator[None]:
-        """Notes a refusal of `node`. Any other exception is a fault of ours, and passes."""
+        """Notes a refusal of `node`. Any other exception is a fault of ours."""
         prefix = f"node {onnx_file.node_name(node)!r} ({node.op_type})"
         try:
             yield
         except Incomplete:
             pass
+        except (InternalError, MemoryError, Warning):
+            raise
         except NeedsStaticSizes as error:
             self._needing_sizes.append(f"{prefix}: {error}")
         except Error as error:
             self._invalid.append(f"{prefix}: {error}")
+        except Exception as error:
+            raise InternalError.of(error, f"converting {prefix}") from error
 
     @contextlib.contextmanager
     def tentatively(self) -> Iterator[list[str]]:

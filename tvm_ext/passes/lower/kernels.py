@@ -68,7 +68,7 @@ class _Lowering:
                 reason=selection.reason,
                 passed_over=selection.passed_over,
                 parameters=dict(choice),
-                fused=[graph.op(member).removeprefix("nn.") for member in group.members],
+                fused=[_step_name(graph, member, problem) for member in group.members],
                 work=_work(problem),
             )
             ty = relax.TensorType(found.names.dims(problem.output.shape), problem.output.dtype)
@@ -100,6 +100,11 @@ def call_kernel(
         invoke = functools.partial(relax.call_tir, name)
         return textures.call(bb, invoke, args, result, note.nodes[0])
     return relax.call_tir(name, [*args, *map(constant, kernel.tables)], result.ty)
+
+
+def _step_name(graph: Graph, var: Var, problem: Problem) -> str:
+    name = graph.op(var).removeprefix("nn.")
+    return problem.operator if name == "call_pure_packed" else name
 
 
 def _viewed(bb: relax.BlockBuilder, tensor: Expr, spec: TensorSpec, group: Group) -> Expr:
