@@ -23,6 +23,7 @@ def _listed(names: list[str]) -> str:
 def _limits(entry: registry.Operator) -> str:
     parts = [f"It is refused before operator set {entry.since}."] * (entry.since > 7)
     parts += [f"Its input {n} must be a constant." for n in entry.constants]
+    parts += [f"The attribute `{name}` must have its default." for name in entry.ignored]
     if entry.outputs is not None:
         parts.append(f"Outputs after the first {entry.outputs} are refused.")
     return " ".join(filter(None, [*parts, entry.limits]))

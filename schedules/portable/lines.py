@@ -96,11 +96,13 @@ def scan(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
 
 
 def locate(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
-    """Where each line first has its maximum or minimum, or a NaN. No line may be empty."""
+    """Where each line first has its maximum or minimum, or a NaN. An empty line gives 0."""
     lines = _Lines(problem, machine)
     k = lines.k
     for start, number, lanes in lines.each():
-        best = k.variable(lines.data.load(start, lanes))
+        best = k.variable(
+            constant(_combination(problem["combine"], lines.dtype)[1], lines.dtype, lanes.width)
+        )
         place = k.variable(constant(0, "int32", lanes.width))
         for at in k.loop(lines.length):
             value, old = k.let(lines.data.load(start + at * lines.inner, lanes)), k.let(best.value)

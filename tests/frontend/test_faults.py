@@ -59,6 +59,8 @@ ANSWERS = {
         f32([4, 9]),
     ),
     "ArgMax of NaN": (lambda g, x: g.ArgMax(x), [f32([1, NAN, 7, NAN])], i64([1])),
+    "ArgMax of minus infinity": (lambda g, x: g.ArgMax(x), [f32([-INF, -INF])], i64([0])),
+    "Hardmax of nothing": (lambda g, x: g.Hardmax(x), [none := np.zeros((2, 0), f32)], none),
     "MaxPool of minus infinity": (
         lambda g, x: g.MaxPool(x, kernel_shape=[2], pads=[1, 0]),
         [f32([[[-INF, -INF, NAN]]])],
@@ -153,6 +155,7 @@ def test_answer(name):
     [
         (11, lambda g, x: g.Mul(x, g.Softmax(g.normal(1, 1, 2, 4), axis=1))),
         (11, lambda g, x: g.Hardmax(x, axis=2)),
+        (9, lambda g, x: g.Clip(g.Div(x, f32(0)), min=0.0)),
         (10, lambda g, x: g.TopK(x, i64([3]), outputs=2)),
         (9, lambda g, x: g.TopK(x, k=3, outputs=2)),
         (10, lambda g, x: g.Resize(x, f32([1, 1, 0.6, 0.6]))),
@@ -201,3 +204,17 @@ def test_one_error_lists_every_node_in_the_way():
         "'slope'",
     ):
         assert part in str(caught.value)
+
+
+def test_the_reference_knows_the_older_hardmax():
+    g = Graph(11)
+    g.Hardmax(g.input(g.normal(2, 3, 4)), axis=1)
+    assert_agrees(g.expected(), g.peer())
+
+
+def test_an_output_that_two_nodes_write_is_refused():
+    g = Graph()
+    x = g.input(g.normal(3))
+    g.Relu(x, name="twice"), g.Neg(x, name="twice")
+    with pytest.raises(tvm_ext.Error, match="already produced its output 'twice:0'"):
+        g.compile()

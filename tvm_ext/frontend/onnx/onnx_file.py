@@ -122,7 +122,7 @@ def element_types(model: onnx.ModelProto) -> set[str]:
 
 def node_name(node: onnx.NodeProto) -> str:
     """A node's name, or that of its first output if it has none."""
-    return node.name or next(iter(node.output), node.op_type)
+    return node.name or next(filter(None, node.output), node.op_type)
 
 
 def signature(model: onnx.ModelProto) -> Signature:

@@ -169,6 +169,8 @@ class Scope:
         for name in reads:
             if name not in self._values:
                 raise Error(f"its input {name!r} is not produced before it")
+        if written := self._producers.keys() & filter(None, node.output):
+            raise Error(f"an earlier node has already produced its output {min(written)!r}")
         entry, opset = registry.find(node.domain, node.op_type), self._opset
         if entry is None:
             raise Error(f"its definition uses {node.op_type}, which is not supported")

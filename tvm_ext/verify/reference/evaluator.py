@@ -12,7 +12,7 @@ from tvm_ext.verify.reference import Inputs, Runner, operators
 
 def evaluator(model: onnx.ModelProto) -> Runner:
     ours = [ConvTranspose, Einsum, LogSoftmax, NegativeLogLikelihoodLoss, SoftmaxCrossEntropyLoss]
-    session = ReferenceEvaluator(model, new_ops=[*ours, Softmax])
+    session = ReferenceEvaluator(model, new_ops=[*ours, Hardmax, Softmax])
 
     def run(inputs: Inputs) -> list[np.ndarray]:
         with np.errstate(all="ignore"):
@@ -60,6 +60,20 @@ class Softmax(LogSoftmax):
 
     def compute(self, *inputs: Any, **attributes: Any) -> list[np.ndarray]:
         return [np.exp(logs) for logs in super().compute(*inputs, **attributes)]
+
+
+class Hardmax(_Float64Operator):
+    """The evaluator's own gives every operator set the meaning of the newest."""
+
+    def compute(self, *inputs: Any, **attributes: Any) -> list[np.ndarray]:
+        (scores,), is_old = inputs, self.run_params["opsets"][""] < 13
+        axis = attributes.get("axis", 1 if is_old else -1) % scores.ndim
+        if not scores.size:
+            return [scores]
+        rows = scores.reshape(*scores.shape[:axis], -1) if is_old else scores
+        flags = np.zeros(rows.shape)
+        np.put_along_axis(flags, rows.argmax(axis, keepdims=True), 1, axis)
+        return [flags.reshape(scores.shape)]
 
 
 class NegativeLogLikelihoodLoss(_Float64Operator):

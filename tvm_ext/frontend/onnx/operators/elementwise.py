@@ -145,10 +145,11 @@ def cast_like(node: Node) -> Expr:
 def clip(node: Node) -> Expr:
     result = node.required(0, "data")
     dtype = common_dtype([result], _NUMBERS)
-    for position, name, limit in ((1, "min", op.maximum), (2, "max", op.minimum)):
-        if name in node.attributes:
+    for position, name, limit, sign in ((1, "min", op.maximum, -1), (2, "max", op.minimum, 1)):
+        if name in node.attributes or (node.opset < 11 and dtype in FLOATS):
+            bound = node.real(name, sign * float(np.finfo(np.float32).max))
             with np.errstate(over="ignore"):
-                result = limit(result, constant(node.real(name, 0), dtype))
+                result = limit(result, constant(bound, dtype))
         elif node.given(position) is not None:
             result = limit(result, node.cast(node.scalar(position, name), dtype))
     return result

@@ -98,7 +98,6 @@ def reduce(node: Node) -> Expr:
 def _position(node: Node, data: Expr, axis: int, largest: bool) -> Expr:
     """Where the extreme lies along `axis`, which is kept."""
     size = dims_of(data)[axis]
-    node.require(1 - size, "its axis is empty")
     locate = op.argmax if largest else op.argmin
     if not node.integer("select_last_index", 0):
         return node.emit(locate(data, axis, keepdims=True))
@@ -111,6 +110,7 @@ def arg_extreme(node: Node) -> Expr:
     data = node.required(0, "data")
     common_dtype([data], _NUMBERS)
     axis = node.axis(0, data.ty.ndim)
+    node.require(1 - dims_of(data)[axis], "its axis is empty")
     found = _position(node, data, axis, node.op_type == "ArgMax")
     return found if node.integer("keepdims", 1) else op.squeeze(found, [axis])
 
@@ -138,7 +138,8 @@ def _around(node: Node, dims: Sequence[Dim], axis: Dim) -> list[Dim]:
     return [node.as_size(simplified(total)) for total in totals]
 
 
-@operator("Hardmax", "LogSoftmax", "Softmax", folds=False)
+@operator("LogSoftmax", "Softmax", folds=False)
+@operator("Hardmax", folds=False, limits="The first NaN wins, as in NumPy.")
 def softmax(node: Node) -> Expr:
     data = node.required(0, "data")
     dims, dtype = dims_of(data), common_dtype([data], FLOATS)

@@ -118,7 +118,7 @@ def _run_length(index: Sequence[Expr], starts: Expr, total: list[Expr]) -> Expr:
     return end - starts[index[0]]
 
 
-@operator("Unique", folds=False)
+@operator("Unique", folds=False, limits="All NaNs count as one value, the largest, as in NumPy.")
 def unique(node: Node) -> list[Expr]:
     data, axis = _along_axis(node)
     others = [n for n in range(data.ty.ndim) if n != axis]

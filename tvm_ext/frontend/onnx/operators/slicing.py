@@ -32,8 +32,11 @@ _ENDLESS = 2**31 - 1
 
 
 def _bound(bound: Dim, size: Dim, low: int, high: Dim) -> Dim:
+    is_forward = same_dim(high, size)
     if is_static(bound) and abs(bound) >= _ENDLESS:
         return high if bound > 0 else low
+    if is_number(bound, 0) and is_forward:
+        return 0
     return smaller(larger(choose(as_expr(bound) < 0, bound + size, bound), low), high)
 
 
@@ -134,7 +137,7 @@ def split(node: Node) -> list[Expr]:
     return parts(node, data, axis, lengths)
 
 
-@operator("Pad", folds=False)
+@operator("Pad", folds=False, limits="A reflection may be wider than its axis, as in NumPy.")
 def pad(node: Node) -> Expr:
     data = node.required(0, "data")
     pads, axes = node.sizes(1, "pads") or node.sizes(1, "paddings"), node.sizes(3)
@@ -151,6 +154,9 @@ def pad(node: Node) -> Expr:
     if node.given(2) is not None and dims_of(node.required(2, "value")) != [0]:
         fill = node.cast(node.scalar(2, "value"), dtype)
     mode = node.text("mode", "constant", ("constant", "reflect", "edge", "wrap"))
+    for size, *pair in zip(dims_of(data), *borders) if mode != "constant" else ():
+        is_lacking = tirx.all(as_expr(size) < 1, as_expr(larger(*pair)) > 0)
+        node.require(choose(is_lacking, 1, 0), f"the mode {mode!r} cannot pad an empty axis")
     return padded(node, data, list(zip(*borders)), mode, fill)
 
 
