@@ -120,12 +120,19 @@ def reduction(d):
 
 
 @recipe("ArgMax ArgMin Hardmax", exact=True, special=False)
-@recipe("LogSoftmax LpNormalization Softmax", exact=False, special=False)
+@recipe("LogSoftmax Softmax", exact=False, special=False)
 @recipe("Flatten")
 def along_an_axis(d):
     x = d.data(1, filled=True)
-    options = {"keepdims": d.flag(), "select_last_index": d.flag(), "p": d.between(1, 2)}
+    options = {"keepdims": d.flag(), "select_last_index": d.flag()}
     d.node(x, axis=d.axis(x.rank), **options)
+
+
+@recipe("LpNormalization", exact=True, special=False)
+def lp_norm(d):
+    x = d.data(1, filled=True)  # exact, since rounding noise would be scaled up to 1
+    d.exact = False
+    d.node(x, axis=d.axis(x.rank), p=d.between(1, 2))
 
 
 @recipe("CumSum")

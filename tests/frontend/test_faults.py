@@ -60,6 +60,18 @@ ANSWERS = {
     ),
     "ArgMax of NaN": (lambda g, x: g.ArgMax(x), [f32([1, NAN, 7, NAN])], i64([1])),
     "ArgMax of minus infinity": (lambda g, x: g.ArgMax(x), [f32([-INF, -INF])], i64([0])),
+    "a tie under a scale that is rounded": (
+        lambda g, x: g.Resize(
+            x,
+            "",
+            "",
+            i64([2]),
+            coordinate_transformation_mode="asymmetric",
+            nearest_mode="round_prefer_ceil",
+        ),
+        [np.arange(7, dtype=f32)],
+        f32([0, 4]),
+    ),
     "Hardmax of nothing": (lambda g, x: g.Hardmax(x), [none := np.zeros((2, 0), f32)], none),
     "MaxPool of minus infinity": (
         lambda g, x: g.MaxPool(x, kernel_shape=[2], pads=[1, 0]),

@@ -33,9 +33,10 @@ from tvm_ext.schedules.dsl.builder import like
 _REACH = {"linear": 1, "bilinear": 1, "trilinear": 1, "cubic": 2}
 _UNROLLED_TAPS = 16
 _CROPPING = "tf_crop_and_resize"
+_TIE = 1e-6  # a scale such as 2 / 7 is rounded, which moves a tie by about this much
 _ROUNDINGS = {
-    "round_prefer_floor": lambda x: tirx.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: tirx.floor(x + 0.5),
+    "round_prefer_floor": lambda x: tirx.floor(x) + _real(x - tirx.floor(x) > 0.5 + _TIE),
+    "round_prefer_ceil": lambda x: tirx.floor(x) + _real(x - tirx.floor(x) > 0.5 - _TIE),
     "floor": tirx.floor,
     "ceil": tirx.ceil,
 }
