@@ -6,7 +6,6 @@ from tvm_ext.errors import Error, choices
 
 # Older exporters write these on operators that have since lost them. They change no result.
 _HARMLESS = {"broadcast", "consumed_inputs", "is_test", "momentum", "ratio", "seed", "spatial"}
-_FLOAT, _INT = onnx.AttributeProto.FLOAT, onnx.AttributeProto.INT
 
 
 def check(node: onnx.NodeProto, opset: int) -> None:
@@ -23,20 +22,16 @@ def check(node: onnx.NodeProto, opset: int) -> None:
             if name not in onnx.defs.get_schema(node.op_type).attributes:
                 raise Error(f"it has no attribute called {name!r}: {choices(name, declared)}")
         elif name in declared:
-            wanted, is_empty = (
-                declared[name].type.value,
-                onnx.helper.get_attribute_value(attribute) == [],
-            )
-            if (
-                attribute.type != wanted
-                and (attribute.type, wanted) != (_INT, _FLOAT)
-                and not is_empty
-            ):
-                kinds = [
-                    onnx.AttributeProto.AttributeType.Name(x).lower()
-                    for x in (wanted, attribute.type)
-                ]
-                raise Error(f"its attribute {name} must be of the kind {kinds[0]}, not {kinds[1]}")
+            _check_kind(attribute, str(declared[name].type).rpartition(".")[2])
     for name, attribute in declared.items():
         if attribute.required and name not in given:
             raise Error(f"the attribute {name} must be given")
+
+
+def _check_kind(attribute: onnx.AttributeProto, wanted: str) -> None:
+    """A whole number may stand for a float, and an empty list has no kind to go by."""
+    given = onnx.AttributeProto.AttributeType.Name(attribute.type)
+    is_empty = onnx.helper.get_attribute_value(attribute) == []
+    if given != wanted and (given, wanted) != ("INT", "FLOAT") and not is_empty:
+        kinds = f"{wanted}, not {given}".lower()
+        raise Error(f"its attribute {attribute.name} must be of the kind {kinds}")
