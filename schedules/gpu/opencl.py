@@ -1,4 +1,4 @@
-"""Mends what TVM's OpenCL code generator would print wrongly."""
+"""Mends what TVM's OpenCL code generator would print wrongly, or cannot print."""
 
 import math
 
@@ -7,13 +7,30 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from tvm_ext.schedules.dsl.builder import element_type, width_of
+from tvm_ext.schedules.dsl.builder import Builder, Memory, element_type, width_of
 from tvm_ext.schedules.dsl.index import Expr
 
 _TYPES = {"float32": "float", "float64": "double", "float16": "half"}
 _TYPES |= {
     f"{u}int{n}": u + x for u in ("", "u") for n, x in ((16, "short"), (32, "int"), (64, "long"))
 }
+
+
+def from_half(k: Builder, bits: Expr) -> Expr:
+    cell = k.scratch(1, "uint16")
+    cell[0] = bits
+    return k.let(tirx.call_extern("float32", "vload_half", 0, _as_half(cell)))
+
+
+def to_half(k: Builder, value: Expr) -> Expr:
+    cell = k.scratch(1, "uint16")
+    k.emit(tirx.Evaluate(tirx.call_extern("int32", "vstore_half_rte", value, 0, _as_half(cell))))
+    return k.let(cell[0])
+
+
+def _as_half(cell: Memory) -> Expr:
+    """A cast, printed as a call. If TVM saw the type, it would demand the extension for it."""
+    return tirx.call_extern("handle", "(__private half*)", cell.address(0))
 
 
 def printable(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -19,6 +19,7 @@ from tvm_ext.schedules.dsl.index import (
     product,
     row_major_strides,
 )
+from tvm_ext.schedules.gpu import opencl
 from tvm_ext.schedules.gpu.builder import builder_for
 
 _CHUNK = 2048  # elements of the innermost axis in one work item
@@ -37,7 +38,7 @@ class _Axis(NamedTuple):
 
 def build(problem: Map, machine: Machine) -> tirx.PrimFunc:
     k = builder_for(machine)
-    kernel = _Kernel(k, problem)
+    kernel = _Kernel(k, problem, machine.kind == "opencl")
     if machine.is_gpu:
         for item in k.each(product(kernel.extents)):
             kernel.compute(k.unravel(item, kernel.extents), SCALAR)
@@ -87,10 +88,14 @@ def _axes(problem: Map) -> list[_Axis]:
 
 
 class _Kernel:
-    def __init__(self, k: Builder, problem: Map) -> None:
+    def __init__(self, k: Builder, problem: Map, is_opencl: bool) -> None:
         self._k, self._problem = k, problem
-        self._inputs = [k.parameter("input", view.spec) for view in problem.views]
-        self._output = k.parameter("output", problem.output)
+        # Many OpenCL devices have no float16, but all convert it to and from its bits.
+        self._as_bits = {"float16": "uint16"} if is_opencl else {}
+        specs = [*(view.spec for view in problem.views), problem.output]
+        *self._inputs, self._output = (
+            k.parameter("tensor", x, self._as_bits.get(x.dtype)) for x in specs
+        )
         axes = _axes(problem)
         self.extents = [k.let(product(k.sizes(axis.sizes))) for axis in axes] or [1]
         self._origins, self._strides = [], []
@@ -102,13 +107,18 @@ class _Kernel:
 
     def compute(self, place: Sequence[Index], lanes: Lanes) -> None:
         k, values = self._k, []
-        for memory, origin, strides in zip(self._inputs, self._origins, self._strides):
+        for memory, origin, strides, view in zip(
+            self._inputs, self._origins, self._strides, self._problem.views
+        ):
             loaded = memory.load(k.index(origin + dot(place, strides)), lanes, strides[-1])
-            values.append(k.let(loaded))
+            is_bits = view.spec.dtype in self._as_bits
+            values.append(k.let(opencl.from_half(k, loaded) if is_bits else loaded))
         for step in self._problem.steps:
             values.append(k.let(self._step(step, values, lanes)))
         offset = dot(place, row_major_strides(self.extents))
-        self._output.store(k.index(offset), values[-1], lanes)
+        is_bits = self._problem.output.dtype in self._as_bits
+        result = opencl.to_half(k, values[-1]) if is_bits else values[-1]
+        self._output.store(k.index(offset), result, lanes)
 
     def _step(self, step: MapStep, values: Sequence[Expr], lanes: Lanes) -> Expr:
         k, args = self._k, [values[n] for n in step.args]
@@ -129,6 +139,8 @@ class _Kernel:
         """Half-precision values are held as float32, and rounded after each step as ONNX has it."""
         if accumulator_dtype(dtype) == dtype:
             return value
+        if dtype in self._as_bits:
+            return opencl.from_half(self._k, opencl.to_half(self._k, value))
         cell = self._k.scratch(1, "uint16" if dtype == "bfloat16" else dtype).holding(dtype)
         cell[0] = value
         return cell[0]

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import BFLOAT16, Graph, assert_agrees
+from graphs import BFLOAT16, Graph, assert_agrees, skip_unless_usable
 from onnx import TensorProto
 
 import tvm_ext
@@ -230,3 +230,11 @@ def test_an_output_that_two_nodes_write_is_refused():
     g.Relu(x, name="twice"), g.Neg(x, name="twice")
     with pytest.raises(tvm_ext.Error, match="already produced its output 'twice:0'"):
         g.compile()
+
+
+def test_a_map_of_float16_on_any_opencl_device():
+    skip_unless_usable("opencl")
+    g = Graph()
+    x = f16([-1, 2, NAN, 6e4, 1e-7])
+    g.Mul(g.Elu(g.input(x)), g.OneHot(g.input(i64([[0], [3]])), i64(5), f16([1, 2])))
+    assert_agrees(tvm_ext.compile(g.model(), "opencl").run(g.feeds), g.expected())

@@ -7,6 +7,7 @@ from tvm import relax, te, tirx
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import sizes
 from tvm_ext.frontend.onnx.node import Node, common_dtype, static
+from tvm_ext.frontend.onnx.operators.slicing import part
 from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.ir import computed
 from tvm_ext.ir.signature import DTYPES, INTEGERS
@@ -113,12 +114,12 @@ def one_hot(node: Node) -> Expr:
     axis, dims = node.axis(-1, indices.ty.ndim + 1), dims_of(indices)
     dims.insert(axis, node.as_size(size))
 
-    def element(index: Sequence[Expr], picks: Expr, pair: Expr, count: list[Expr]) -> Expr:
+    def element(index: Sequence[Expr], picks: Expr, count: list[Expr]) -> Expr:
         pick = picks[(*index[:axis], *index[axis + 1 :])]
-        is_hot = tirx.any(tirx.EQ(pick, index[axis]), tirx.EQ(pick + count[0], index[axis]))
-        return tirx.Select(is_hot, pair[1], pair[0])
+        return tirx.any(tirx.EQ(pick, index[axis]), tirx.EQ(pick + count[0], index[axis]))
 
-    return node.compute(dims, element, indices, values, [dims[axis]])
+    off, on = (part(node, values, 0, n, 1) for n in (0, 1))
+    return relax.op.where(node.compute(dims, element, indices, [dims[axis]]), on, off)
 
 
 def require_within(node: Node, values: Expr, high: Dim, cause: str) -> None:
