@@ -27,3 +27,11 @@ def test_other_weights_reuse_the_kernels_unless_those_are_damaged(cache_folder, 
         entry.write_bytes(entry.read_bytes()[:-9])
     layers(2).verify()
     assert len(generated) == 14
+
+
+def test_layers_that_share_weights_share_the_packed_copy():
+    g = Graph()
+    x, weights = g.input(g.normal(8, 96), ["rows", 96]), g.Identity(g.normal(96, 96) / 9)
+    for _ in range(3):
+        x = g.Tanh(g.MatMul(x, weights))
+    assert len(g.verify()._contents.programs[0].weights()) == 1

@@ -73,18 +73,35 @@ class _Folding:
             zip(distinct, parallel.mapped(_runnable, [*distinct.values()], len(host.cpus())))
         )
         found: dict[Var, Expr] = {}
+        # Layers that share their weights, as ALBERT's do, share the packed copy too.
+        results: dict[tuple[object, ...], Expr] = {}
         for var, operands in self._operands.items():
-            tensors = [(x if is_constant(x) else found[x]).value for x in operands]
-            if var not in keys:
-                found[var] = constant(tensors[0].numpy().reshape(dims_of(var)))
-                continue
-            result = tvm.runtime.empty(dims_of(var), dtype_of(var))
-            try:
-                pool.with_threads(1, lambda: built[keys[var]](*tensors, result))  # noqa: B023
-            except ValueError as error:
-                raise Error(cause(error)) from None  # a kernel refuses its data, and names its node
-            found[var] = tvm.ir.GenericConst(result, var.ty)
+            known = [x if is_constant(x) else found[x] for x in operands]
+            key = (keys.get(var), tuple(dims_of(var)), *map(_identity, known))
+            if key not in results:
+                results[key] = _evaluated(built.get(keys.get(var, 0)), known, var)
+            found[var] = results[key]
         return found
+
+
+def _identity(known: Expr) -> object:
+    """A kernel's small tables are made anew for each layer, so those go by their contents."""
+    if math.prod(dims_of(known)) > _MAX_CREATED_ELEMENTS:
+        return known
+    return dtype_of(known), tuple(dims_of(known)), known.value.numpy().tobytes()
+
+
+def _evaluated(kernel: tvm_ffi.Function | None, known: list[Expr], var: Var) -> Expr:
+    """Without a kernel it is a reshape."""
+    tensors = [x.value for x in known]
+    if kernel is None:
+        return constant(tensors[0].numpy().reshape(dims_of(var)))
+    result = tvm.runtime.empty(dims_of(var), dtype_of(var))
+    try:
+        pool.with_threads(1, lambda: kernel(*tensors, result))
+    except ValueError as error:
+        raise Error(cause(error)) from None  # a kernel refuses its data, and names its node
+    return tvm.ir.GenericConst(result, var.ty)
 
 
 def _runnable(func: tirx.PrimFunc) -> tvm_ffi.Function:
