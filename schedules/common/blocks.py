@@ -36,6 +36,23 @@ def accept_unaligned(func: tirx.PrimFunc) -> tirx.PrimFunc:
     return tvm_ffi.structural_map(func, (tirx.Var, lambda var: relaxed.get(var, var)))
 
 
+def with_plain_sizes(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """`func` with a variable for each size of a parameter that is a formula, such as 8 * n + 40.
+
+    TVM's analysis of a fused loop fails on some of those.
+    """
+    sizes = [size for x in func.params if tirx.is_buffer_var(x) for size in x.shape]
+    formulas = [size for size in sizes if not isinstance(size, tirx.IntImm | tirx.Var)]
+    variables = [tirx.Var("size", "int64") for _ in formulas]
+
+    def plain(expr: Expr) -> Expr:
+        pairs = zip(formulas, variables)
+        return next((var for known, var in pairs if tvm_ffi.structural_equal(known, expr)), expr)
+
+    kinds = tuple({type(size) for size in formulas})
+    return tvm_ffi.structural_map(func, (kinds, plain), order="pre") if formulas else func
+
+
 def hide_divisions(body: tirx.Stmt, opaque: Callable[[Expr], Expr]) -> tirx.Stmt:
     """Keeps TVM's simplifier from the coordinates of a fused loop with symbolic extents.
 
@@ -86,7 +103,7 @@ def elements(sizes: list[int | None]) -> int:
 
 def inlined(func: tirx.PrimFunc) -> tuple[s_tir.Schedule, list[s_tir.schedule.SBlockRV]]:
     """Inlines each element-wise block that is read about once. Gives the blocks that are left."""
-    plan = s_tir.Schedule(func, error_render_level="none")
+    plan = s_tir.Schedule(with_plain_sizes(func), error_render_level="none")
     root = plan.get_sblock(func.body.block.name_hint)
     for block in plan.get_child_blocks(root):
         consumers = plan.get_consumers(block)

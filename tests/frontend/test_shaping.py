@@ -135,3 +135,14 @@ def test_what_would_come_out_wrong_is_refused(build, cause):
     build(g, g.input(g.normal(1, 1, 4, 4)))
     with pytest.raises(tvm_ext.Error, match=cause):
         tvm_ext.compile(g.model())
+
+
+@pytest.mark.usefixtures("each_target")
+def test_a_transpose_of_sizes_that_are_formulas():
+    g = Graph()
+    x = g.input(g.normal(2, 3, 8, 16), ["prompts", "points", 8, 16])
+    tokens = g.Concat(
+        g.Tile(g.normal(1, 5, 8, 16), g.Concat(size(g, x, 0), i64([1, 1, 1]), axis=0)), x, axis=1
+    )
+    g.Transpose(g.Relu(tokens), perm=[0, 2, 1, 3])
+    verify(g)
