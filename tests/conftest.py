@@ -40,6 +40,14 @@ def no_cached_models(cache_folder):
     shutil.rmtree(cache_folder / "models", ignore_errors=True)
 
 
+@pytest.fixture(autouse=True)
+def all_cpus():
+    """TVM's own pool, which some tests use, pins its caller. Later tests would get one thread."""
+    allowed = os.sched_getaffinity(0)
+    yield
+    os.sched_setaffinity(0, allowed)
+
+
 @pytest.fixture
 def own_tables(monkeypatch):
     """What the test registers is gone after it."""

@@ -13,7 +13,16 @@ from tvm_ext.frontend.onnx import support
 
 _MAX_NODES, _MAX_ATTEMPTS = 5, 60
 # Their results are random or are no tensors, and they have tests of their own.
-_UNDRAWN = ("Bernoulli", "Dropout", "Multinomial", "Optional", "Random", "Sequence", "SplitToSeq")
+_UNDRAWN = (
+    "ConcatFromSequence",
+    "Bernoulli",
+    "Dropout",
+    "Multinomial",
+    "Optional",
+    "Random",
+    "Sequence",
+    "SplitToSeq",
+)
 
 
 def operators():
