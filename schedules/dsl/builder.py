@@ -18,6 +18,7 @@ from tvm_ext.problems import Size, TensorSpec, accumulator_dtype
 from tvm_ext.schedules.dsl.index import Expr, Index, alike, as_expr, is_const, minimum, product
 
 SCHEDULED = "tirx.is_scheduled"
+EXPLICIT = "tvm_ext.explicit"  # marks a kernel that a builder wrote
 _LINE_BYTES = 64
 _STORED_AS = {"bfloat16": "uint16", "bool": "uint8"}
 
@@ -462,7 +463,8 @@ class Builder:
             yield item
 
     def finish(self) -> tirx.PrimFunc:
-        attrs = tvm.ir.make_node("ir.DictAttrs", **{SCHEDULED: True, "tirx.noalias": True})
+        marks = dict.fromkeys((SCHEDULED, EXPLICIT, "tirx.noalias"), True)
+        attrs = tvm.ir.make_node("ir.DictAttrs", **marks)
         self._scopes[-1] = self._threads.pop().around(self._scopes[-1])
         # Relax's passes insist on a root block.
         root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", self._close()))

@@ -2,7 +2,6 @@
 
 import functools
 import io
-import json
 import logging
 import os
 import threading
@@ -15,7 +14,7 @@ from tvm import relax, tirx
 from tvm.support import cc
 from tvm.target import Target
 
-from tvm_ext.compiler import objects
+from tvm_ext.compiler import objects, tir_pipeline
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import nvcc, targets
 from tvm_ext.runtime import artifact, building, plugin, pool
@@ -39,7 +38,8 @@ class Build:
         if self._is_cuda:
             nvcc.find()
         with target, _keeping_source(self._is_cuda):
-            self._built = relax.build(final, target, relax_pipeline=None)
+            passes = tir_pipeline.name_for(target)
+            self._built = relax.build(final, target, relax_pipeline=None, tir_pipeline=passes)
         self.binary = functools.cache(self._link)
 
     def module(self) -> tvm.runtime.Module:
@@ -100,8 +100,7 @@ class SplitBuild:
             rest = tvm.IRModule({name: func for name, func in funcs.items() if name not in kernels})
             # These compute sizes, and are not worth much optimising. At level 0, TVM would
             # take the module for a system library.
-            with (quick := Target(json.loads(str(target)) | {"opt-level": 1})):
-                executable.import_module(tvm.tirx.build(rest, quick))
+            executable.import_module(objects.generate(rest, target, level=1))
             self._binary = _linked(executable, target, linker, folder, paths)
 
     def module(self) -> tvm.runtime.Module:

@@ -1,5 +1,6 @@
 """Generates each kernel's machine code on its own: side by side, and once for all models."""
 
+import json
 import logging
 import threading
 import time
@@ -11,13 +12,23 @@ import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
 
-from tvm_ext.compiler import cache
+from tvm_ext.compiler import cache, tir_pipeline
 from tvm_ext.hardware import host
 from tvm_ext.support import parallel
 
 _log = logging.getLogger(__name__)
 
 _PROGRESS_SECONDS = 3
+# LLVM's third level takes a fifth longer, and our kernels are unrolled and vectorised already.
+_LEVEL = 2
+
+
+def generate(
+    functions: tirx.PrimFunc | tvm.IRModule, target: Target, level: int = _LEVEL
+) -> tvm.runtime.Module:
+    """`level` is LLVM's level of optimisation, unless the target names one."""
+    with (optimising := Target({"opt-level": level} | json.loads(str(target)))):
+        return tvm.tirx.build(functions, optimising, tir_pipeline.name_for(target))
 
 
 def write(
@@ -32,8 +43,7 @@ def write(
         if entry and (code := cache.fetch_kernel(entry)):
             path.write_bytes(code)
         else:
-            with target:
-                tvm.tirx.build(kernel, target).write_to_file(str(path))
+            generate(kernel, target).write_to_file(str(path))
             if entry:
                 cache.store_kernel(entry, path.read_bytes())
         progress.advance()
