@@ -1,6 +1,7 @@
 """For each operator, the table of implementations from which a kernel is chosen."""
 
 from tvm_ext.strategies import (
+    channels_last,
     convolution,
     einsum,
     fused,
@@ -16,11 +17,8 @@ from tvm_ext.strategies.table import Implementation, register
 
 __all__ = ["Implementation", "register"]
 
-_BUILT_IN = [
-    x
-    for module in (convolution, einsum, fused, gpu, loss, portable, primitives, signals, softmax)
-    for x in module.IMPLEMENTATIONS
-]
+_MODULES = (channels_last, convolution, einsum, fused, gpu, loss, portable, primitives, signals)
+_BUILT_IN = [x for module in (*_MODULES, softmax) for x in module.IMPLEMENTATIONS]
 for _implementation in _BUILT_IN:
     table.declare(_implementation.operator)
     register(_implementation)

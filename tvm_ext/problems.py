@@ -114,6 +114,62 @@ class Convolution:
 
 
 @dataclass(frozen=True)
+class Levels:
+    """The types of quantised operands, and what is known of the weights once they are int8."""
+
+    data: str
+    weights: str
+    small_weights: bool  # none is beyond 64 either way
+    weights_offset: bool  # some zero point is not 0
+
+
+# Tables by output channel are this much too long, so that a panel can be loaded whole.
+SPARE_CHANNELS = 128
+
+
+@dataclass(frozen=True)
+class ChannelsLast:
+    """`plain` on data and a result whose channels are the last axis. The weights are constant.
+
+    With `levels`, it sums the products of integers less their zero points, and adds a bias. The
+    epilogue works in float32, and its result is cast to `dtype`.
+    """
+
+    plain: Convolution
+    dtype: str
+    levels: Levels | None = None
+    epilogue: Elementwise = Elementwise()
+
+    @property
+    def operator(self) -> str:
+        return "integer_product" if self.levels else "conv_last"
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The data and the weights. For integers: both zero points, the bias, the weights again."""
+        plain, levels = self.plain, self.levels
+        shapes = (plain.batch, *plain.in_size, plain.in_channels), plain.inputs[1].shape
+        if levels is None:
+            return tuple(TensorSpec(shape, plain.dtype) for shape in shapes)
+        data, weights = map(TensorSpec, shapes, (levels.data, levels.weights))
+        table = TensorSpec((plain.out_channels + SPARE_CHANNELS,), "int32")
+        return data, weights, TensorSpec((), levels.data), table, table, weights
+
+    @property
+    def constant(self) -> tuple[bool, ...]:
+        return (False, True, False, True, True, True)[: len(self.inputs)]
+
+    @property
+    def output(self) -> TensorSpec:
+        plain = self.plain
+        return TensorSpec((plain.batch, *plain.out_size, plain.out_channels), self.dtype)
+
+    @property
+    def work(self) -> Shape:
+        return self.plain.work
+
+
+@dataclass(frozen=True)
 class Contraction:
     """An einsum of one or two operands: one character a label, no ellipsis, no broadcasting.
 
@@ -326,7 +382,15 @@ class Primitive:
 
 
 Problem = (
-    Convolution | Contraction | Loss | Softmax | Normalisation | Attention | LinearLoss | Primitive
+    Convolution
+    | ChannelsLast
+    | Contraction
+    | Loss
+    | Softmax
+    | Normalisation
+    | Attention
+    | LinearLoss
+    | Primitive
 )
 
 

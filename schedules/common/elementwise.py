@@ -49,6 +49,8 @@ COSTLY: dict[str, Callable[..., Expr]] = {
 }
 # These need the builder, for a branch.
 PERIODIC = ("sin", "cos")
+# Only the kernels that may store bytes absorb this one.
+ROUND = "round"
 # A GPU's own are as good, and TVM takes minutes over a copy of ours for each sum of a tile.
 _NATIVE: dict[str, Callable[..., Expr]] = {
     "tanh": tirx.tanh,
@@ -76,9 +78,11 @@ def _periodic(k: Builder, name: str, x: Expr) -> Expr:
 
 
 def step_value(k: Builder, name: str, args: Sequence[Expr]) -> Expr:
-    """One of the steps of `CHEAP`, `COSTLY` or `PERIODIC`."""
+    """One of the steps of `CHEAP`, `COSTLY` or `PERIODIC`, or `ROUND`."""
     if name in PERIODIC:
         return _periodic(k, name, *args)
+    if name == ROUND:
+        return tirx.nearbyint(*args)
     value = (CHEAP | COSTLY | (_NATIVE if k.has_math_library else {}))[name](*args)
     return k.unnested(value) if name in COSTLY else value
 

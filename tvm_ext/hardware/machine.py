@@ -26,6 +26,7 @@ class Machine:
     shared_bytes: int = 0
     image_side: int = 0  # 0 unless textures pay
     image_layers: int = 0
+    features: frozenset[str] = frozenset()  # LLVM's names for extensions of the instruction set
 
     @property
     def is_gpu(self) -> bool:

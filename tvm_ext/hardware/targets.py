@@ -116,7 +116,8 @@ def machine(resolved: Target) -> Machine:
         l2_bytes, is_amd = host.l2_bytes() or l2_bytes, "AMD" in host.cpu_name()
     cores = int(resolved.attrs.get("num-cores", host.default_threads()))
     fast_gather = vector_bytes == 64 and not is_amd
-    return Machine(resolved.kind.name, vector_bytes, registers, l2_bytes, cores, fast_gather)
+    sizes = (vector_bytes, registers, l2_bytes, cores)
+    return Machine(resolved.kind.name, *sizes, fast_gather, features=frozenset(available))
 
 
 def features(resolved: Target) -> set[str]:

@@ -1,0 +1,84 @@
+"""The instructions that multiply and add, as data.
+
+Each adds to every 32-bit lane of a sum the products of `terms` neighbouring elements of the data
+and of the weights. So a kernel broadcasts 32 bits of data a step, whatever those hold.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.problems import Levels
+from tvm_ext.schedules.dsl.builder import cast, constant, vector_type, width_of
+from tvm_ext.schedules.dsl.index import Expr
+
+Adding = Callable[[Expr, Expr, Expr], Expr]  # from the sums, the data and the weights
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """Integer weights are int8 in memory, and are widened to `weights` as they are loaded."""
+
+    name: str
+    data: str
+    weights: str
+    terms: int
+    add: Adding
+    cycles: float = 0.5  # for one vector of sums
+    latency: float = 4.0  # until the sum can be added to again
+    registers: int = 0  # for values on the way
+
+
+def _call(name: str, dtype: str, lanes: int, *args: Expr) -> Expr:
+    return tirx.call_llvm_pure_intrin(vector_type(dtype, lanes), f"llvm.{name}", *args)
+
+
+def _plain(sums: Expr, data: Expr, weights: Expr) -> Expr:
+    return sums + data * weights
+
+
+def _dot(name: str) -> Adding:
+    return lambda sums, *factors: _call(name, "int32", width_of(sums), sums, *factors)
+
+
+def _word_pairs(name: str) -> Adding:
+    return lambda sums, *factors: sums + _call(name, "int32", width_of(sums), *factors)
+
+
+def _byte_pairs(bytes_name: str, words_name: str) -> Adding:
+    def add(sums: Expr, data: Expr, weights: Expr) -> Expr:
+        words = 2 * width_of(sums)
+        pairs = _call(bytes_name, "int16", words, cast(data, "int8"), weights)
+        return _word_pairs(words_name)(sums, pairs, constant(1, "int16", words))
+
+    return add
+
+
+# By the bytes of a vector: the feature, and LLVM's names for pmaddubsw and pmaddwd.
+_X86 = {
+    64: ("avx512bw", "x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
+    32: ("avx2", "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
+    16: ("ssse3", "x86.ssse3.pmadd.ub.sw.128", "x86.sse2.pmadd.wd"),
+}
+
+
+def choose(levels: Levels | None, machine: Machine) -> Instruction:
+    """The quickest one that is exact."""
+    features, size = machine.features, machine.vector_bytes
+    if levels is None:
+        return Instruction("fma", "float32", "float32", 1, _plain)
+    if ("avx512vnni" if size == 64 else "avxvnni") in features:
+        return Instruction("vnni", "uint8", "int8", 4, _dot(f"x86.avx512.vpdpbusd.{8 * size}"))
+    if "dotprod" in features:
+        return Instruction("sdot", "int8", "int8", 4, _dot("aarch64.neon.sdot"))
+    feature, of_bytes, of_words = _X86[size]
+    if feature not in features:
+        return Instruction("multiply", "int32", "int32", 1, _plain, registers=1)
+    if levels.small_weights:
+        # It saturates at 16 bits, which two products with such weights cannot reach.
+        add = _byte_pairs(of_bytes, of_words)
+        return Instruction("pmaddubsw", "uint8", "int8", 4, add, 1.0, latency=1, registers=2)
+    add = _word_pairs(of_words)
+    return Instruction("pmaddwd", "int16", "int16", 2, add, 0.6, latency=1, registers=1)

@@ -1,0 +1,1 @@
+"""Kernels for tensors whose channels are the last axis."""

@@ -1,0 +1,165 @@
+"""The sizes, the packed weights and the choices of the channels-last product."""
+
+import dataclasses
+import math
+
+from tvm import te, tirx
+
+from tvm_ext.hardware.machine import Machine, item_bytes
+from tvm_ext.problems import ChannelsLast, Convolution, TensorSpec, nominal
+from tvm_ext.schedules.cpu import instructions
+from tvm_ext.schedules.cpu.conv.geometry import Geometry
+from tvm_ext.schedules.cpu.last.arguments import converted, shift
+from tvm_ext.schedules.cpu.registers import ADDRESS_REGISTERS, busiest_share
+from tvm_ext.schedules.dsl.builder import Builder
+from tvm_ext.schedules.dsl.index import (
+    Expr,
+    Index,
+    ceil_div,
+    product,
+    round_up,
+    row_major_strides,
+)
+from tvm_ext.schedules.dsl.kernel import Choice, Packing
+
+_MAX_ROWS, _MAX_VECTORS = 8, 5
+_WINDOWS = (24, 48, 96, 192, 384, 768)
+_ASSUMED_POSITIONS = 96  # along a symbolic axis
+_L1_BYTES = 32 << 10
+
+# Costs in cycles, fitted to timings. `registers.py` says how to change one.
+_LOOP, _SPILL = 0.4, 0.4  # on each step; for each address that has no register
+_TILE_START, _STORE_SUM, _ITEM_START = 20, 2, 80
+_BYTE_FROM_L2, _BYTE_FROM_AFAR = 0.01, 0.06  # what prefetching does not hide
+_FILL_CELL, _FILL_BYTE = 4, 0.06
+
+
+def _is_pointwise(plain: Convolution) -> bool:
+    is_dense = set(plain.kernel) | set(plain.strides) <= {1} and not any(plain.pads)
+    return is_dense and plain.in_size == plain.out_size
+
+
+def _flattened(plain: Convolution) -> Convolution:
+    """A pointwise layer's positions are one line, across the batch too."""
+    sizes = (plain.batch, *plain.in_size)
+    is_static = all(isinstance(size, int) for size in sizes)
+    line = (product(sizes) if is_static else "positions",)
+    ones = dict.fromkeys(("kernel", "strides", "dilations"), (1,))
+    return dataclasses.replace(plain, batch=1, in_size=line, out_size=line, pads=(0,), **ones)
+
+
+class Plan:
+    def __init__(self, problem: ChannelsLast, machine: Machine) -> None:
+        self.problem, self.plain = problem, (plain := problem.plain)
+        self.instruction = instructions.choose(problem.levels, machine)
+        self.width, self._is_flat = machine.lanes("float32"), _is_pointwise(plain)
+        self.geometry = Geometry(_flattened(plain) if self._is_flat else plain)
+        self.taps = self.geometry.tap_table()
+        self.words = ceil_div(plain.group_inputs, self.instruction.terms)
+        self.depth = self.words * self.instruction.terms  # the channels, with spare ones
+        self.stored = "int8" if problem.levels else "float32"
+        self.in_place = (
+            self._is_flat
+            and self.depth == plain.group_inputs
+            and problem.inputs[0].dtype == self.instruction.data
+            and not (problem.levels and problem.levels.weights_offset)
+        )
+
+    def sizes(self, k: Builder, side: str) -> list[Index]:
+        """The geometry's "in_size" or "out_size", with the batch first."""
+        sizes = k.sizes([self.plain.batch, *getattr(self.plain, side)])
+        return [1, k.let(product(sizes))] if self._is_flat else sizes
+
+    def nominal_outputs(self) -> list[int]:
+        if not self._is_flat:
+            return self.geometry.nominal_outputs()
+        spatial = [nominal(size, _ASSUMED_POSITIONS) for size in self.plain.out_size]
+        return [
+            1,
+            nominal(self.plain.batch, 1 if spatial else _ASSUMED_POSITIONS) * product(spatial),
+        ]
+
+    def packed(self, panel: int) -> dict[int, TensorSpec]:
+        """The weights, and for integers each tap's sum of them over the input channels."""
+        panels = ceil_div(self.plain.group_outputs, panel)
+        outer = (self.plain.groups, panels, len(self.taps.elements))
+        specs = {1: TensorSpec((*outer, self.words, panel, self.instruction.terms), self.stored)}
+        return specs | ({5: TensorSpec((*outer, panel), "int32")} if self.problem.levels else {})
+
+    def packings(self, panel: int) -> dict[int, Packing]:
+        plain, specs, terms = self.plain, self.packed(panel), self.instruction.terms
+
+        def weight(weights: te.Tensor, table: te.Tensor, index: tuple[Expr, ...]) -> Expr:
+            group, number, tap, lane, source = index
+            target, strides = number * panel + lane, row_major_strides(plain.kernel)
+            position = [table[tap, 0] // step % size for step, size in zip(strides, plain.kernel)]
+            pair = (
+                (group * plain.group_inputs + source, target)
+                if plain.transposed
+                else (group * plain.group_outputs + target, source)
+            )
+            exists = tirx.all(source < plain.group_inputs, target < plain.group_outputs)
+            value = converted(weights(*pair, *position), str(weights.dtype), self.stored)
+            return tirx.if_then_else(exists, value, tirx.const(0, self.stored))
+
+        def pack(weights: te.Tensor, table: te.Tensor) -> te.Tensor:
+            def element(*index: Expr) -> Expr:
+                *outer, word, lane, term = index
+                return weight(weights, table, (*outer, lane, word * terms + term))
+
+            return te.compute(specs[1].shape, element, name="packed")
+
+        def total(weights: te.Tensor, table: te.Tensor) -> te.Tensor:
+            def element(*index: Expr) -> Expr:
+                source = te.reduce_axis((0, plain.group_inputs))
+                return te.sum(weight(weights, table, (*index, source)).astype("int32"), source)
+
+            return te.compute(specs[5].shape, element, name="totals")
+
+        return {n: Packing({1: pack, 5: total}[n], (self.taps.elements,)) for n in specs}
+
+    @property
+    def weights_shift(self) -> int:
+        return shift(self.problem.inputs[1].dtype, self.stored)
+
+
+def estimates(problem: ChannelsLast, machine: Machine) -> list[tuple[float, Choice]]:
+    """Every choice with its estimated cycles, the quickest first."""
+    plan, found = Plan(problem, machine), list[tuple[float, Choice]]()
+    free = machine.registers - 1 - plan.instruction.registers
+    for rows in range(1, _MAX_ROWS + 1):
+        for vectors in range(1, _MAX_VECTORS + 1):
+            if rows * vectors + min(rows, vectors) <= free:
+                choices = ({"positions": rows, "vectors": vectors, "window": n} for n in _WINDOWS)
+                found += [(_cycles(plan, machine, choice), choice) for choice in choices]
+    return sorted(found, key=lambda entry: entry[0])
+
+
+def _cycles(plan: Plan, machine: Machine, choice: Choice) -> float:
+    rows, vectors, how, plain = choice["positions"], choice["vectors"], plan.instruction, plan.plain
+    tiling = plan.geometry.tiling(plan.nominal_outputs(), choice["window"], rows)
+    tiles, phases = plain.groups * product(tiling.counts), product(plan.geometry.phases)
+    panels = ceil_div(plain.group_outputs, vectors * plan.width)
+    steps = plan.words * math.prod(plain.kernel)
+    step = max(rows * vectors * how.cycles, (rows + vectors) / 2, how.latency)
+    step += _LOOP + 0.05 * (rows + vectors) + _SPILL * max(0, rows - ADDRESS_REGISTERS)
+
+    panel_bytes = steps * vectors * plan.width * how.terms * item_bytes(plan.stored)
+    cells = product(tiling.window) * product(plan.geometry.planes)
+    window_bytes = 4 * cells * plan.words
+    output_bytes = 4 * product(tiling.tile) * phases * plain.group_outputs
+    # Each tile reads all the weights, and each panel all of the window.
+    is_near = panel_bytes * panels + window_bytes + output_bytes < machine.l2_bytes // 2
+    waiting = panel_bytes * (_BYTE_FROM_L2 if is_near else _BYTE_FROM_AFAR)
+    if window_bytes + panel_bytes + output_bytes > _L1_BYTES:
+        is_near = window_bytes + panel_bytes < machine.l2_bytes // 2
+        waiting += window_bytes * (_BYTE_FROM_L2 if is_near else _BYTE_FROM_AFAR)
+
+    runs = round_up(product(tiling.tile), rows) // rows
+    run = steps * step + phases * (_TILE_START + _STORE_SUM * rows * vectors)
+    item = runs * run + phases * _ITEM_START + waiting
+    fill = 0 if plan.in_place else cells * _FILL_CELL + window_bytes * _FILL_BYTE
+    items = tiles * panels
+    return float(
+        ceil_div(tiles, machine.cores) * fill + items * item * busiest_share(items, machine.cores)
+    )

@@ -1,0 +1,51 @@
+"""Implementations of the layers whose channels are the last axis."""
+
+import math
+
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.problems import ChannelsLast
+from tvm_ext.schedules.cpu.last import depthwise, plan, product
+from tvm_ext.strategies.table import ROLLING, THREADING, Implementation, ranked
+
+
+def not_depthwise(problem: ChannelsLast, machine: Machine) -> str | None:
+    plain = problem.plain
+    if plain.transposed or not plain.kernel or (plain.group_inputs, plain.group_outputs) != (1, 1):
+        return "it is not a convolution with one channel in each group"
+    if problem.levels and math.prod(plain.kernel) > depthwise.MAX_EXACT_TAPS:
+        return f"the kernel has over {depthwise.MAX_EXACT_TAPS} taps"
+    return None
+
+
+def used_lanes(problem: ChannelsLast, machine: Machine) -> float:
+    """The share of a vector's lanes that hold a channel."""
+    plain, width = problem.plain, machine.lanes("float32")
+    channels = plain.group_outputs if not_depthwise(problem, machine) else plain.out_channels
+    return channels / (math.ceil(channels / width) * width)
+
+
+IMPLEMENTATIONS = [
+    implementation
+    for operator in ("conv_last", "integer_product")
+    for implementation in (
+        Implementation(
+            operator,
+            "depthwise",
+            depthwise.build,
+            priority=30,
+            condition=not_depthwise,
+            choices=depthwise.choices,
+            fuses=True,
+            knobs=THREADING,
+        ),
+        Implementation(
+            operator,
+            "panels",
+            product.build,
+            priority=20,
+            choices=ranked(plan.estimates),
+            fuses=True,
+            knobs=THREADING | ROLLING,
+        ),
+    )
+]
