@@ -29,7 +29,6 @@ def _short() -> tvm.transform.Pass:
             tirx.transform.BF16ComputeLegalize(),
             # The code generator needs the offset of a masked access to be a plain ramp.
             tirx.transform.StmtSimplify(),
-            tirx.transform.StorageRewrite(),
             tirx.transform.SplitHostDevice(),
             tirx.transform.MakePackedAPI(),
             tirx.transform.BF16StorageLegalize(),
