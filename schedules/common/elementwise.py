@@ -15,7 +15,7 @@ def _nan_aware(pick: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Exp
     return lambda a, b: tirx.Select(tirx.isnan(b), b, pick(a, b))
 
 
-def _gelu(x: Expr, erf: Callable[[Expr], Expr] = vector_math.erf) -> Expr:
+def _gelu(x: Expr, erf: Callable[[Expr], Expr] = vector_math.coarse_erf) -> Expr:
     return like(x, 0.5) * x * (like(x, 1) + erf(x * like(x, math.sqrt(0.5))))
 
 
@@ -87,6 +87,12 @@ def step_value(k: Builder, name: str, args: Sequence[Expr]) -> Expr:
     return k.unnested(value) if name in COSTLY else value
 
 
+def _is_added_to_one(program: Elementwise, number: int) -> bool:
+    """Whether nothing else is done with that value, as in a GELU that an exporter spelt out."""
+    users = [step for step in program.steps if ("value", number) in step.args]
+    return bool(users) and all(x.op == "add" and ("constant", 1) in x.args for x in users)
+
+
 def evaluate(k: Builder, program: Elementwise, value: Expr, operands: Sequence[Expr] = ()) -> Expr:
     """The program's result for one scalar or vector."""
     values = [value]
@@ -97,7 +103,10 @@ def evaluate(k: Builder, program: Elementwise, value: Expr, operands: Sequence[E
             like(value, number) if kind == "constant" else sources[kind][int(number)]
             for kind, number in step.args
         ]
-        values.append(step_value(k, step.op, args))
+        if step.op == "erf" and not k.has_math_library and _is_added_to_one(program, len(values)):
+            values.append(k.unnested(vector_math.coarse_erf(*args)))
+        else:
+            values.append(step_value(k, step.op, args))
     return values[-1]
 
 

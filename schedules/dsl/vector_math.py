@@ -25,6 +25,15 @@ def _odd_part(function: Callable[[float], float]) -> Callable[[float], float]:
     return lambda square: function(math.sqrt(square)) / math.sqrt(square)
 
 
+def _fit_log2_erfc(degree: int) -> list[float]:
+    """Of log2(erfc(t)) / t up to 4, closest where an error in it changes erfc the most."""
+    points = np.linspace(1e-3, 4, 400)
+    values = np.vectorize(math.erfc)(points)
+    weights = values * points + 1e-7
+    fitted = np.polynomial.polynomial.polyfit(points, np.log2(values) / points, degree, w=weights)
+    return [float(c) for c in fitted]
+
+
 _LN2_HIGH = 355 / 512  # few bits, so that its product with any exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP = [1.0, *_fit(lambda r: math.expm1(r) / r, -0.35, 0.35, 5)]
@@ -39,6 +48,8 @@ MAX_ANGLE = 20_000.0
 _PI_PARTS = [804 / 2**8, 1014 / 2**20, 674 / 2**30]
 _PI_PARTS.append(math.pi - sum(_PI_PARTS) + math.sin(math.pi))  # the sine is what a double lacks
 _LOG_ERFC = _fit(lambda t: math.log(math.erfc(t + 1)), 0.0, 3.0, 9)
+_LOG2_ERFC = _fit_log2_erfc(7)
+_EXP2 = [1.0, *_fit(lambda r: (2**r - 1) / r, -0.5, 0.501, 5)]
 
 
 class _Bindings:
@@ -63,6 +74,12 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     for coefficient in reversed(coefficients[:-1]):
         result = result * x + like(x, coefficient)
     return result
+
+
+def _split_polynomial(let: _Bindings, x: Expr, coefficients: Sequence[float]) -> Expr:
+    """The even and the odd powers apart, which halves the chain of dependent steps."""
+    square = let(x * x)
+    return _polynomial(square, coefficients[1::2]) * x + _polynomial(square, coefficients[::2])
 
 
 def _from_bits(bits: Expr) -> Expr:
@@ -215,3 +232,16 @@ def erf(x: Expr) -> Expr:
         return like(x, 1) - exp(_polynomial(beyond, _LOG_ERFC))
 
     return _odd_function(x, 1.0, _ERF, tail)
+
+
+def coarse_erf(x: Expr) -> Expr:
+    """For float32 only, in half the steps. Its error is absolute, which suits `1 + erf(x)`."""
+    let, magic = _Bindings(), 1.5 * 2**23 + 127  # as in `_nearest_power`
+    x = let(x)
+    magnitude = let(at_most(let(tirx.abs(x)), like(x, 4)))
+    exponent = let(magnitude * _split_polynomial(let, magnitude, _LOG2_ERFC))
+    shifted = let(exponent + like(x, magic))
+    factor = _split_polynomial(let, let(exponent - (shifted - like(x, magic))), _EXP2)
+    bits = let(_to_bits(shifted))
+    positive = like(x, 1) - factor * _from_bits(bits << like(bits, 23))
+    return let.around(_from_bits(_to_bits(positive) | (_to_bits(x) & like(bits, -(2**31)))))
