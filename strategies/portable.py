@@ -2,19 +2,29 @@
 
 from tvm_ext.schedules.cpu import bounds as cpu_bounds
 from tvm_ext.schedules.gpu import bounds as gpu_bounds
-from tvm_ext.schedules.portable import boxes, determinant, lines, noise, scattering, sorting
+from tvm_ext.schedules.portable import (
+    boxes,
+    determinant,
+    extremes,
+    lines,
+    noise,
+    scattering,
+    sorting,
+)
 from tvm_ext.strategies.table import Implementation
 
 _KERNELS = {
     "bits": scattering.bits,
     "compact": scattering.compact,
     "determinant": determinant.build,
+    "extremes": extremes.of_parts,
     "fold": lines.fold,
     "locate": lines.locate,
     "noise": noise.build,
     "scan": lines.scan,
     "scatter": scattering.scatter,
     "sort": sorting.build,
+    "spread": extremes.spread,
     "suppress": boxes.suppress,
 }
 IMPLEMENTATIONS = [

@@ -26,7 +26,8 @@ _CHUNK = 2048  # elements of the innermost axis in one work item
 _ASSUMED_SIZE = 128
 # Cycles that one element takes, with vectors.
 _CHEAP_CYCLES, _COSTLY_CYCLES = 0.25, 1.5
-_VECTOR_STEPS = (*elementwise.CHEAP, *elementwise.COSTLY, *elementwise.PERIODIC)
+_VECTOR_STEPS = (*elementwise.CHEAP, *elementwise.COSTLY, *elementwise.PERIODIC, elementwise.ROUND)
+_VECTOR_TYPES = {"float32", "int8", "uint8"}
 
 
 class _Axis(NamedTuple):
@@ -43,10 +44,7 @@ def build(problem: Map, machine: Machine) -> tirx.PrimFunc:
         for item in k.each(product(kernel.extents)):
             kernel.compute(k.unravel(item, kernel.extents), SCALAR)
         return k.finish()
-    # LLVM vectorises the other kinds of loop, whose types differ in width.
-    is_uniform = all(x.spec.dtype == "float32" and x.steps[-1:] <= (1,) for x in problem.views)
-    is_uniform &= all(x.op in _VECTOR_STEPS for x in problem.steps)
-    width = machine.lanes("float32") if is_uniform else 1
+    width = _width(problem, machine)
     *outer, length = kernel.extents
     for threaded in k.branches(_is_worth_threads(k, problem)):
         for *place, chunk in k.parallel([*outer, ceil_div(length, _CHUNK)], threaded):
@@ -54,6 +52,24 @@ def build(problem: Map, machine: Machine) -> tirx.PrimFunc:
             for at, lanes in k.vectors(k.piece(length, _CHUNK, first), width):
                 kernel.compute([*place, first + at], lanes)
     return k.finish()
+
+
+def _width(problem: Map, machine: Machine) -> int:
+    """Floats, and the bytes that they are quantised to, get vectors. LLVM finds them for others."""
+    dtypes = {problem.output.dtype, *(view.spec.dtype for view in problem.views)}
+    is_known = all(
+        x.dtype in _VECTOR_TYPES
+        if x.op == "astype"
+        else x.dtype == "float32" and x.op in _VECTOR_STEPS
+        for x in problem.steps
+    )
+    if (
+        not is_known
+        or not dtypes <= _VECTOR_TYPES
+        or any(x.steps[-1:] > (1,) for x in problem.views)
+    ):
+        return 1
+    return machine.lanes("float32") * (1 if dtypes == {"float32"} else 2)
 
 
 def _is_worth_threads(k: Builder, problem: Map) -> bool | Expr:
@@ -125,6 +141,9 @@ class _Kernel:
         if len(args) == 2 and step.args[0] == step.args[1] and step.op != "multiply":
             # TVM takes x - x for 0 and x == x for true, even if x is NaN.
             args[1] = k.let(k.variable(args[1]).value)
+        if lanes.width > 1 and step.op == "astype":
+            is_kept = element_type(args[0]) == step.dtype
+            return args[0] if is_kept else cast(cast(args[0], "int32"), step.dtype)
         if lanes.width > 1:
             return elementwise.step_value(k, step.op, args)
         if step.op != "astype":

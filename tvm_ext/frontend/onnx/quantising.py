@@ -1,4 +1,4 @@
-"""Quantised tensors, and exact sums of their products. Constants stay constants throughout."""
+"""Quantised tensors, and exact sums of their products. Small constants stay constants."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,9 +8,10 @@ import numpy as np
 from tvm.relax import op
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.onnx import broadcasting, extremes
+from tvm_ext.frontend.onnx import broadcasting
 from tvm_ext.frontend.onnx.delegating import convert_as
 from tvm_ext.frontend.onnx.node import Node
+from tvm_ext.ir import primitives
 from tvm_ext.ir.signature import FLOATS
 from tvm_ext.ir.tensors import (
     Dim,
@@ -27,6 +28,7 @@ from tvm_ext.ir.tensors import (
 
 BYTES = ("int8", "uint8")
 _BYTE_SPAN = 255
+_PARTS = 64  # of a tensor, whose ranges are found side by side
 _EXACT_IN_FLOAT32 = 1 << 24  # it holds every integer up to this
 
 # Checks a scale or a zero point of several values, which it gets with its role, and shapes it to
@@ -43,7 +45,10 @@ class Quantised:
     zero: Expr | None
 
     def centred(self, node: Node, dtype: str = "float32") -> Expr:
-        levels = node.cast(self.levels, dtype)
+        """Weights are not cast here, so that the passes can give them to an integer kernel."""
+        are_weights = dtype_of(self.levels) in BYTES and self.levels.ty.ndim > 1
+        cast = op.astype(self.levels, dtype) if are_weights else node.cast(self.levels, dtype)
+        levels = node.emit(cast)
         if self.zero is None or _is_zero(self.zero):
             return levels
         return apply(node, "subtract", levels, node.cast(self.zero, dtype))
@@ -188,14 +193,11 @@ def dynamic(node: Node, data: Expr) -> Quantised:
     """Unsigned bytes that span the data's range, and zero."""
     if dtype_of(data) != "float32":
         raise Error(f"the data must be float32, not {dtype_of(data)}")
-    nothing, span = constant(0, "float32"), constant(_BYTE_SPAN, "float32")
-    sides = extremes.reach(node, data)
-    below = node.compute([], lambda index, x: x[1], sides)
-    width = node.compute([], lambda index, x: x[0] + x[1], sides)
-    scale = node.emit(
-        op.where(op.equal(width, nothing), constant(1, "float32"), op.divide(width, span))
+    parts = primitives.call(node.builder, "extremes", [data], [_PARTS, 2], "float32")
+    scale, zero = (
+        primitives.call(node.builder, "spread", [parts], [], dtype)
+        for dtype in ("float32", "uint8")
     )
-    zero = rounded(node, node.emit(op.divide(below, scale)), None, "uint8")
     return Quantised(rounded(node, node.emit(op.divide(data, scale)), zero, "uint8"), scale, zero)
 
 
@@ -214,12 +216,8 @@ def matmul(node: Node, a: Quantised, b: Quantised) -> Expr:
     has_vector = min(a.levels.ty.ndim, b.levels.ty.ndim) == 1
     if has_vector and any(x.scale is not None and x.scale.ty.ndim for x in (a, b)):
         raise Error("each scale must be one value where an operand is a vector")
-    weights = b.centred(node)
-    is_exact = _fits_float32(weights, [max(weights.ty.ndim - 2, 0)])
-    operands = (
-        [a.centred(node), weights] if is_exact else [x.centred(node, "int32") for x in (a, b)]
-    )
-    return convert_as(node, "MatMul", operands)
+    dtype = "float32" if _fits_float32(b, [max(b.levels.ty.ndim - 2, 0)]) else "int32"
+    return convert_as(node, "MatMul", [x.centred(node, dtype) for x in (a, b)])
 
 
 def real_matmul(node: Node, a: Quantised, b: Quantised) -> Expr:
@@ -230,22 +228,23 @@ def real_matmul(node: Node, a: Quantised, b: Quantised) -> Expr:
 
 def convolution(node: Node, data: Quantised, weights: Quantised) -> Expr:
     """Exact sums, in int32. The cast keeps away the kernels that round, such as Winograd's."""
-    centred = weights.centred(node)
-    dtype = "float32" if _fits_float32(centred, range(1, centred.ty.ndim)) else "float64"
-    operands = [data.centred(node, dtype), node.cast(centred, dtype)]
+    dtype = "float32" if _fits_float32(weights, range(1, weights.levels.ty.ndim)) else "float64"
+    operands = [x.centred(node, dtype) for x in (data, weights)]
     sums = convert_as(node, "Conv", operands, node.attributes)
     # Through int64, so that a sum that overflows wraps around.
     return node.cast(sums if dtype == "float32" else node.cast(sums, "int64"), "int32")
 
 
-def _fits_float32(weights: Expr, summed: Sequence[int]) -> bool:
+def _fits_float32(weights: Quantised, summed: Sequence[int]) -> bool:
     """Whether every partial sum of their products with centred bytes does.
 
     Those bytes lie in a range that holds zero. So no sum exceeds that range's width times the
     total of the positive weights, or of the negative ones.
     """
-    if (value := value_of(weights)) is not None:
-        sides = (np.maximum(x, 0).sum(tuple(summed), np.float64) for x in (value, -value))
+    levels, zero = value_of(weights.levels), 0 if weights.zero is None else value_of(weights.zero)
+    if levels is not None and zero is not None:
+        centred = levels.astype(np.int16) - zero
+        sides = (np.maximum(x, 0).sum(tuple(summed), np.int64) for x in (centred, -centred))
         return all(_BYTE_SPAN * np.max(side, initial=0) <= _EXACT_IN_FLOAT32 for side in sides)
-    sizes = [dims_of(weights)[axis] for axis in summed]
+    sizes = [dims_of(weights.levels)[axis] for axis in summed]
     return is_static(*sizes) and math.prod(sizes) * _BYTE_SPAN**2 <= _EXACT_IN_FLOAT32
