@@ -29,6 +29,8 @@ class Instruction:
     cycles: float = 0.5  # for one vector of sums
     latency: float = 4.0  # until the sum can be added to again
     registers: int = 0  # for values on the way
+    # LLVM adds the integer products of unrolled steps to each other, and runs out of registers.
+    unroll: int = 4
 
 
 def _call(name: str, dtype: str, lanes: int, *args: Expr) -> Expr:
@@ -75,10 +77,12 @@ def choose(levels: Levels | None, machine: Machine) -> Instruction:
         return Instruction("sdot", "int8", "int8", 4, _dot("aarch64.neon.sdot"))
     feature, of_bytes, of_words = _X86[size]
     if feature not in features:
-        return Instruction("multiply", "int32", "int32", 1, _plain, registers=1)
+        return Instruction("multiply", "int32", "int32", 1, _plain, registers=1, unroll=1)
     if levels.small_weights:
         # It saturates at 16 bits, which two products with such weights cannot reach.
         add = _byte_pairs(of_bytes, of_words)
-        return Instruction("pmaddubsw", "uint8", "int8", 4, add, 1.0, latency=1, registers=2)
+        return Instruction(
+            "pmaddubsw", "uint8", "int8", 4, add, 1.0, latency=1, registers=2, unroll=1
+        )
     add = _word_pairs(of_words)
-    return Instruction("pmaddwd", "int16", "int16", 2, add, 0.6, latency=1, registers=1)
+    return Instruction("pmaddwd", "int16", "int16", 2, add, 0.6, latency=1, registers=1, unroll=1)

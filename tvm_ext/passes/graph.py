@@ -79,6 +79,12 @@ def canonical(mod: tvm.IRModule) -> tvm.IRModule:
     return relax.transform.ConvertToDataflow(min_size=1)(mod)
 
 
+def bindings_of(mod: tvm.IRModule) -> list[relax.Binding]:
+    """Those in the top-level blocks of every function."""
+    functions = (func for _, func in mod.functions_items() if isinstance(func, relax.Function))
+    return [x for func in functions for block in func.body.blocks for x in block.bindings]
+
+
 class Graph:
     def __init__(self, block: relax.DataflowBlock) -> None:
         self.bindings = list(block.bindings)

@@ -10,6 +10,7 @@ from tvm_ext.errors import Error, NeedsStaticSizes
 from tvm_ext.hardware import targets
 from tvm_ext.options import Options
 from tvm_ext.options.records import Sources
+from tvm_ext.passes.arrange.arranging import arranged
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.graph import canonical
 from tvm_ext.passes.lower import maps
@@ -47,15 +48,16 @@ def pipeline(
     return tvm.transform.module_pass(transform, opt_level=0, name="tvm_ext.pipeline")
 
 
-def prepared(mod: tvm.IRModule, target: Target) -> tvm.IRModule:
+def prepared(mod: tvm.IRModule, target: Target, chooser: Chooser) -> tvm.IRModule:
     """The module as kernels are matched in it."""
     mod = indices.make_safe(fuse_masked_losses(to_normal_form(canonical(mod))))
     with target:
-        return decompose(to_primitives(mod))
+        return arranged(decompose(to_primitives(mod)), chooser)
 
 
 def scheduled(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRModule:
-    mod, machine = prepared(mod, target), targets.machine(target)
+    chooser = Chooser(target, options)
+    mod = prepared(mod, target, chooser)
     with target:
-        mod = maps.lower(lower(mod, Chooser(machine, options)), machine)
-        return schedule_rest(mod, machine)
+        mod = maps.lower(lower(mod, chooser), chooser.machine)
+        return schedule_rest(mod, chooser.machine)

@@ -10,7 +10,6 @@ from tvm import relax, tirx
 from tvm_ext.compiler.driver import Job
 from tvm_ext.compiler.faults import owning_faults
 from tvm_ext.errors import Error, NeedsStaticSizes
-from tvm_ext.hardware import targets
 from tvm_ext.ir.signature import Shapes
 from tvm_ext.ir.tensors import Dim, as_expr, dims_of
 from tvm_ext.options import records
@@ -97,9 +96,9 @@ def _collect(job: Job, mod: tvm.IRModule, shapes: Shapes) -> list[Layer]:
         return lambda var: None
 
     with owning_faults():
-        mod, nodes = pipeline.prepared(mod, job.target), list[str]()
+        chooser = Chooser(job.target, job.options)
+        mod, nodes = pipeline.prepared(mod, job.target, chooser), list[str]()
         with job.target:
-            chooser = Chooser(targets.machine(job.target), job.options)
             rewrite(mod, start)
     require_known(chooser, nodes)
     return list(found.values())

@@ -1,16 +1,19 @@
 """The parameters of a channels-last kernel, and the way from a finished sum to the output."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from tvm_ext.problems import ChannelsLast, TensorSpec
+from tvm_ext.hardware.machine import Machine, item_bytes
+from tvm_ext.problems import ChannelsLast, TensorSpec, nominal
 from tvm_ext.schedules.common.elementwise import CHEAP, Epilogue
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, cast, like
 from tvm_ext.schedules.dsl.index import Expr, Index, dot
 
 # Up to so many cheap steps are copied for each accumulator, which saves a trip through memory.
 _SHORT_STEPS = 4
+_ASSUMED_SIZE = 96
 
 
 def shift(dtype: str, wanted: str) -> int:
@@ -22,6 +25,13 @@ def converted(value: Expr, dtype: str, wanted: str) -> Expr:
     """Shifting by 128 in a byte flips its top bit."""
     value = cast(value, wanted)
     return value ^ like(value, shift(dtype, wanted)) if shift(dtype, wanted) else value
+
+
+def outgrows_cache(spec: TensorSpec, machine: Machine) -> bool:
+    """Whether a tensor is far enough from the cores for prefetches to pay."""
+    batch, *rest = spec.shape
+    elements = nominal(batch, 1) * math.prod(nominal(size, _ASSUMED_SIZE) for size in rest)
+    return elements * item_bytes(spec.dtype) > machine.l2_bytes
 
 
 class Arguments:

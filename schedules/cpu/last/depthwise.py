@@ -12,7 +12,7 @@ from tvm import te, tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import ChannelsLast, TensorSpec
-from tvm_ext.schedules.cpu.last.arguments import Arguments
+from tvm_ext.schedules.cpu.last.arguments import Arguments, outgrows_cache
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Variable, cast, constant, splat
 from tvm_ext.schedules.dsl.index import (
@@ -21,6 +21,7 @@ from tvm_ext.schedules.dsl.index import (
     ceil_div,
     clamp,
     dot,
+    minimum,
     product,
     row_major_strides,
 )
@@ -42,7 +43,8 @@ def choices(problem: ChannelsLast, machine: Machine) -> list[Choice]:
     def cost(run: int) -> float:
         return float(ceil_div(end - first, run) * (run + _ALONE))
 
-    return [{"positions": run} for run in sorted(_RUNS, key=cost)]
+    fetches = (1, 0) if outgrows_cache(problem.inputs[0], machine) else (0, 1)
+    return [{"positions": run, "fetch": x} for x in fetches for run in sorted(_RUNS, key=cost)]
 
 
 def _interior(problem: ChannelsLast, in_size: Index, out_size: Index) -> tuple[Index, Index]:
@@ -61,7 +63,7 @@ def build(problem: ChannelsLast, machine: Machine, choice: Choice) -> Kernel:
 class _Depthwise:
     def __init__(self, problem: ChannelsLast, width: int, choice: Choice) -> None:
         self.k, self._problem, self._plain = Builder(choice), problem, problem.plain
-        self._width, self._run = width, choice["positions"]
+        self._width, self._run, self._fetches = width, choice["positions"], choice["fetch"]
         self._channels, self._taps = problem.plain.out_channels, math.prod(problem.plain.kernel)
         self._packed = (ceil_div(self._channels, width), self._taps, width)
         specs = {1: TensorSpec(self._packed, problem.inputs[1].dtype)}
@@ -125,6 +127,8 @@ class _Depthwise:
         places = [io.locate(self._target + first + n) for n in range(count)] if is_direct else []
         for channel, lanes in k.vectors(self._channels, width):
             sums = [k.variable(constant(0, "float32", width)) for _ in range(count)]
+            if run and self._fetches:
+                self._fetch_next(first + run, channel)
             self._accumulate(sums, column, taps, k.let(channel), lanes)
             for place, total in zip(places, sums):
                 io.write(place, channel, self._finished(total.value, channel), lanes)
@@ -135,6 +139,16 @@ class _Depthwise:
                 for n in k.loop(count):
                     value = self._finished(held.load(n * width, Lanes(width)), channel)
                     io.write(io.locate(k.let(self._target + first + n)), channel, value, lanes)
+
+    def _fetch_next(self, first: Index, channel: Index) -> None:
+        """Each vector of channels asks for its share of what the next run is first to touch."""
+        k, plain, run = self.k, self._plain, self._run
+        column, span = first * plain.strides[-1] - plain.pads[-1], run * plain.strides[-1]
+        for row in k.loop(minimum(self._count.value, plain.strides[0])):
+            start = self._rows[2 * (self._count.value - 1 - row)] + column * self._channels
+            self.io.data.prefetch_run(k.let(start + channel * span), span * self._width)
+        start = (self._target + first) * self._channels + channel * run
+        self.io.output.prefetch_run(k.let(start), run * self._width)
 
     def _accumulate(
         self,

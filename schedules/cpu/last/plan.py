@@ -9,7 +9,7 @@ from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import ChannelsLast, Convolution, TensorSpec, nominal
 from tvm_ext.schedules.cpu import instructions
 from tvm_ext.schedules.cpu.conv.geometry import Geometry
-from tvm_ext.schedules.cpu.last.arguments import converted, shift
+from tvm_ext.schedules.cpu.last.arguments import converted, outgrows_cache, shift
 from tvm_ext.schedules.cpu.registers import ADDRESS_REGISTERS, busiest_share
 from tvm_ext.schedules.dsl.builder import Builder
 from tvm_ext.schedules.dsl.index import (
@@ -132,7 +132,8 @@ def estimates(problem: ChannelsLast, machine: Machine) -> list[tuple[float, Choi
             if rows * vectors + min(rows, vectors) <= free:
                 choices = ({"positions": rows, "vectors": vectors, "window": n} for n in _WINDOWS)
                 found += [(_cycles(plan, machine, choice), choice) for choice in choices]
-    return sorted(found, key=lambda entry: entry[0])
+    fetch = {"fetch": int(outgrows_cache(problem.output, machine))}
+    return sorted(((cycles, {**x, **fetch}) for cycles, x in found), key=lambda entry: entry[0])
 
 
 def _cycles(plan: Plan, machine: Machine, choice: Choice) -> float:

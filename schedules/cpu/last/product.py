@@ -42,7 +42,7 @@ from tvm_ext.schedules.dsl.index import (
 )
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
-_UNROLL = 4
+_RUNS_AHEAD = 2
 
 
 class _Item(NamedTuple):
@@ -153,7 +153,7 @@ class _Product:
         data = self._window.elements if self._window else self.io.data
         pitch = plan.depth if self._window else plan.plain.in_channels
         vector, step = plan.width * how.terms, self._panel * how.terms
-        unroll = self._choice.get("unroll", _UNROLL)
+        unroll = self._choice.get("unroll", how.unroll)
         start = k.let((item.panel * len(plan.taps.places) + item.first_tap) * plan.words * step)
         runs = k.let(ceil_div(self._count.value, rows))
         constants = self._constant_terms(item) if plan.problem.levels else []
@@ -162,6 +162,8 @@ class _Product:
         pace = k.let(ceil_div(unroll * step, tirx.max(runs, as_expr(1))))
         for run in k.loop(runs):
             cells = [k.let(self._cells[run * rows + n]) for n in range(rows)]
+            if self._choice["fetch"]:
+                self._fetch_outputs(item, run)
             registers = RegisterTile(k, rows, self._vectors, plan.width, self._dtype, how.add)
             for tap in k.loop(item.taps):
                 moved = k.let(self._tap_cells[item.first_tap + tap]) if self._window else 0
@@ -188,6 +190,13 @@ class _Product:
     def _fetch(self, ahead: Variable, pace: Index) -> None:
         self.io.weights.prefetch(ahead.value, level=2)
         ahead.add(pace)
+
+    def _fetch_outputs(self, item: _Item, run: Index) -> None:
+        """Those of a later run, taken to lie as far on as in an unbroken row."""
+        channels, later = self.plan.plain.out_channels, _RUNS_AHEAD * self._rows
+        for row in range(self._rows):
+            start = (self._targets[run * self._rows + row] + later) * channels + item.channel
+            self.io.output.prefetch_run(self.k.let(start), self._panel)
 
     def _broadcast(self, word: Expr) -> Expr:
         how, width = self.plan.instruction, self.plan.width
@@ -249,6 +258,8 @@ class _Product:
                 held[row * self._panel + column * width] = value
             for row in k.loop(rows):
                 place = io.locate(k.let(self._targets[run * rows + row]))
-                for at, lanes in k.vectors(rest if is_partial else self._panel, width):
-                    value = held.load(row * self._panel + at, Lanes(width))
+                # A whole panel is one long vector, so that its chains of steps overlap.
+                pieces = k.vectors(rest, width) if is_partial else [(0, Lanes(self._panel))]
+                for at, lanes in pieces:
+                    value = held.load(row * self._panel + at, Lanes(lanes.width))
                     io.write(place, item.channel + at, value, lanes)

@@ -8,7 +8,7 @@ from tvm.target import Target
 
 from tvm_ext import problems
 from tvm_ext.errors import Error, Warnings
-from tvm_ext.hardware.machine import Machine
+from tvm_ext.hardware import targets
 from tvm_ext.options import Options, records
 from tvm_ext.problems import Problem
 from tvm_ext.strategies import table
@@ -19,16 +19,24 @@ def target_key(target: Target) -> str:
 
 
 class Chooser:
-    def __init__(self, machine: Machine, options: Options) -> None:
-        self.machine, self.options = machine, options
-        self._target = target_key(Target.current())
+    def __init__(self, target: Target, options: Options) -> None:
+        self.machine, self.options = targets.machine(target), options
+        self._target = target_key(target)
         self._select = functools.cache(table.select)
         self._recorded = functools.cache(self._look_up)
         for operator in set(options.force) & set(table.operators()):
-            table.find(operator, options.force[operator], machine)
+            table.find(operator, options.force[operator], self.machine)
 
     def covers(self, operator: str) -> bool:
         return bool(table.table(operator, self.machine))
+
+    def names(self, operator: str) -> list[str]:
+        return [entry.name for entry in table.table(operator, self.machine)]
+
+    def has_record(self, node: str, problem: Problem) -> bool:
+        """Whether tuning found something quicker than the default."""
+        found, _ = self._recorded(problem, self.allowed(node, problem))
+        return found is not None and found[1].ratio < 1
 
     def by_rule(self, node: str, problem: Problem) -> table.Selection:
         forced = self.options.forced(node, problem.operator)

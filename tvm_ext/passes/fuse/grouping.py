@@ -2,13 +2,14 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
-from tvm_ext.ir.tensors import Expr
+from tvm_ext.ir.tensors import Expr, dtype_of
 from tvm_ext.passes.fuse import neighbours
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.matching import CONVOLUTIONS, Match, match
 from tvm_ext.passes.graph import Graph, Var
-from tvm_ext.problems import Convolution, Primitive, Problem
+from tvm_ext.problems import ChannelsLast, Convolution, Primitive, Problem
 from tvm_ext.strategies import table
 
 
@@ -49,7 +50,7 @@ def _group(graph: Graph, chooser: Chooser, var: Var, found: Match, claimed: set[
     problem, sources = found.stages[-1]
     if not (selections[-1].implementation.fuses and hasattr(problem, "epilogue")):
         return group
-    changes = {}
+    changes: dict[str, Any] = {}
     if isinstance(problem, Convolution):
         before = neighbours.prologue(
             graph, found.inputs[0], claimed, lambda user: graph.op(user) in CONVOLUTIONS
@@ -57,9 +58,14 @@ def _group(graph: Graph, chooser: Chooser, var: Var, found: Match, claimed: set[
         changes["prologue"] = neighbours.program(graph, before, found.names)[0]
         found.inputs[0] = before.source
         group.members[:0] = before.members
-    after = neighbours.epilogue(graph, var, claimed)
+    may_quantise = isinstance(problem, ChannelsLast)
+    after = neighbours.epilogue(graph, var, claimed, may_quantise)
     changes["epilogue"], group.operands = neighbours.program(graph, after, found.names)
-    found.stages[-1] = (dataclasses.replace(problem, **changes), sources)  # type: ignore[arg-type]
-    claimed.update(after.members)
-    group.members += after.members
+    members = list(after.members)
+    if may_quantise and (cast := neighbours.cast_to_bytes(graph, after)) is not None:
+        changes["dtype"] = dtype_of(cast)
+        members.append(cast)
+    found.stages[-1] = (dataclasses.replace(problem, **changes), sources)
+    claimed.update(members)
+    group.members += members
     return group

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tvm import relax
 
 from tvm_ext.errors import Error
-from tvm_ext.ir import primitives
+from tvm_ext.ir import channels_last, primitives
 from tvm_ext.ir.equation import Equation, parse, spare_labels
 from tvm_ext.ir.losses import NO_IGNORE_INDEX
 from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim
@@ -126,6 +126,8 @@ def _primitive(graph: Graph, var: Var, call: Expr) -> Match | None:
     if (parsed := primitives.parse(call)) is None:
         return None
     names, tensors = SizeNames(), list(call.args[1:])
+    if channels_last.is_layer(call):
+        return Match(names, tensors, [(channels_last.problem_of(call, names), range(len(tensors)))])
     specs, constant = tuple(map(names.spec, tensors)), tuple(map(graph.is_constant, tensors))
     problem = Primitive(*parsed, specs, constant, names.spec(var))
     return Match(names, tensors, [(problem, range(len(tensors)))])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim, value_of
 from tvm_ext.passes.graph import Graph, Var
 from tvm_ext.problems import Elementwise, Reference, Step, TensorSpec, accumulator_dtype
-from tvm_ext.schedules.common.elementwise import CHEAP, COSTLY, PERIODIC
+from tvm_ext.schedules.common.elementwise import CHEAP, COSTLY, PERIODIC, ROUND
 
 _MAX_STEPS = 16
 
@@ -25,10 +25,10 @@ class Region:
         return self.members[-1] if self.members else self.source
 
 
-def _step_name(graph: Graph, var: Var, like: Expr) -> str | None:
+def _step_name(graph: Graph, var: Var, like: Expr, may_round: bool = False) -> str | None:
     """The step that computes `var`, if there is one and `var` has the type of `like`."""
     name = graph.op(var).removeprefix("nn.")
-    if name not in (*CHEAP, *COSTLY, *PERIODIC):
+    if name not in (*CHEAP, *COSTLY, *PERIODIC, *[ROUND] * may_round):
         return None
     if not all(map(has_shape, [var, *graph.value(var).args])):
         return None
@@ -53,7 +53,7 @@ def _is_risky(number: float, step_name: str) -> bool:
     return number == 0 and (step_name in ("multiply", "divide") or math.copysign(1, number) < 0)
 
 
-def epilogue(graph: Graph, anchor: Var, claimed: Collection[Var]) -> Region:
+def epilogue(graph: Graph, anchor: Var, claimed: Collection[Var], may_round: bool) -> Region:
     """The longest run after `anchor` of which only the last value is needed elsewhere."""
     members: list[Var] = []
     best, waiting = 0, {anchor: set(graph.users[anchor])}
@@ -66,7 +66,7 @@ def epilogue(graph: Graph, anchor: Var, claimed: Collection[Var]) -> Region:
         var = graph.bindings[heapq.heappop(queue)].var
         if var in waiting:
             continue
-        if var in claimed or not _step_name(graph, var, anchor):
+        if var in claimed or not _step_name(graph, var, anchor, may_round):
             break
         members.append(var)
         for users in waiting.values():
@@ -77,6 +77,15 @@ def epilogue(graph: Graph, anchor: Var, claimed: Collection[Var]) -> Region:
         for user in waiting[var]:
             heapq.heappush(queue, graph.position[user])
     return Region(anchor, tuple(members[:best]))
+
+
+def cast_to_bytes(graph: Graph, region: Region) -> Var | None:
+    """The only user of a region that has rounded its values, if that makes bytes of them."""
+    if not any(graph.op(var) == ROUND for var in region.members):
+        return None
+    user = graph.users[region.result][0] if graph.has_one_user(region.result) else None
+    is_cast = user is not None and graph.op(user) == "astype"
+    return user if is_cast and dtype_of(user) in ("int8", "uint8") else None
 
 
 def prologue(

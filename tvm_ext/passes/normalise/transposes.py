@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
@@ -60,7 +60,7 @@ class _Cancelling:
         elif not self._move_past(var):
             return None
         known = self._made.setdefault(self._views[var], var)
-        return _transposed(*self._views[var]) if known is var else known
+        return transposed(*self._views[var]) if known is var else known
 
     def _is_transpose(self, var: Var) -> bool:
         return self._graph.op(var) == "permute_dims" and has_shape(var)
@@ -99,45 +99,12 @@ class _Cancelling:
             ):
                 return False
             order = orders[0]
-        moved = self._reordered(call, order)
+        moved = reordered(call, order, self._before)
         if moved is not None:
             if isinstance(graph.value(var), relax.TupleGetItem):
                 moved = relax.TupleGetItem(self._bb.emit(moved), 0)
             self._views[var] = emit_named(self._bb, moved, graph.names[var]), order
         return moved is not None
-
-    def _reordered(self, call: Expr, order: Order) -> Expr | None:
-        """The call whose result, transposed by `order`, is that of `call`."""
-        name, attrs, rest, back = op_name(call), call.attrs, list(call.args[1:]), _inverse(order)
-        if name in _ELEMENTWISE:
-            args = [self._before(x, back) if has_shape(x) else x for x in call.args]
-            return tvm.ir.Call(call.op, args, attrs)
-        if name in _WITH_LAYOUT:
-            layout = "".join(attrs.layout[axis] for axis in back)
-            is_uniform = getattr(attrs, "out_layout", attrs.layout) == attrs.layout
-            if not is_uniform or layout != "NC" + "DHW"[2 - len(order) :]:
-                return None
-            attrs = _replaced(attrs, layout=layout, out_layout=layout)
-        elif name == "nn.pad":
-            widths = [attrs.pad_width[2 * axis + side] for axis in back for side in (0, 1)]
-            attrs = _replaced(attrs, pad_width=widths)
-        elif name == "strided_slice":
-            if not isinstance(rest[0], relax.Tuple):
-                return None
-            axes = [order[int(axis)] for axis in rest[0].fields]
-            data = self._before(call.args[0], back)
-            return relax.op.strided_slice(
-                data, axes, *rest[1:], assume_inbound=attrs.assume_inbound
-            )
-        elif attrs.axis is None:
-            return None
-        elif name in _REDUCTIONS:
-            attrs = _replaced(attrs, axis=sorted(order[int(axis)] for axis in attrs.axis))
-        else:
-            attrs = _replaced(attrs, axis=order[int(attrs.axis)])
-        parts = [self._before(x, back) for x in _operands(call)]
-        first = relax.Tuple(parts) if name == "concat" else parts[0]
-        return tvm.ir.Call(call.op, [first, *rest], attrs)
 
     def _before(self, tensor: Expr, back: Order) -> Expr:
         """`tensor`, broadcast to the rank of `back` and transposed by it."""
@@ -146,10 +113,59 @@ class _Cancelling:
         dims = [1] * (len(back) - tensor.ty.ndim) + dims_of(tensor)
         view = self._composed(self._bb.normalize(reshape(tensor, dims)), back)
         if view not in self._made:
-            self._made[view] = self._bb.normalize(_transposed(*view))
+            self._made[view] = self._bb.normalize(transposed(*view))
             if isinstance(self._made[view], tvm.ir.Call):
                 self._made[view] = self._bb.emit(self._made[view])
         return self._made[view]
+
+
+def is_movable(call: Expr) -> bool:
+    """Whether `reordered` takes the call, whatever the order."""
+    name = op_name(call)
+    if name not in _MOVABLE - _WITH_LAYOUT - _PER_CHANNEL or not all(
+        map(has_shape, _operands(call))
+    ):
+        return False
+    if name == "strided_slice":
+        return isinstance(call.args[1], relax.Tuple)
+    if name in _REDUCTIONS and not call.attrs.keepdims:
+        return False
+    return name in (*_ELEMENTWISE, "nn.pad") or call.attrs.axis is not None
+
+
+def reordered(call: Expr, order: Order, before: Callable[[Expr, Order], Expr]) -> Expr | None:
+    """The call whose result, transposed by `order`, is that of `call`.
+
+    `before` gives an operand, broadcast to the rank of an order and transposed by it.
+    """
+    name, attrs, rest, back = op_name(call), call.attrs, list(call.args[1:]), _inverse(order)
+    if name in _ELEMENTWISE:
+        args = [before(x, back) if has_shape(x) else x for x in call.args]
+        return tvm.ir.Call(call.op, args, attrs)
+    if name in _WITH_LAYOUT:
+        layout = "".join(attrs.layout[axis] for axis in back)
+        is_uniform = getattr(attrs, "out_layout", attrs.layout) == attrs.layout
+        if not is_uniform or layout != "NC" + "DHW"[2 - len(order) :]:
+            return None
+        attrs = _replaced(attrs, layout=layout, out_layout=layout)
+    elif name == "nn.pad":
+        widths = [attrs.pad_width[2 * axis + side] for axis in back for side in (0, 1)]
+        attrs = _replaced(attrs, pad_width=widths)
+    elif name == "strided_slice":
+        if not isinstance(rest[0], relax.Tuple):
+            return None
+        axes = [order[int(axis)] for axis in rest[0].fields]
+        data = before(call.args[0], back)
+        return relax.op.strided_slice(data, axes, *rest[1:], assume_inbound=attrs.assume_inbound)
+    elif attrs.axis is None:
+        return None
+    elif name in _REDUCTIONS:
+        attrs = _replaced(attrs, axis=sorted(order[int(axis)] for axis in attrs.axis))
+    else:
+        attrs = _replaced(attrs, axis=order[int(attrs.axis)])
+    parts = [before(x, back) for x in _operands(call)]
+    first = relax.Tuple(parts) if name == "concat" else parts[0]
+    return tvm.ir.Call(call.op, [first, *rest], attrs)
 
 
 def expose(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
@@ -172,7 +188,7 @@ def expose(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
             return None
         back = tuple(sorted(range(len(dims)), key=starts.__getitem__))
         merged = bb.normalize(reshape(source, [dims[axis] for axis in back]))
-        return _transposed(merged, _inverse(back))
+        return transposed(merged, _inverse(back))
 
     return rewriter
 
@@ -221,7 +237,7 @@ def _is_vector(tensor: Expr) -> bool:
     return sum(map(_is_long, dims_of(tensor))) <= 1
 
 
-def _transposed(tensor: Expr, order: Order) -> Expr:
+def transposed(tensor: Expr, order: Order) -> Expr:
     """Moving only axes of size 1 copies nothing."""
     dims = dims_of(tensor)
     if _is_sorted([axis for axis in order if _is_long(dims[axis])]):

@@ -1,0 +1,26 @@
+"""The integer layers first, and then the regions around them and around convolutions."""
+
+import tvm
+from tvm import relax
+
+from tvm_ext.ir.tensors import op_name
+from tvm_ext.passes.arrange import integers
+from tvm_ext.passes.arrange.regions import Regions
+from tvm_ext.passes.fuse.choosing import Chooser
+from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, bindings_of, canonical, rewrite
+
+
+def arranged(mod: tvm.IRModule, chooser: Chooser) -> tvm.IRModule:
+    if not chooser.covers("conv_last"):
+        return mod
+    values = [binding.value for binding in bindings_of(mod)]
+    if any(map(integers.is_cast_of_weights, values)):
+        mod = canonical(rewrite(mod, lambda graph, bb: integers.recognise(graph, bb, chooser)))
+    if not any(op_name(value) in CONVOLUTIONS for value in values):
+        return mod
+    source = canonical(mod)
+
+    def start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
+        return Regions(source, graph, chooser).rewriting(bb)
+
+    return canonical(rewrite(source, start))
