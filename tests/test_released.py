@@ -8,16 +8,15 @@ import sys
 import zipfile
 
 import numpy as np
-import onnx
 import pytest
 from graphs import assert_agrees, kernels
 from processes import ROOT, execute
 
 import tvm_ext
+from tvm_ext.compiler.protos import source_of
 from tvm_ext.hardware import host
 from tvm_ext.options.records import Records, winners
 from tvm_ext.relay import graph_executor, tvm
-from tvm_ext.runtime.model import source_of
 
 FOLDER = ROOT / "tests/fixtures/released"
 INPUTS, OUTPUTS = (dict(np.load(FOLDER / f"{name}.npz")) for name in ("inputs", "outputs"))
@@ -32,7 +31,7 @@ def assert_right(outputs):
 
 
 def source():
-    return onnx.load_from_string(source_of(tvm_ext.load(FOLDER / "net.tvmx")))
+    return source_of(tvm_ext.load(FOLDER / "net.tvmx"))
 
 
 @needs_avx2

@@ -12,7 +12,7 @@ from processes import python
 
 import tvm_ext
 from tvm_ext.compiler.driver import Job
-from tvm_ext.runtime.model import source_of
+from tvm_ext.compiler.protos import source_of
 from tvm_ext.schedules.common import naive
 
 
@@ -121,7 +121,7 @@ def test_editing_a_proto_changes_neither_its_model_nor_the_cache(builds):
     original = proto.SerializeToString()
     first = tvm_ext.compile(proto)
     proto.graph.initializer[0].raw_data = bytes(12)
-    assert source_of(first) == original
+    assert source_of(first).SerializeToString() == original
     for model in (first, g.compile()):
         assert_agrees(model.run(g.feeds), g.expected())
 

@@ -34,4 +34,4 @@ def test_layers_that_share_weights_share_the_packed_copy():
     x, weights = g.input(g.normal(8, 96), ["rows", 96]), g.Identity(g.normal(96, 96) / 9)
     for _ in range(3):
         x = g.Tanh(g.MatMul(x, weights))
-    assert len(g.verify()._contents.programs[0].weights()) == 1
+    assert len(g.verify()._contents.programs[0].load()) == 1

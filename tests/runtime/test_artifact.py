@@ -54,7 +54,7 @@ def test_large_weights_survive_the_trip_and_damage_to_them_is_noticed(tmp_path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
-    with pytest.raises(tvm_ext.Error, match=r"is damaged.*weights-0"):
+    with pytest.raises(tvm_ext.Error, match=r"is damaged.*tensors/"):
         tvm_ext.load(path)
 
 

@@ -22,4 +22,4 @@ def test_random_layers_with_an_infinity(seed, monkeypatch):
         weights = g.normal(targets, sources, g.pick([3, 5, 7, 11]))
         g.Conv(data, weights, dilations=[g.between(1, 3)], pads=[2, 1], name="layer")
     (program,) = g.verify(rtol=1e-4, force={"layer": "winograd"})._contents.programs
-    assert all(array.shape != weights.shape for array in program.weights())
+    assert all(tuple(x.shape) != weights.shape for x in program.load())

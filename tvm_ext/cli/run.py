@@ -64,15 +64,12 @@ def execute(args: argparse.Namespace) -> Outcome:
 
 
 def _generated(model: "tvm_ext.Model", args: argparse.Namespace) -> dict[str, np.ndarray]:
-    import onnx
-
+    from tvm_ext.compiler.protos import source_of
     from tvm_ext.ir.signature import Signature
-    from tvm_ext.runtime.model import source_of
     from tvm_ext.verify.reference import inputs
 
     _log.info("no --input was given: generating inputs")
-    source = source_of(model)
-    proto = None if source is None else onnx.load_from_string(source)
+    proto = source_of(model)
     signature = Signature(model.inputs, model.outputs)
     return inputs.generate(signature, proto, dict(args.shape), seed=args.seed or 0)
 

@@ -70,7 +70,8 @@ def store(path: Path, contents: artifact.Contents) -> None:
     """Does nothing without a linker or a writable folder. A build that fails is raised."""
     if not building.compiler():
         return
-    size = sum(len(x.binary()) + sum(y.nbytes for y in x.weights()) for x in contents.programs)
+    size = sum(len(x.binary()) for x in contents.programs)
+    size += sum(y.size for x in contents.programs for y in x.weights.entries if y.blob)
     try:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         if size < capacity():

@@ -4,23 +4,22 @@ import logging
 import shutil
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext.compiler import codegen
+from tvm_ext.compiler import codegen, packing
 from tvm_ext.compiler.faults import owning_faults
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import importer, onnx_file
 from tvm_ext.hardware import host, targets
 from tvm_ext.ir.signature import MEMORY_LIMIT, SEED, Port, Signature
-from tvm_ext.ir.tensors import dims_of, dtype_of, has_shape
+from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, has_shape
 from tvm_ext.options import Options
 from tvm_ext.passes import pipeline
 from tvm_ext.passes.lower import guards, storage
-from tvm_ext.passes.lower.weights import as_parameters, is_large
-from tvm_ext.runtime import weights
+from tvm_ext.passes.lower.constants import is_large
+from tvm_ext.passes.lower.weights import as_parameters
 from tvm_ext.runtime.gpus import local_limits
 from tvm_ext.runtime.program import Platform, Program
 
@@ -70,17 +69,18 @@ class Job:
         pinned = {port.name: port.shape or () for port in signature.inputs}
         return _pin(self._module, self.signature, pinned)
 
-    def lower(self, signature: Signature) -> tvm.IRModule:
-        """The module after our pipeline."""
+    def lower(self, signature: Signature, defers: bool = False) -> tvm.IRModule:
+        """The module after our pipeline. With `defers`, weights are packed on loading."""
         mod = self.imported(signature)
         _log.info("choosing and scheduling kernels")
         with owning_faults():
-            return pipeline.scheduled(mod, self.target, self.options)
+            return pipeline.scheduled(mod, self.target, self.options, defers)
 
     def build(self, signature: Signature, lowered: tvm.IRModule | None = None) -> Program:
-        mod, large = self.lower(signature) if lowered is None else lowered, list[np.ndarray]()
+        is_gpu, large = self.platform.device != "cpu", list[Expr]()
+        mod = self.lower(signature, defers=not is_gpu) if lowered is None else lowered
         _log.info("building %d kernels", len(mod.functions) - 1)
-        copied, is_gpu = storage.shared_outputs(mod["main"]), self.platform.device != "cpu"
+        copied = storage.shared_outputs(mod["main"])
         settings = [SEED] * any(param.name == SEED for param in mod["main"].params)
         with owning_faults():
             guarded = guards.insert(mod, self._memory_limit, is_gpu)
@@ -88,10 +88,9 @@ class Job:
             # A GPU's constants leave the host's memory when they are loaded.
             if not is_gpu:
                 mod, large = as_parameters(mod, is_large)
-            built = codegen.build(
-                storage.to_virtual_machine(mod), self.target, self._linker, self._cached
-            )
-        held = weights.gathered(large)
+            final, (weights, loaders) = storage.to_virtual_machine(mod), packing.planned(large)
+            final.update(tvm.IRModule(loaders))
+            built = codegen.build(final, self.target, self._linker, self._cached)
         return Program(
             signature,
             self.platform.device,
@@ -99,7 +98,7 @@ class Job:
             guarded.checked,
             built.module,
             built.binary,
-            lambda: held,
+            weights,
             (*settings, *[MEMORY_LIMIT] * len(limits)),
         )
 

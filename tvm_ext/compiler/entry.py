@@ -1,5 +1,6 @@
 """`compile`: from the cache if it can, and only otherwise through the compiler."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -8,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from tvm_ext.compiler import cache as disk
 from tvm_ext.compiler import protos
-from tvm_ext.errors import NeedsStaticSizes, Warnings
+from tvm_ext.errors import Error, NeedsStaticSizes, Warnings
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Shapes, Signature
 from tvm_ext.options import Options
 from tvm_ext.options.records import Sources
 from tvm_ext.runtime import gpus
-from tvm_ext.runtime.artifact import Contents
+from tvm_ext.runtime.artifact import Contents, Source
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.model import Model
 
@@ -83,11 +84,11 @@ class Order:
         )
         self._arguments = (target, options, host.memory_limit(memory_limit), tuple(linker))
         self._limits = gpus.local_limits(target)
-        self._source: Callable[[], bytes] | None = None
+        self._source: Callable[[], Source] | None = None
         self._signature = self._job.signature if is_relax else onnx_file.signature(self._model)
         self._key: tuple[object, ...] | None = None
         if not is_relax:
-            self._source = functools.partial(protos.serialised, self._model)
+            self._source = functools.partial(protos.stored, self._model)
             if cache and disk.is_usable():
                 self._key = (
                     protos.digest(self._model),
@@ -106,6 +107,8 @@ class Order:
         signature = self._signature.pin(self._shapes)
         contents = self._contents(signature)
         contents.source = self._source
+        if isinstance(executor, InProcess):
+            _load_if_for_here(contents)
         specialise = None if signature.is_static else lambda x: self._contents(x).programs[0]
         return Model(contents, executor, threads, self._memory_limit, specialise, self._shrunk)
 
@@ -143,3 +146,13 @@ class Order:
             # Running what was linked saves generating the machine code a second time.
             return disk.fetch(entry) or contents
         return contents
+
+
+def _load_if_for_here(contents: Contents) -> None:
+    """So that the first run is quick, and that a server's forks share the packed weights."""
+    with contextlib.suppress(Error):
+        if contents.platform.device == "cpu":
+            contents.platform.check()
+            for program in contents.programs:
+                if program.weights.arguments:
+                    program.load()

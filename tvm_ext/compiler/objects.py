@@ -14,6 +14,7 @@ from tvm.target import Target
 
 from tvm_ext.compiler import cache, tir_pipeline
 from tvm_ext.hardware import host
+from tvm_ext.passes.lower.constants import ONCE
 from tvm_ext.support import parallel
 
 _log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def write(
     kernels: Sequence[tirx.PrimFunc], target: Target, folder: Path, cached: bool
 ) -> list[str]:
     """An object file in `folder` for each kernel."""
-    progress, described = _Progress(len(kernels)), str(target)
+    progress, described = _Progress(len(kernels)), f"{target} {_LEVEL} {tir_pipeline.describe()}"
 
     def one(number: int) -> str:
         kernel, path = kernels[number], folder / f"kernel{number}.o"
@@ -43,7 +44,7 @@ def write(
         if entry and (code := cache.fetch_kernel(entry)):
             path.write_bytes(code)
         else:
-            generate(kernel, target).write_to_file(str(path))
+            generate(kernel, target, 1 if ONCE in kernel.attrs else _LEVEL).write_to_file(str(path))
             if entry:
                 cache.store_kernel(entry, path.read_bytes())
         progress.advance()

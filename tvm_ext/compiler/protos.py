@@ -1,13 +1,22 @@
-"""Digests and serialises ONNX models, which may hold more than protobuf's limit of 2 GiB."""
+"""Digests, stores and restores ONNX models, which may hold more than protobuf's limit of 2 GiB."""
 
+import copy
+import functools
 import hashlib
+import math
+import zipfile
 from collections.abc import Iterator
 from typing import Any
 
 import onnx
-from google.protobuf.message import EncodeError, Message
+from google.protobuf.message import DecodeError, Message
 
-from tvm_ext.errors import Error
+from tvm_ext.errors import Error, cause
+from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.ir.signature import DTYPES
+from tvm_ext.runtime.artifact import Source, member
+from tvm_ext.runtime.model import Model, stored_source
+from tvm_ext.runtime.weights import LARGE_BYTES, Blob
 
 
 def digest(model: onnx.ModelProto) -> str:
@@ -44,10 +53,43 @@ def _may_be_large(message: Any) -> bool:
     return isinstance(message, onnx.ModelProto | onnx.GraphProto)
 
 
-def serialised(model: onnx.ModelProto) -> bytes:
+def _tensors(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
+    attributes = [x for node in onnx_file.all_nodes(graph) for x in node.attribute]
+    graphs = [graph, *(x.g for x in attributes if x.HasField("g"))]
+    return [
+        *(x for g in graphs for x in g.initializer),
+        *(x.t for x in attributes if x.HasField("t")),
+    ]
+
+
+def _is_large(tensor: onnx.TensorProto) -> bool:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+    return dtype.name in DTYPES and math.prod(tensor.dims) * dtype.itemsize >= LARGE_BYTES
+
+
+def stored(model: onnx.ModelProto) -> Source:
+    """The model with its large tensors apart, so that a file can share them with its programs."""
+    bare, blobs = copy.deepcopy(model), []
+    for tensor, place in zip(_tensors(model.graph), _tensors(bare.graph)):
+        if _is_large(tensor):
+            blobs.append(Blob.of_array(functools.partial(onnx.numpy_helper.to_array, tensor)))
+            kept = {"name": tensor.name, "dims": tensor.dims, "data_type": tensor.data_type}
+            place.CopyFrom(onnx.TensorProto(**kept, data_location=onnx.TensorProto.EXTERNAL))
+            place.external_data.add(key="location", value=member(blobs[-1]))
+    return Source(bare.SerializeToString(), blobs)
+
+
+def source_of(model: Model) -> onnx.ModelProto | None:
+    """The ONNX model that `model` was compiled from, if it holds that."""
     try:
-        return model.SerializeToString()
-    except (EncodeError, ValueError):
-        raise Error(
-            "the ONNX model is over 2 GiB, too large to be kept with its code: leave the source out"
-        ) from None
+        if (source := stored_source(model)) is None:
+            return None
+        proto, blobs = onnx.load_from_string(source.model), {member(x): x for x in source.tensors}
+        for tensor in _tensors(proto.graph):
+            if tensor.data_location == onnx.TensorProto.EXTERNAL:
+                tensor.raw_data = b"".join(blobs[tensor.external_data[0].value].chunks())
+                tensor.ClearField("data_location")
+                tensor.ClearField("external_data")
+    except (zipfile.BadZipFile, LookupError, DecodeError) as error:
+        raise Error(f"the saved model's ONNX source is damaged: {cause(error)}") from None
+    return proto

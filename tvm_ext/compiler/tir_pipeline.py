@@ -36,6 +36,11 @@ def _short() -> tvm.transform.Pass:
     )
 
 
+def describe() -> str:
+    """Part of the key under which a kernel's machine code is cached."""
+    return " ".join(step.info.name for step in _short().passes)
+
+
 def _pipeline() -> tuple[Any, ...]:
     stock, *finishing = tirx.get_tir_pipeline(_STOCK)
 

@@ -7,19 +7,19 @@ import numpy as np
 import onnx
 
 from tvm_ext.compiler.entry import compile as compile_model
+from tvm_ext.compiler.protos import source_of
 from tvm_ext.errors import Error
 from tvm_ext.frontend.mxnet.convert import MONITORED
-from tvm_ext.runtime.model import Model, source_of, target_of
+from tvm_ext.runtime.model import Model, target_of
 
 
 class Monitor:
     def __init__(
         self, model: Model, callback: Callable[[str, np.ndarray], object], inputs_too: bool
     ) -> None:
-        source = source_of(model)
-        if source is None:
+        proto = source_of(model)
+        if proto is None:
             raise Error("the model was saved without its source, which a monitor needs")
-        proto = onnx.load_from_string(source)
         graph, self._callback = proto.graph, callback
         self._shown = [
             (name, x) for name, x, is_output in _listed(proto) if is_output or inputs_too

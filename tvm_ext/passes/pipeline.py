@@ -55,9 +55,11 @@ def prepared(mod: tvm.IRModule, target: Target, chooser: Chooser) -> tvm.IRModul
         return arranged(decompose(to_primitives(mod)), chooser)
 
 
-def scheduled(mod: tvm.IRModule, target: Target, options: Options) -> tvm.IRModule:
+def scheduled(
+    mod: tvm.IRModule, target: Target, options: Options, defers: bool = False
+) -> tvm.IRModule:
     chooser = Chooser(target, options)
     mod = prepared(mod, target, chooser)
     with target:
         mod = maps.lower(lower(mod, chooser), chooser.machine)
-        return schedule_rest(mod, chooser.machine)
+        return schedule_rest(mod, chooser.machine, defers)

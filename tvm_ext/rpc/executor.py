@@ -1,6 +1,7 @@
 """Runs programs on a device over RPC."""
 
 import contextlib
+import functools
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import tvm
 
 from tvm_ext.hardware import host
 from tvm_ext.rpc.config import MEMORY_FUNCTION, Connection, Device
@@ -128,4 +130,8 @@ def _load(remote: Any, program: Program, binary: bytes) -> _Loaded:
     module = remote.load_module(name)
     remote.remove(name)
     machine = vm.VirtualMachine.start(module, program.device)
-    return _Loaded(program, module, machine, [*map(machine.upload, program.weights())])
+    kernel, empty = (
+        functools.partial(vm.kernel, module),
+        functools.partial(tvm.runtime.empty, device=remote.cpu()),
+    )
+    return _Loaded(program, module, machine, program.weights.send(kernel, machine.upload, empty))

@@ -1,5 +1,6 @@
 """The `.tvmx` file: a zip archive, described in docs/artifacts.md."""
 
+import collections
 import dataclasses
 import functools
 import importlib.metadata
@@ -7,30 +8,31 @@ import json
 import shutil
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-import numpy as np
 import tvm_ffi
 
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Port, Signature
-from tvm_ext.runtime import pool, weights
+from tvm_ext.runtime import pool
 from tvm_ext.runtime.program import Platform, Program
+from tvm_ext.runtime.weights import Blob, Entry, Weights
 from tvm_ext.support import version as release
 from tvm_ext.support.files import PathLike, atomic, existing_file, temporary_folder
 
 FORMAT = "tvm-ext model"
-VERSION = 2  # version 1 lacks "settings"
+VERSION = 2  # version 1 lacks "settings", and has each program's weights packed, in one member
 _MANIFEST, _SOURCE = "manifest.json", "source.onnx"
 _MAX_MANIFEST_BYTES = 16 << 20
 _DAMAGE = (
     zipfile.BadZipFile,
     zlib.error,
     EOFError,
-    KeyError,
+    LookupError,
+    AttributeError,
     TypeError,
     ValueError,
     OSError,
@@ -38,6 +40,17 @@ _DAMAGE = (
     RuntimeError,
     MemoryError,
 )
+
+
+class Source(NamedTuple):
+    """An ONNX model whose large tensors are external data, each at the `member` of its blob."""
+
+    model: bytes
+    tensors: Sequence[Blob]
+
+
+def member(blob: Blob) -> str:
+    return f"tensors/{blob.digest}"
 
 
 @dataclass
@@ -48,7 +61,7 @@ class Contents:
     platform: Platform
     target: str
     programs: list[Program]
-    source: Callable[[], bytes] | None
+    source: Callable[[], Source] | None
 
 
 def versions() -> dict[str, str]:
@@ -57,6 +70,8 @@ def versions() -> dict[str, str]:
 
 
 def write(contents: Contents, path: PathLike, with_source: bool) -> None:
+    source = contents.source() if with_source and contents.source else None
+    blobs = [x.blob for program in contents.programs for x in program.weights.entries if x.blob]
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -71,22 +86,35 @@ def write(contents: Contents, path: PathLike, with_source: bool) -> None:
                 "copied_outputs": program.copied,
                 "checked_nodes": program.checked,
                 "settings": program.settings,
-                "weights": weights.layout_of(program.weights()),
+                "tensors": [_described(entry) for entry in program.weights.entries],
+                "weights": list(program.weights.arguments),
             }
             for n, program in enumerate(contents.programs)
         ],
+        "source_tensors": [blob.digest for blob in source.tensors] if source else [],
     }
     with atomic(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
         archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
         for n, program in enumerate(contents.programs):
             archive.writestr(f"program-{n}.so", program.binary())
-            with archive.open(f"weights-{n}.bin", "w", force_zip64=True) as member:
-                weights.write(program.weights(), member)
+        for name, blob in {
+            member(x): x for x in (*blobs, *(source.tensors if source else ()))
+        }.items():
+            with archive.open(name, "w", force_zip64=True) as file:
+                for chunk in blob.chunks():
+                    file.write(chunk)
         is_for_here = contents.platform.architecture == host.architecture()
         if is_for_here and pool.install() and (threads := pool.binary()):
             archive.writestr(pool.file_name(), threads)
-        if with_source and contents.source:
-            archive.writestr(_SOURCE, contents.source())
+        if source:
+            archive.writestr(_SOURCE, source.model)
+
+
+def _described(entry: Entry) -> dict[str, Any]:
+    origin = {"kernel": entry.kernel, "inputs": entry.inputs}
+    return {"dtype": entry.dtype, "shape": entry.shape} | (
+        {"stored": entry.blob.digest} if entry.blob else origin
+    )
 
 
 def read(source: PathLike, accept: Callable[[Platform], None] | None = None) -> Contents:
@@ -134,15 +162,15 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
             tuple(entry["checked_nodes"]),
             functools.partial(_load_member, archive, entry["library"]),
             functools.partial(archive.read, entry["library"]),
-            functools.partial(_read_weights, archive, f"weights-{n}.bin", entry["weights"]),
+            _weights(archive, entry) if "tensors" in entry else _packed_weights(archive, n, entry),
             tuple(entry.get("settings", ())),
         )
         for n, entry in enumerate(manifest["programs"])
     ]
     for program in programs:
-        (program.binary if accept else program.module)()
-        program.weights()
-    source = functools.partial(archive.read, _SOURCE) if _SOURCE in names else None
+        (_verify if accept else Program.load)(program)
+    tensors = [_blob(archive, digest) for digest in manifest.get("source_tensors", ())]
+    source = (lambda: Source(archive.read(_SOURCE), tensors)) if _SOURCE in names else None
     return Contents(
         _signature(manifest["signature"]), platform, manifest["target"], programs, source
     )
@@ -156,18 +184,41 @@ def _signature(entry: dict[str, Any]) -> Signature:
     return Signature(inputs, tuple(entry["outputs"]))
 
 
-def _read_weights(archive: zipfile.ZipFile, name: str, layout: weights.Layout) -> list[np.ndarray]:
-    size = weights.size_of(layout)
-    if size != archive.getinfo(name).file_size:
+def _verify(program: Program) -> None:
+    """Reading a member to its end checks its sum."""
+    program.binary()
+    for blob in (entry.blob for entry in program.weights.entries if entry.blob):
+        collections.deque(blob.chunks(), maxlen=0)
+
+
+def _blob(archive: zipfile.ZipFile, digest: str) -> Blob:
+    return Blob.of_file(functools.partial(archive.open, f"tensors/{digest}"), digest)
+
+
+def _weights(archive: zipfile.ZipFile, program: dict[str, Any]) -> Weights:
+    entries: list[Entry] = []
+    for x in program["tensors"]:
+        blob = _blob(archive, x["stored"]) if "stored" in x else None
+        kernel, inputs = ("", ()) if blob else (x["kernel"], tuple(x["inputs"]))
+        if not all(n in range(len(entries)) for n in inputs):
+            raise ValueError("a tensor is made from one that does not come before it")
+        entries.append(Entry(x["dtype"], tuple(x["shape"]), blob, kernel, inputs))
+    return Weights(entries, program["weights"])
+
+
+def _packed_weights(archive: zipfile.ZipFile, number: int, program: dict[str, Any]) -> Weights:
+    name = f"weights-{number}.bin"
+    entries = [Entry(x["dtype"], tuple(x["shape"])) for x in program["weights"]]
+    if sum(entry.size for entry in entries) != archive.getinfo(name).file_size:
         raise ValueError(f"{name} does not have the size that the manifest gives")
-    with archive.open(name) as member:
-        return weights.read(layout, member)
+    with archive.open(name) as file:
+        return Weights.from_block(entries, file)
 
 
 def _load_member(archive: zipfile.ZipFile, name: str) -> tvm_ffi.Module:
     # Reading verifies the checksum before any of the code runs.
-    with archive.open(name) as member:
-        return load_library(member)
+    with archive.open(name) as file:
+        return load_library(file)
 
 
 def load_library(binary: IO[bytes]) -> tvm_ffi.Module:

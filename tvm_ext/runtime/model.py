@@ -185,7 +185,7 @@ def target_of(model: Model) -> str:
     return model._contents.target
 
 
-def source_of(model: Model) -> bytes | None:
+def stored_source(model: Model) -> artifact.Source | None:
     """The ONNX model that `model` was compiled from, if it holds that."""
     source = model._contents.source
     return None if source is None else source()

@@ -2,6 +2,7 @@
 
 import functools
 import secrets
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,10 @@ import tvm_ffi
 from tvm_ext.errors import Error, amount
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import MEMORY_LIMIT, SEED, Shapes, Signature
-from tvm_ext.runtime import arrays, failures, gpus, memory
+from tvm_ext.runtime import arrays, failures, gpus, memory, vm
 from tvm_ext.runtime.failures import SizeError
 from tvm_ext.runtime.vm import MAX_GPU_ELEMENTS, VirtualMachine
+from tvm_ext.runtime.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -61,14 +63,23 @@ class Program:
     checked: tuple[str, ...]
     module: Callable[[], tvm_ffi.Module]
     binary: Callable[[], bytes]
-    weights: Callable[[], Sequence[np.ndarray]] = tuple
+    weights: Weights
     settings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self._idle: list[VirtualMachine] = []
         self.module, self.binary = functools.cache(self.module), functools.cache(self.binary)
-        self.weights = weights = functools.cache(self.weights)
-        self._bound = functools.cache(lambda: [arrays.to_tensor(array) for array in weights()])
+        self._bound: list[Any] | None = None
+        self._loading = threading.Lock()
+
+    def load(self) -> list[Any]:
+        """The weights as tensors in this process. The first call reads and packs them."""
+        if self._bound is None:
+            with self._loading:
+                if self._bound is None:
+                    kernel = functools.partial(vm.kernel, self.module())
+                    self._bound = [arrays.to_tensor(x) for x in self.weights.load(kernel)]
+        return self._bound
 
     def admit(
         self,
@@ -125,7 +136,7 @@ class Program:
 
     def arguments(self, machine: VirtualMachine, inputs: Sequence[np.ndarray]) -> list[Any]:
         """What `main` takes, for a machine in this process."""
-        return [*map(machine.upload, inputs), *self._bound()]
+        return [*map(machine.upload, inputs), *self.load()]
 
     def run(
         self, inputs: Sequence[np.ndarray], threads: int, machine: VirtualMachine | None = None

@@ -39,9 +39,14 @@ def session_offset(module: tvm_ffi.Module) -> int:
     return int(library.function("rpc.SessTableIndex")(module) + 1) * SESSION_STEP
 
 
+def kernel(module: tvm_ffi.Module, name: str) -> Any:
+    """A function of the library that the virtual machine does not call."""
+    return module.get_function(name, query_imports=True)
+
+
 def footprint(module: tvm_ffi.Module, sizes: np.ndarray) -> np.ndarray:
     """The result of the module's `FOOTPRINT`."""
-    evaluate = module.get_function(FOOTPRINT, query_imports=True)
+    evaluate = kernel(module, FOOTPRINT)
     result = np.zeros(FOOTPRINT_VALUES)
     if not (offset := session_offset(module)):
         evaluate(sizes, result)

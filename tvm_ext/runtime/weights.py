@@ -1,59 +1,160 @@
-"""A program's large constants, side by side in one block of memory."""
+"""A program's large constants: stored as the model had them, and packed for the kernels on loading.
 
+Packed weights can be several times as large, and the source would need the plain ones besides.
+"""
+
+import functools
+import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
 
+from tvm_ext.hardware import host
 from tvm_ext.ir.signature import DTYPES, dtype_called
+from tvm_ext.runtime import arrays, pool
+from tvm_ext.support import parallel
 
+LARGE_BYTES = 16 << 10  # a smaller constant stays in the library, and in the source
 _ALIGNMENT = 64
 _CHUNK_BYTES = 1 << 20
 
-Layout = Sequence[dict[str, Any]]  # each array's dtype and shape
+Chunks = Callable[[], Iterable[Any]]  # of bytes, or of arrays of them
 
 
-def layout_of(arrays: Sequence[np.ndarray]) -> Layout:
-    return [{"dtype": array.dtype.name, "shape": array.shape} for array in arrays]
+class Blob:
+    """Bytes that are read when they are needed. Equal ones have one digest, and are stored once."""
+
+    def __init__(self, chunks: Chunks, digest: str | None = None) -> None:
+        self.chunks, self._digest = chunks, digest
+
+    @classmethod
+    def of_array(cls, array: Callable[[], np.ndarray]) -> "Blob":
+        return cls(lambda: [array().reshape(-1).view(np.uint8)])
+
+    @classmethod
+    def of_file(cls, opened: Callable[[], IO[bytes]], digest: str) -> "Blob":
+        def chunks() -> Iterator[bytes]:
+            with opened() as file:
+                yield from iter(functools.partial(file.read, _CHUNK_BYTES), b"")
+
+        return cls(chunks, digest)
+
+    @property
+    def digest(self) -> str:
+        if self._digest is None:
+            hashed = hashlib.sha256()
+            for chunk in self.chunks():
+                hashed.update(chunk)
+            self._digest = hashed.hexdigest()[:32]
+        return self._digest
 
 
-def size_of(layout: Layout) -> int:
-    if not all(x["dtype"] in DTYPES and all(int(n) > 0 for n in x["shape"]) for x in layout):
-        raise ValueError("its weights have an unknown type or an empty shape")
-    return sum(math.prod(x["shape"]) * dtype_called(x["dtype"]).itemsize for x in layout)
+@dataclass(frozen=True)
+class Entry:
+    """One array: the `blob`, or what the library's `kernel` makes of earlier entries."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    blob: Blob | None = None
+    kernel: str = ""
+    inputs: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES or not all(int(n) >= 0 for n in self.shape):
+            raise ValueError("its weights have an unknown type or a negative size")
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * dtype_called(self.dtype).itemsize
 
 
-def _allocate(layout: Layout) -> list[np.ndarray]:
+@dataclass(frozen=True)
+class Weights:
+    """`arguments` are the entries that `main` takes. If `held` has them, nothing is left to do."""
+
+    entries: Sequence[Entry] = ()
+    arguments: Sequence[int] = ()
+    held: Sequence[np.ndarray] | None = None
+
+    @classmethod
+    def from_block(cls, entries: Sequence[Entry], file: IO[bytes]) -> "Weights":
+        """From packed arrays that lie one after another, as in version 1 of the format."""
+        held = _allocate(entries)
+        for array in held:
+            sizes = (
+                min(_CHUNK_BYTES, array.nbytes - n) for n in range(0, array.nbytes, _CHUNK_BYTES)
+            )
+            _fill(array, map(file.read, sizes))
+        stored = [Entry(x.dtype.name, x.shape, Blob.of_array(x.view)) for x in held]
+        return cls(stored, range(len(held)), held)
+
+    def load(self, kernel: Callable[[str], Any]) -> Sequence[np.ndarray]:
+        """The arguments, side by side in one block of this process's memory."""
+        if self.held is not None:
+            return self.held
+        entries = self.entries
+        targets = dict(zip(self.arguments, _allocate([entries[n] for n in self.arguments])))
+        kernels = {x.kernel: kernel(x.kernel) for x in entries if x.kernel}
+
+        def made(entry: Entry, target: np.ndarray) -> np.ndarray:
+            if entry.blob:
+                _fill(target, entry.blob.chunks())
+            else:
+                tensors = [arrays.to_tensor(x) for x in (*map(operand, entry.inputs), target)]
+                pool.with_threads(1, lambda: kernels[entry.kernel](*tensors))
+            return target
+
+        def operand(number: int) -> np.ndarray:
+            if entries[number].blob and number in targets:
+                return targets[number]
+            return made(entries[number], *_allocate([entries[number]]))
+
+        # The largest come first, so that their sources are gone before the block is full.
+        order = sorted(targets, key=lambda n: -entries[n].size)
+        for is_stored in (True, False):
+            due = [n for n in order if bool(entries[n].blob) == is_stored]
+            parallel.mapped(lambda n: made(entries[n], targets[n]), due, host.usable_threads(None))
+        return list(targets.values())
+
+    def send(
+        self,
+        kernel: Callable[[str], Any],
+        upload: Callable[[np.ndarray], Any],
+        empty: Callable[[Sequence[int], str], Any],
+    ) -> list[Any]:
+        """The arguments, made on a remote device."""
+
+        def made(number: int) -> Any:
+            entry = self.entries[number]
+            if entry.blob:
+                (array,) = _allocate([entry])
+                _fill(array, entry.blob.chunks())
+                return upload(array)
+            result = empty(entry.shape, entry.dtype)
+            kernel(entry.kernel)(*map(made, entry.inputs), result)
+            return result
+
+        return [made(number) for number in self.arguments]
+
+
+def _allocate(entries: Sequence[Entry]) -> list[np.ndarray]:
     """Each starts on a cache line. For one large block NumPy asks for huge pages."""
-    block = np.empty(size_of(layout) + _ALIGNMENT * len(layout), np.uint8)
-    arrays, end = [], 0
-    for entry in layout:
+    block = np.empty(sum(entry.size + _ALIGNMENT for entry in entries), np.uint8)
+    found, end = [], 0
+    for entry in entries:
         start = end + -(block.ctypes.data + end) % _ALIGNMENT
-        end = start + size_of([entry])
-        arrays.append(block[start:end].view(dtype_called(entry["dtype"])).reshape(entry["shape"]))
-    return arrays
+        end = start + entry.size
+        found.append(block[start:end].view(dtype_called(entry.dtype)).reshape(entry.shape))
+    return found
 
 
-def gathered(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    copies = _allocate(layout_of(arrays))
-    for copy, array in zip(copies, arrays):
-        copy[...] = array
-    return copies
-
-
-def _chunks(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    flat = (array.reshape(-1).view(np.uint8) for array in arrays)
-    return [x[at : at + _CHUNK_BYTES] for x in flat for at in range(0, x.size, _CHUNK_BYTES)]
-
-
-def write(arrays: Sequence[np.ndarray], file: IO[bytes]) -> None:
-    for chunk in _chunks(arrays):
-        file.write(chunk.tobytes())
-
-
-def read(layout: Layout, file: IO[bytes]) -> list[np.ndarray]:
-    arrays = _allocate(layout)
-    for chunk in _chunks(arrays):
-        chunk[:] = np.frombuffer(file.read(chunk.size), np.uint8)
-    return arrays
+def _fill(array: np.ndarray, chunks: Iterable[Any]) -> None:
+    flat, end = array.reshape(-1).view(np.uint8), 0
+    for chunk in chunks:
+        flat[end : end + len(chunk)] = np.frombuffer(chunk, np.uint8)
+        end += len(chunk)
+    if end != flat.size:
+        raise ValueError("a tensor does not have the size that the manifest gives")

@@ -8,16 +8,16 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 
 from tvm_ext.compiler.entry import compile as compile_model
+from tvm_ext.compiler.protos import source_of
 from tvm_ext.errors import Error, choices
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.ir.signature import Port, Shapes, Signature
 from tvm_ext.options.records import Sources
 from tvm_ext.rpc.config import Device, DeviceLike
 from tvm_ext.runtime.failures import InputsRefused
-from tvm_ext.runtime.model import Model, source_of, target_of
+from tvm_ext.runtime.model import Model, target_of
 from tvm_ext.support import files, tensor_files
 from tvm_ext.verify import noise
 from tvm_ext.verify.judge import REFERENCES, Judge
@@ -76,8 +76,7 @@ def check(
     if device is not None and target is not None:
         raise Error("a device has its own target: give one or the other")
     if isinstance(model, Model):
-        source, signature = source_of(model), Signature(model.inputs, model.outputs)
-        proto = None if source is None else onnx.load_from_string(source)
+        proto, signature = source_of(model), Signature(model.inputs, model.outputs)
         if proto is None and expected is None:
             raise Error("nothing was checked: the compiled model does not hold its ONNX source")
     else:

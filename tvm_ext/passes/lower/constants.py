@@ -1,34 +1,67 @@
-"""Computes, while compiling, what depends on constants alone: mostly the packing of weights.
+"""Computes what depends on constants alone: mostly the packing of weights.
 
-TVM's own pass generates code for one call after another, even for a reshape.
+TVM's own pass generates code for one call after another, even for a reshape. A large result may be
+deferred until the model is loaded. It is then a constant that holds its recipe, and no tensor.
 """
 
+import functools
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import tvm
 import tvm_ffi
-from tvm import relax, tirx
+from tvm import relax, te, tirx, topi
 from tvm.target import Target
 
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import host
-from tvm_ext.hardware.machine import Machine
-from tvm_ext.ir.tensors import Expr, constant, dims_of, dtype_of, has_shape, is_constant, is_static
+from tvm_ext.hardware.machine import Machine, item_bytes
+from tvm_ext.ir.tensors import (
+    Expr,
+    constant,
+    dims_of,
+    dtype_of,
+    has_shape,
+    is_constant,
+    is_static,
+    op_name,
+)
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
 from tvm_ext.runtime import pool
+from tvm_ext.runtime.weights import LARGE_BYTES
+from tvm_ext.schedules.common.blocks import accept_unaligned
 from tvm_ext.schedules.dsl.builder import SCHEDULED
 from tvm_ext.support import parallel
 
 # A larger tensor that is made from nothing is cheaper to make again than to store.
 _MAX_CREATED_ELEMENTS = 1024
 # Each function runs once, so generating it takes longer than running it.
+ONCE = "tvm_ext.runs_once"
 _QUICK = {"kind": "llvm", "opt-level": 1}
 
 
-def fold(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
+class Recipe(NamedTuple):
+    func: tirx.PrimFunc
+    operands: list[Expr]
+
+
+def recipe_of(known: Expr) -> Recipe | None:
+    if not isinstance(known.value, tvm_ffi.Array):
+        return None
+    func, *operands = known.value
+    return Recipe(func, operands)
+
+
+def is_large(known: Expr) -> bool:
+    is_tensor = isinstance(known.ty, relax.TensorType)
+    return is_tensor and math.prod(dims_of(known)) * item_bytes(dtype_of(known)) >= LARGE_BYTES
+
+
+def fold(mod: tvm.IRModule, machine: Machine, defers: bool = False) -> tvm.IRModule:
     def start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
-        folded = _Folding(mod, graph, machine).values()
+        folded = _Folding(mod, graph, machine).values(defers)
 
         def rewriter(var: Var) -> Expr | None:
             return folded.get(var)
@@ -62,26 +95,59 @@ class _Folding:
         is_worth_it = operands or math.prod(dims_of(var)) <= _MAX_CREATED_ELEMENTS
         return operands if is_worth_it else None
 
-    def values(self) -> dict[Var, Expr]:
-        graph = self._graph
-        calls = [var for var in self._operands if graph.op(var) == "call_tir"]
-        funcs = {x: self._mod[graph.value(x).args[0]].without_attr(notes.NOTE) for x in calls}
+    def values(self, defers: bool) -> dict[Var, Expr]:
+        deferred = self._deferred() if defers else set()
+        computed = set(self._operands) - deferred
+        for var in reversed(self._operands):
+            if var in computed:
+                computed.update(x for x in self._operands[var] if not is_constant(x))
+        funcs = {var: func for var in self._operands if (func := self._func(var, var in deferred))}
         keys = {var: tvm_ffi.structural_hash(func) for var, func in funcs.items()}
-        distinct = {keys[var]: func for var, func in funcs.items()}
+        distinct = {keys[var]: func for var, func in funcs.items() if var in computed}
         pool.install()
         built = dict(
             zip(distinct, parallel.mapped(_runnable, [*distinct.values()], len(host.cpus())))
         )
+        tensors: dict[Var, Expr] = {}
         found: dict[Var, Expr] = {}
         # Layers that share their weights, as ALBERT's do, share the packed copy too.
         results: dict[tuple[object, ...], Expr] = {}
-        for var, operands in self._operands.items():
-            known = [x if is_constant(x) else found[x] for x in operands]
-            key = (keys.get(var), tuple(dims_of(var)), *map(_identity, known))
+
+        def shared(var: Var, values: dict[Var, Expr], make: Callable[[list[Expr]], Expr]) -> Expr:
+            known = [x if is_constant(x) else values[x] for x in self._operands[var]]
+            key = (values is found, keys.get(var), tuple(dims_of(var)), *map(_identity, known))
             if key not in results:
-                results[key] = _evaluated(built.get(keys.get(var, 0)), known, var)
-            found[var] = results[key]
+                results[key] = make(known)
+            return results[key]
+
+        for var in self._operands:
+            if var in computed:
+                evaluate = functools.partial(_evaluated, built.get(keys.get(var, 0)), var)
+                found[var] = tensors[var] = shared(var, tensors, evaluate)
+            if var in deferred:
+                found[var] = shared(var, found, functools.partial(_deferring, funcs.get(var), var))
         return found
+
+    def _deferred(self) -> set[Var]:
+        """The large values that come from large ones, by kernels that refuse no data."""
+        chosen = set[Var]()
+        for var, operands in self._operands.items():
+            call = self._graph.value(var)
+            note = notes.attached(self._mod[call.args[0]]) if op_name(call) == "call_tir" else None
+            is_safe = note is None or note.operator in ("other", "einsum")
+            if is_safe and is_large(var) and any(map(is_large, operands)):
+                chosen.add(var)
+        return chosen
+
+    def _func(self, var: Var, is_deferred: bool) -> tirx.PrimFunc | None:
+        """A reshape needs none, unless its operand is yet to be made."""
+        call = self._graph.value(var)
+        if op_name(call) == "call_tir":
+            return self._mod[call.args[0]].without_attr(notes.NOTE)
+        if not is_deferred or is_constant(call.args[0]):
+            return None
+        source = te.placeholder(dims_of(call.args[0]), dtype_of(var))
+        return te.create_prim_func([source, topi.reshape(source, dims_of(var))], "int64")
 
 
 def _identity(known: Expr) -> object:
@@ -91,7 +157,16 @@ def _identity(known: Expr) -> object:
     return dtype_of(known), tuple(dims_of(known)), known.value.numpy().tobytes()
 
 
-def _evaluated(kernel: tvm_ffi.Function | None, known: list[Expr], var: Var) -> Expr:
+def _deferring(func: tirx.PrimFunc | None, var: Var, known: list[Expr]) -> Expr:
+    if func is None:
+        return _evaluated(None, var, known)
+    func = accept_unaligned(func.without_attr("global_symbol"))
+    return tvm.ir.GenericConst(
+        [func.with_attr(SCHEDULED, True).with_attr(ONCE, True), *known], var.ty
+    )
+
+
+def _evaluated(kernel: tvm_ffi.Function | None, var: Var, known: list[Expr]) -> Expr:
     """Without a kernel it is a reshape."""
     tensors = [x.value for x in known]
     if kernel is None:

@@ -23,14 +23,15 @@ from tvm_ext.schedules.gpu import default as gpu_default
 from tvm_ext.schedules.gpu import opencl
 
 
-def schedule_rest(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
+def schedule_rest(mod: tvm.IRModule, machine: Machine, defers: bool = False) -> tvm.IRModule:
+    """With `defers`, large constants may be recipes, which only our driver can build."""
     schedule = gpu_default.schedule if machine.is_gpu else cpu_default.schedule
     mod = rewrite(mod, _as_views)
     for step in (
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(skip_ops=["relax.reshape"], enable_warning=False),
-        functools.partial(constants.fold, machine=machine),
+        functools.partial(constants.fold, machine=machine, defers=defers),
         textures.place_constants,
         transform.DeadCodeElimination(),
     ):

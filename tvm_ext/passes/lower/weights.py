@@ -2,28 +2,18 @@
 
 from collections.abc import Callable
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax
 
-from tvm_ext.hardware.machine import item_bytes
-from tvm_ext.ir.tensors import Expr, dtype_of
+from tvm_ext.ir.tensors import Expr
 from tvm_ext.support import tvm_private
-
-_LARGE_BYTES = 16 << 10
-
-
-def is_large(known: Expr) -> bool:
-    if not isinstance(known.value, tvm_ffi.Tensor):
-        return False
-    return bool(np.prod(known.value.shape) * item_bytes(dtype_of(known)) >= _LARGE_BYTES)
 
 
 def as_parameters(
     mod: tvm.IRModule, is_chosen: Callable[[Expr], bool]
-) -> tuple[tvm.IRModule, list[np.ndarray]]:
-    """The module, whose `main` takes the arrays last, and passes them on to its other functions."""
+) -> tuple[tvm.IRModule, list[Expr]]:
+    """The module, whose `main` takes those constants last and passes them on to its callees."""
     functions = {x: func for x, func in mod.functions_items() if isinstance(func, relax.Function)}
     needs: dict[tvm.ir.GlobalVar, dict[Expr, None]] = {}
     callees: dict[tvm.ir.GlobalVar, list[tvm.ir.GlobalVar]] = {}
@@ -38,7 +28,7 @@ def as_parameters(
         for name, called in callees.items():
             for callee in called:
                 needs[name] = needs[name] | needs[callee]
-    weights = [known.value.numpy() for known in needs[mod.get_global_var("main")]]
+    weights = list(needs[mod.get_global_var("main")])
     # A function's name holds its type, so each needs a new one.
     renamed = {name: tvm.ir.GlobalVar(name.name_hint) for name in functions if needs[name]}
     mod = mod.clone()
