@@ -8,6 +8,7 @@ from tvm_ext.schedules.portable import (
     extremes,
     lines,
     noise,
+    padding,
     scattering,
     sorting,
 )
@@ -21,6 +22,7 @@ _KERNELS = {
     "fold": lines.fold,
     "locate": lines.locate,
     "noise": noise.build,
+    "pad": padding.build,
     "scan": lines.scan,
     "scatter": scattering.scatter,
     "sort": sorting.build,

@@ -10,6 +10,7 @@ from tvm_ext.frontend.onnx.axes import Chosen
 from tvm_ext.frontend.onnx.node import Node, static
 from tvm_ext.frontend.onnx.operators.shaping import steps_between
 from tvm_ext.frontend.onnx.registry import operator
+from tvm_ext.ir import primitives
 from tvm_ext.ir.compute import compute
 from tvm_ext.ir.computed import MAX_SIZE, choose, is_signed, larger, settled, simplified, smaller
 from tvm_ext.ir.tensors import (
@@ -26,6 +27,7 @@ from tvm_ext.ir.tensors import (
     same_dim,
     value_of,
 )
+from tvm_ext.schedules.portable import padding
 
 # Exporters write the largest int32 or int64 for "to the end".
 _ENDLESS = 2**31 - 1
@@ -179,30 +181,21 @@ def padded(
     if mode == "constant" and is_zero and is_static(*flat) and min(flat) >= 0:
         # A transpose can be moved past Relax's own operator.
         return node.emit(relax.op.nn.pad(data, flat))
+    before = borders[-1][0]
+    if changed == [len(dims) - 1] and is_static(before) and dtype_of(data) == "float32":
+        return primitives.call(
+            node.builder, "pad", [data, fill], dims, "float32", mode=mode, before=before
+        )
 
     def element(index: Sequence[Expr], x: Expr, value: Expr, pads: list[Expr]) -> Expr:
         place, conditions = list(index), []
         for axis in changed:
             before, after = pads[2 * axis : 2 * axis + 2]
-            place[axis], exists = _source(mode, index[axis], x.shape[axis], before, after)
+            place[axis], exists = padding.source(mode, index[axis], x.shape[axis], before, after)
             conditions.append(exists)
         return tirx.if_then_else(tirx.all(*conditions), x[tuple(place)], value[()])
 
     return compute(node.builder, "pad", dims, element, data, fill, flat)
-
-
-def _source(mode: str, at: Expr, size: Expr, before: Expr, after: Expr) -> tuple[Expr, Expr]:
-    """The input position that an output takes, and whether it exists. Negative pads crop first."""
-    if mode == "constant":
-        return at - before, tirx.all(at >= before, at - before < size)
-    zero, one = as_expr(0), as_expr(1)
-    first = tirx.max(-before, zero)
-    length, at = size - first - tirx.max(-after, zero), at - before - first
-    if mode == "edge":
-        return first + tirx.min(tirx.max(at, zero), length - 1), length > 0
-    period = tirx.max(length if mode == "wrap" else 2 * length - 2, one)
-    outside = at % period if mode == "wrap" else tirx.min(at % period, period - at % period)
-    return first + tirx.if_then_else(tirx.all(at >= 0, at < length), at, outside), length > 0
 
 
 @operator("CenterCropPad", folds=False)
