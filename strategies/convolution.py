@@ -3,7 +3,7 @@
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.common import naive
-from tvm_ext.schedules.cpu.conv import channels, spatial, winograd, winograd_choices
+from tvm_ext.schedules.cpu.conv import channels, pointwise, spatial, winograd, winograd_choices
 from tvm_ext.schedules.cpu.conv.geometry import Geometry
 from tvm_ext.strategies.table import (
     ROLLING,
@@ -49,6 +49,17 @@ IMPLEMENTATIONS = [
             condition=winograd_choices.objection,
             avoid=_saves_too_little,
             choices=ranked(winograd_choices.estimates),
+            fuses=True,
+            knobs=THREADING | ROLLING,
+        ),
+        Implementation(
+            operator,
+            "gemm",
+            pointwise.build,
+            priority=35,
+            condition=pointwise.objection,
+            avoid=pointwise.too_small,
+            choices=ranked(pointwise.estimates),
             fuses=True,
             knobs=THREADING | ROLLING,
         ),

@@ -82,6 +82,11 @@ class Convolution:
         return "conv_transpose" if self.transposed else "conv"
 
     @property
+    def is_pointwise(self) -> bool:
+        is_dense = {*self.kernel, *self.strides} <= {1} and not any(self.pads)
+        return is_dense and self.in_size == self.out_size
+
+    @property
     def group_inputs(self) -> int:
         return self.in_channels // self.groups
 
@@ -157,7 +162,7 @@ class ChannelsLast:
 
     @property
     def constant(self) -> tuple[bool, ...]:
-        return (False, True, False, True, True, True)[: len(self.inputs)]
+        return (False, True, False, True, False, True)[: len(self.inputs)]
 
     @property
     def output(self) -> TensorSpec:

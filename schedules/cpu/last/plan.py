@@ -34,11 +34,6 @@ _BYTE_FROM_L2, _BYTE_FROM_AFAR = 0.01, 0.06  # what prefetching does not hide
 _FILL_CELL, _FILL_BYTE = 4, 0.06
 
 
-def _is_pointwise(plain: Convolution) -> bool:
-    is_dense = set(plain.kernel) | set(plain.strides) <= {1} and not any(plain.pads)
-    return is_dense and plain.in_size == plain.out_size
-
-
 def _flattened(plain: Convolution) -> Convolution:
     """A pointwise layer's positions are one line, across the batch too."""
     sizes = (plain.batch, *plain.in_size)
@@ -52,7 +47,7 @@ class Plan:
     def __init__(self, problem: ChannelsLast, machine: Machine) -> None:
         self.problem, self.plain = problem, (plain := problem.plain)
         self.instruction = instructions.choose(problem.levels, machine)
-        self.width, self._is_flat = machine.lanes("float32"), _is_pointwise(plain)
+        self.width, self._is_flat = machine.lanes("float32"), plain.is_pointwise
         self.geometry = Geometry(_flattened(plain) if self._is_flat else plain)
         self.taps = self.geometry.tap_table()
         self.words = ceil_div(plain.group_inputs, self.instruction.terms)

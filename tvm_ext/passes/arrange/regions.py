@@ -40,7 +40,7 @@ _ASSUMED_SIZE = 128
 # copies the one and often transposes the other, and a depthwise one wastes lanes on short rows.
 _SAVING, _DEPTHWISE_SAVING = 0.6, 1.5
 # The kernels that a channels-last one replaces. Winograd's multiplies less.
-_DIRECT = ("channel_lanes", "spatial_lanes")
+_DIRECT = ("gemm", "channel_lanes", "spatial_lanes")
 
 
 class Regions:

@@ -55,9 +55,15 @@ def _group(graph: Graph, chooser: Chooser, var: Var, found: Match, claimed: set[
         before = neighbours.prologue(
             graph, found.inputs[0], claimed, lambda user: graph.op(user) in CONVOLUTIONS
         )
-        changes["prologue"] = neighbours.program(graph, before, found.names)[0]
-        found.inputs[0] = before.source
-        group.members[:0] = before.members
+        prologue = neighbours.program(graph, before, found.names)[0]
+        led = dataclasses.replace(problem, prologue=prologue)
+        is_refused = prologue.steps and selections[-1].implementation.condition(
+            led, chooser.machine
+        )
+        if not (is_refused and chooser.options.forced(node, problem.operator)):
+            selections[-1] = chooser.by_rule(node, led) if is_refused else selections[-1]
+            changes["prologue"], found.inputs[0] = prologue, before.source
+            group.members[:0] = before.members
     may_quantise = isinstance(problem, ChannelsLast)
     after = neighbours.epilogue(graph, var, claimed, may_quantise)
     changes["epilogue"], group.operands = neighbours.program(graph, after, found.names)
