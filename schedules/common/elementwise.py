@@ -47,6 +47,7 @@ COSTLY: dict[str, Callable[..., Expr]] = {
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
 }
+_CHAINS = 2  # vectors that go through costly steps side by side
 # These need the builder, for a branch.
 PERIODIC = ("sin", "cos")
 # Only the kernels that may store bytes absorb this one.
@@ -131,6 +132,11 @@ class Epilogue:
         """Whether a copy for each accumulator of a register tile is affordable."""
         steps = self._program.steps
         return len(steps) <= 3 and all(step.op in CHEAP for step in steps)
+
+    def width(self, lanes: int) -> int:
+        """For a loop that applies it. A long chain of steps is slow unless others run beside it."""
+        is_costly = any(step.op in (*COSTLY, *PERIODIC) for step in self._program.steps)
+        return lanes * (_CHAINS if is_costly else 1)
 
     def apply(
         self, value: Expr, lanes: Lanes, offsets: Sequence[Index], strides: Sequence[Index]

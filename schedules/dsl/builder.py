@@ -15,7 +15,16 @@ from tvm import s_tir, tirx
 
 from tvm_ext.hardware.machine import item_bytes
 from tvm_ext.problems import Size, TensorSpec, accumulator_dtype
-from tvm_ext.schedules.dsl.index import Expr, Index, alike, as_expr, is_const, minimum, product
+from tvm_ext.schedules.dsl.index import (
+    Expr,
+    Index,
+    alike,
+    as_expr,
+    ceil_div,
+    is_const,
+    minimum,
+    product,
+)
 
 SCHEDULED = "tirx.is_scheduled"
 EXPLICIT = "tvm_ext.explicit"  # marks a kernel that a builder wrote
@@ -384,13 +393,26 @@ class Builder:
             for rest in self.grid(extents[1:]):
                 yield (first, *rest)
 
-    def vectors(self, extent: Index, width: int) -> Iterator[tuple[Index, Lanes]]:
-        """Covers `extent` elements: a loop of whole vectors, then one partial vector."""
+    def vectors(
+        self, extent: Index, width: int, narrow: int | None = None
+    ) -> Iterator[tuple[Index, Lanes]]:
+        """Covers `extent` elements: a loop of whole vectors, then one partial vector.
+
+        With a smaller width `narrow`, what is left goes in partial vectors of that width.
+        """
         extent = self.let(extent)
         whole = self.let(extent // width)
         for i in self.loop(whole):
             yield i * width, Lanes(width)
         rest = 0 if width == 1 else self.let(extent - whole * width)
+        if narrow and narrow < width:
+            for i in self.loop(ceil_div(rest, narrow)):
+                count = self.piece(rest, narrow, i * narrow)
+                yield (
+                    whole * width + i * narrow,
+                    Lanes(narrow, None if is_const(count, narrow) else count),
+                )
+            return
         for _ in self.when(rest > 0):
             yield whole * width, Lanes(width, rest)
 

@@ -218,9 +218,9 @@ class Frame:
         target, start = k.let(dot(first, strides)), k.let(start)
         offsets = [k.let(dot(first, operand)) for operand in epilogue.strides]
         steps = [operand[-1] for operand in epilogue.strides]
-        for at, lanes in k.vectors(length, self.width):
+        for at, lanes in k.vectors(length, epilogue.width(self.width), self.width):
             here = [offset + at * step for offset, step in zip(offsets, steps)]
-            value = epilogue.apply(line.load(start + at, Lanes(self.width)), lanes, here, steps)
+            value = epilogue.apply(line.load(start + at, Lanes(lanes.width)), lanes, here, steps)
             if fetch:
                 self._output.prefetch(target + at + _CHANNELS_AHEAD * strides[1])
             self._output.store(target + at, value, lanes)

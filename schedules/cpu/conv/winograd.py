@@ -389,10 +389,10 @@ class _Kernel:
             place = [first[0], first[1] + lane, *first[2:]]
             target = k.let(dot(place, self.out_strides))
             offsets = [k.let(dot(place, operand)) for operand in epilogue.strides]
-            for at, lanes in k.vectors(length, width):
+            for at, lanes in k.vectors(length, epilogue.width(width), width):
                 here = [offset + at * step for offset, step in zip(offsets, steps)]
                 value = epilogue.apply(
-                    lines.load(lane * stride + at, self.whole), lanes, here, steps
+                    lines.load(lane * stride + at, Lanes(lanes.width)), lanes, here, steps
                 )
                 self.output.prefetch(target + at + _CHANNELS_AHEAD * self.out_strides[1])
                 self.output.store(target + at, value, lanes)

@@ -171,8 +171,8 @@ class _Product:
             for _ in k.when(box + 1 >= self.box_count):
                 for r in k.loop(present):
                     place = self._place(block, row + r)
-                    for n, lanes in k.vectors(columns, width):
-                        value = sums.load(corner + r * pitch + n, Lanes(width))
+                    for n, lanes in k.vectors(columns, io.epilogue.width(width), width):
+                        value = sums.load(corner + r * pitch + n, Lanes(lanes.width))
                         io.write(place, roles.columns, column + n, value, lanes)
 
     def _store(

@@ -20,6 +20,7 @@ from tvm_ext.ir.tensors import (
     has_shape,
     is_constant,
     is_number,
+    is_static,
     op_name,
     reshape,
     value_of,
@@ -53,7 +54,7 @@ class _Layer:
     zeros: np.ndarray
     scales: np.ndarray | None
     is_first: bool  # whether the graph has the channels first
-    bias: np.ndarray | int = 0
+    bias: Expr | None = None
 
 
 def is_cast_of_weights(value: Expr) -> bool:
@@ -184,7 +185,9 @@ def _absorb_casts(graph: Graph, var: Var, layer: _Layer) -> Var:
     if (total := following("add", "int32")) is not None:
         shape, axis = [1] * var.ty.ndim, 1 if layer.is_first else -1
         shape[axis] = layer.problem.plain.out_channels
-        if (bias := _along(graph.value(total).args[1], shape, axis)) is not None:
+        bias = next((x for x in graph.value(total).args if not x.same_as(var)), var)
+        padded = [1] * (var.ty.ndim - bias.ty.ndim) + dims_of(bias) if has_shape(bias) else []
+        if not bias.same_as(var) and is_static(*padded) and padded == shape:
             var, layer.bias = total, bias
     cast = following("astype", "float32")
     return var if cast is None else cast
@@ -197,9 +200,9 @@ def _emit(bb: relax.BlockBuilder, layer: _Layer, var: Var) -> Expr:
         dims = [dims[axis] for axis in channels_last.to_last(rank)]
     weights = reshape(layer.weights, list(plain.inputs[1].shape))
     zero = constant(0, dtype_of(data)) if layer.data.zero is None else layer.data.zero
+    bias = constant(np.zeros(plain.out_channels, np.int32)) if layer.bias is None else layer.bias
     tables = (
-        constant(np.pad(np.broadcast_to(x, plain.out_channels), (0, SPARE_CHANNELS)), "int32")
-        for x in (layer.zeros, layer.bias)
+        _with_spares(bb, x, plain.out_channels) for x in (constant(layer.zeros, "int32"), bias)
     )
     tensors = [data, weights, bb.normalize(reshape(zero, [])), *tables, weights]
     dtype = "float32" if dtype_of(var) == "float32" else "int32"
@@ -211,6 +214,12 @@ def _emit(bb: relax.BlockBuilder, layer: _Layer, var: Var) -> Expr:
     if dtype != dtype_of(var):
         result = bb.emit(relax.op.astype(result, dtype_of(var)))
     return relax.op.permute_dims(result, channels_last.to_first(rank)) if layer.is_first else result
+
+
+def _with_spares(bb: relax.BlockBuilder, table: Expr, channels: int) -> Expr:
+    if (value := value_of(table)) is not None:
+        return constant(np.pad(value.reshape(-1), (0, SPARE_CHANNELS)))
+    return bb.emit(relax.op.nn.pad(reshape(table, [channels]), [0, SPARE_CHANNELS]))
 
 
 def _unit(bb: relax.BlockBuilder, layer: _Layer) -> Expr | None:

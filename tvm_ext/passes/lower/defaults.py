@@ -96,6 +96,7 @@ class _KernelReplacer(relax.PyExprMutator):
         super().__init__(mod)
         self._mod, self._replace = mod, replace
         self._names: dict[Var, str] = {}
+        self._added: dict[tirx.PrimFunc, tvm.ir.GlobalVar] = {}
 
     def visit_seq_expr_(self, body: relax.SeqExpr) -> Expr:
         self._names |= node_names([binding for block in body.blocks for binding in block.bindings])
@@ -108,9 +109,12 @@ class _KernelReplacer(relax.PyExprMutator):
             func = self._replace(
                 name, self._mod[name], self._names.get(binding.var, binding.var.name)
             )
-            # The builder reuses a function that is structurally equal.
-            callee = self.builder_.add_func(func, content_name(re.sub(r"\d+$", "", name), func))
-            call = tvm.ir.Call(call.op, [callee, *call.args[1:]], call.attrs, call.ty_args)
+            if func not in self._added:
+                kind = re.sub(r"\d+$", "", name)
+                self._added[func] = self.builder_.add_func(func, content_name(kind, func))
+            call = tvm.ir.Call(
+                call.op, [self._added[func], *call.args[1:]], call.attrs, call.ty_args
+            )
             binding = relax.VarBinding(binding.var, self.builder_.normalize(call))
         super().visit_var_binding_(binding)
 

@@ -8,7 +8,14 @@ from tvm import relax
 from tvm_ext.errors import Error
 from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, emit_named, has_shape, reshape
 from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, Var, canonical, inputs_of, rewrite
-from tvm_ext.passes.normalise import layouts, slices, softmaxes, stock_einsum, transposes
+from tvm_ext.passes.normalise import (
+    flat_products,
+    layouts,
+    slices,
+    softmaxes,
+    stock_einsum,
+    transposes,
+)
 
 
 def to_normal_form(mod: tvm.IRModule) -> tvm.IRModule:
@@ -20,6 +27,7 @@ def to_normal_form(mod: tvm.IRModule) -> tvm.IRModule:
         hoisting,
         transposes.cancel,
         transposes.expose,
+        flat_products.unflatten,
     ):
         # Each leaves aliases, which would hide an operator's neighbours from the next.
         mod = canonical(rewrite(mod, start))
