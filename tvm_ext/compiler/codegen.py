@@ -25,10 +25,6 @@ from tvm_ext.support import files, tvm_private
 _log = logging.getLogger(__name__)
 
 _SOURCE_ONLY, _SETTING = "TVM_COMPILE_FORCE_FALLBACK", threading.Lock()
-# With no more than these, one module is quicker than an object file for each.
-_FEW_FUNCTIONS = 12
-# LLVM ends the process when it cannot write an object file, so the disk is looked at first.
-_FREE_BYTES = 8 << 20
 
 
 class Build:
@@ -68,7 +64,7 @@ class Build:
         *parts, executable = self.parts()
         for kernels in parts:
             executable.import_module(kernels)
-        with files.temporary_folder(_FREE_BYTES) as folder:
+        with files.temporary_folder(objects.FREE_BYTES) as folder:
             return _linked(executable, self._target, self._linker, folder)
 
     def _assemble(self, kernels: tvm.runtime.Module) -> None:
@@ -88,15 +84,15 @@ class SplitBuild:
     """For a CPU, and many kernels. It needs a linker."""
 
     def __init__(
-        self, final: tvm.IRModule, target: Target, linker: Sequence[str], cached: bool
+        self, final: tvm.IRModule, target: Target, linker: Sequence[str], generator: objects.Objects
     ) -> None:
         funcs = {x: func for x, func in final.functions_items() if isinstance(func, tirx.PrimFunc)}
         kernels = {
             x: y for x, y in funcs.items() if y.attrs.get(SCHEDULED) and x.name_hint != FOOTPRINT
         }
         executable = tvm_private.bytecode(final)
-        with files.temporary_folder(_FREE_BYTES) as folder:
-            paths = objects.write([*kernels.values()], target, folder, cached)
+        with files.temporary_folder(objects.FREE_BYTES) as folder:
+            paths = generator.write([*kernels.values()], folder)
             rest = tvm.IRModule({name: func for name, func in funcs.items() if name not in kernels})
             # These compute sizes, and are not worth much optimising. At level 0, TVM would
             # take the module for a system library.
@@ -111,11 +107,11 @@ class SplitBuild:
 
 
 def build(
-    final: tvm.IRModule, target: Target, linker: Sequence[str], cached: bool
+    final: tvm.IRModule, target: Target, linker: Sequence[str], generator: objects.Objects
 ) -> Build | SplitBuild:
-    is_large = target.kind.name == "llvm" and len(final.functions) > _FEW_FUNCTIONS
+    is_large = target.kind.name == "llvm" and len(final.functions) > objects.FEW_FUNCTIONS
     if is_large and (linker or cc.get_cc()):
-        return SplitBuild(final, target, linker, cached)
+        return SplitBuild(final, target, linker, generator)
     return Build(final, target, linker)
 
 

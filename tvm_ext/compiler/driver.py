@@ -10,6 +10,7 @@ from tvm.target import Target
 
 from tvm_ext.compiler import codegen, packing
 from tvm_ext.compiler.faults import owning_faults
+from tvm_ext.compiler.objects import Objects
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import importer, onnx_file
 from tvm_ext.hardware import host, targets
@@ -19,6 +20,7 @@ from tvm_ext.options import Options
 from tvm_ext.passes import pipeline
 from tvm_ext.passes.lower import guards, storage
 from tvm_ext.passes.lower.constants import is_large
+from tvm_ext.passes.lower.kernels import Expecting
 from tvm_ext.passes.lower.weights import as_parameters
 from tvm_ext.runtime.gpus import local_limits
 from tvm_ext.runtime.program import Platform, Program
@@ -69,16 +71,26 @@ class Job:
         pinned = {port.name: port.shape or () for port in signature.inputs}
         return _pin(self._module, self.signature, pinned)
 
-    def lower(self, signature: Signature, defers: bool = False) -> tvm.IRModule:
-        """The module after our pipeline. With `defers`, weights are packed on loading."""
+    def lower(self, signature: Signature, expect: Expecting | None = None) -> tvm.IRModule:
+        """The module after our pipeline. See `pipeline.scheduled` for `expect`."""
         mod = self.imported(signature)
         _log.info("choosing and scheduling kernels")
         with owning_faults():
-            return pipeline.scheduled(mod, self.target, self.options, defers)
+            return pipeline.scheduled(mod, self.target, self.options, expect)
 
     def build(self, signature: Signature, lowered: tvm.IRModule | None = None) -> Program:
+        generator = Objects(self.target, self._cached)
+        try:
+            if lowered is None:
+                lowered = self.lower(
+                    signature, generator.expect if self.platform.device == "cpu" else None
+                )
+            return self._program(signature, lowered, generator)
+        finally:
+            generator.stop()
+
+    def _program(self, signature: Signature, mod: tvm.IRModule, generator: Objects) -> Program:
         is_gpu, large = self.platform.device != "cpu", list[Expr]()
-        mod = self.lower(signature, defers=not is_gpu) if lowered is None else lowered
         _log.info("building %d kernels", len(mod.functions) - 1)
         copied = storage.shared_outputs(mod["main"])
         settings = [SEED] * any(param.name == SEED for param in mod["main"].params)
@@ -90,7 +102,7 @@ class Job:
                 mod, large = as_parameters(mod, is_large)
             final, (weights, loaders) = storage.to_virtual_machine(mod), packing.planned(large)
             final.update(tvm.IRModule(loaders))
-            built = codegen.build(final, self.target, self._linker, self._cached)
+            built = codegen.build(final, self.target, self._linker, generator)
         return Program(
             signature,
             self.platform.device,

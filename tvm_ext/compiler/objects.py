@@ -5,6 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import tvm
@@ -14,11 +15,16 @@ from tvm.target import Target
 
 from tvm_ext.compiler import cache, tir_pipeline
 from tvm_ext.hardware import host
+from tvm_ext.passes.graph import content_name
 from tvm_ext.passes.lower.constants import ONCE
-from tvm_ext.support import parallel
+from tvm_ext.support import files, parallel
 
 _log = logging.getLogger(__name__)
 
+# With no more than these, one module is quicker than an object file for each.
+FEW_FUNCTIONS = 12
+# LLVM ends the process when it cannot write an object file, so the disk is looked at first.
+FREE_BYTES = 8 << 20
 _PROGRESS_SECONDS = 3
 # LLVM's third level takes a fifth longer, and our kernels are unrolled and vectorised already.
 _LEVEL = 2
@@ -32,28 +38,61 @@ def generate(
         return tvm.tirx.build(functions, optimising, tir_pipeline.name_for(target))
 
 
-def write(
-    kernels: Sequence[tirx.PrimFunc], target: Target, folder: Path, cached: bool
-) -> list[str]:
-    """An object file in `folder` for each kernel."""
-    progress, described = _Progress(len(kernels)), f"{target} {_LEVEL} {tir_pipeline.describe()}"
+class Objects:
+    """Starts on the kernels that it can `expect`, with the cores that the passes leave idle."""
 
-    def one(number: int) -> str:
-        kernel, path = kernels[number], folder / f"kernel{number}.o"
-        entry = cache.kernel_entry(described, tvm_ffi.structural_hash(kernel)) if cached else None
+    def __init__(self, target: Target, cached: bool) -> None:
+        self._target, self._cached = target, cached
+        self._described = f"{target} {_LEVEL} {tir_pipeline.describe()}"
+        self._early = ThreadPoolExecutor(max(1, len(host.cpus()) - 1))
+        self._expected: dict[tirx.PrimFunc, str] = {}
+        self._started: dict[int, Future[bytes]] = {}
+
+    def expect(self, kind: str, func: tirx.PrimFunc) -> None:
+        """`func` is finished but for its name. A model of few kernels is built in one piece."""
+        self._expected[func] = kind
+        if len(self._started) + len(self._expected) <= FEW_FUNCTIONS or len(host.cpus()) < 2:
+            return
+        for waiting, prefix in self._expected.items():
+            kernel = waiting.with_attr("global_symbol", content_name(prefix, waiting))
+            if (digest := tvm_ffi.structural_hash(kernel)) not in self._started:
+                self._started[digest] = self._early.submit(self._code, kernel, digest)
+        self._expected.clear()
+
+    def stop(self) -> None:
+        """Drops what has not been started."""
+        self._early.shutdown(wait=False, cancel_futures=True)
+
+    def write(self, kernels: Sequence[tirx.PrimFunc], folder: Path) -> list[str]:
+        """An object file in `folder` for each kernel."""
+        self.stop()
+        progress = _Progress(len(kernels))
+
+        def one(number: int) -> str:
+            digest, path = tvm_ffi.structural_hash(kernels[number]), folder / f"kernel{number}.o"
+            if (early := self._started.get(digest)) and not early.cancelled():
+                path.write_bytes(early.result())
+            else:
+                path.write_bytes(self._code(kernels[number], digest))
+            progress.advance()
+            return str(path)
+
+        paths = parallel.mapped(one, range(len(kernels)), len(host.cpus()))
+        if self._cached:
+            cache.evict()
+        return paths
+
+    def _code(self, kernel: tirx.PrimFunc, digest: int) -> bytes:
+        entry = cache.kernel_entry(self._described, digest) if self._cached else None
         if entry and (code := cache.fetch_kernel(entry)):
-            path.write_bytes(code)
-        else:
-            generate(kernel, target, 1 if ONCE in kernel.attrs else _LEVEL).write_to_file(str(path))
-            if entry:
-                cache.store_kernel(entry, path.read_bytes())
-        progress.advance()
-        return str(path)
-
-    paths = parallel.mapped(one, range(len(kernels)), len(host.cpus()))
-    if cached:
-        cache.evict()
-    return paths
+            return code
+        module = generate(kernel, self._target, 1 if ONCE in kernel.attrs else _LEVEL)
+        with files.temporary_folder(FREE_BYTES) as folder:
+            module.write_to_file(str(folder / "kernel.o"))
+            code = (folder / "kernel.o").read_bytes()
+        if entry:
+            cache.store_kernel(entry, code)
+        return code
 
 
 class _Progress:

@@ -15,7 +15,7 @@ from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.graph import canonical
 from tvm_ext.passes.lower import maps
 from tvm_ext.passes.lower.defaults import schedule_rest
-from tvm_ext.passes.lower.kernels import lower
+from tvm_ext.passes.lower.kernels import Expecting, lower
 from tvm_ext.passes.normalise import indices
 from tvm_ext.passes.normalise.decompose import decompose
 from tvm_ext.passes.normalise.masked_losses import fuse_masked_losses
@@ -56,10 +56,11 @@ def prepared(mod: tvm.IRModule, target: Target, chooser: Chooser) -> tvm.IRModul
 
 
 def scheduled(
-    mod: tvm.IRModule, target: Target, options: Options, defers: bool = False
+    mod: tvm.IRModule, target: Target, options: Options, expect: Expecting | None = None
 ) -> tvm.IRModule:
+    """Our own driver gives `expect`, to hear of kernels early. It also packs weights on loading."""
     chooser = Chooser(target, options)
     mod = prepared(mod, target, chooser)
     with target:
-        mod = maps.lower(lower(mod, chooser), chooser.machine)
-        return schedule_rest(mod, chooser.machine, defers)
+        mod = maps.lower(lower(mod, chooser, expect), chooser.machine, expect)
+        return schedule_rest(mod, chooser.machine, defers=expect is not None)

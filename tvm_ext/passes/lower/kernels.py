@@ -1,10 +1,10 @@
 """Replaces each matched operator, with its neighbours, by a call to the chosen kernel."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 from tvm.target import Target
 
 from tvm_ext import problems
@@ -17,12 +17,16 @@ from tvm_ext.passes.fuse.grouping import Group
 from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
 from tvm_ext.passes.lower.textures import Textures
 from tvm_ext.problems import Problem, TensorSpec
-from tvm_ext.schedules.dsl.kernel import Kernel
+from tvm_ext.schedules.dsl.builder import EXPLICIT
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.strategies import table
 
+# Gets the start of a kernel's name, and its function as it will stay.
+Expecting = Callable[[str, tirx.PrimFunc], None]
 
-def lower(mod: tvm.IRModule, chooser: Chooser) -> tvm.IRModule:
-    lowering = _Lowering(chooser)
+
+def lower(mod: tvm.IRModule, chooser: Chooser, expect: Expecting | None = None) -> tvm.IRModule:
+    lowering = _Lowering(chooser, expect)
     mod = lowering.textures.declare(rewrite(mod, lowering.start))
     require_known(chooser, lowering.nodes)
     return mod
@@ -38,11 +42,19 @@ def require_known(chooser: Chooser, nodes: Sequence[str]) -> None:
 
 
 class _Lowering:
-    def __init__(self, chooser: Chooser) -> None:
-        self._chooser, self._machine = chooser, chooser.machine
+    def __init__(self, chooser: Chooser, expect: Expecting | None) -> None:
+        self._chooser, self._machine, self._expect = chooser, chooser.machine, expect
         self.nodes: list[str] = []
         self.textures = Textures(Target.current(), chooser.machine)
-        self._kernel = functools.cache(table.kernel)
+        self._kernel = functools.cache(self._new_kernel)
+
+    def _new_kernel(
+        self, entry: table.Implementation, problem: Problem, choice: Choice | None = None
+    ) -> tuple[Kernel, Choice]:
+        kernel, choice = table.kernel(entry, problem, self._machine, choice)
+        if self._expect and EXPLICIT in kernel.func.attrs:
+            self._expect(problem.operator, _opaque(kernel.func))
+        return kernel, choice
 
     def start(self, graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
         groups = chains.joined(graph, self._chooser)
@@ -54,10 +66,8 @@ class _Lowering:
         for (problem, sources), usual in zip(found.stages, group.selections):
             is_last = len(values) - len(found.inputs) == len(found.stages) - 1
             selection = self._chooser.tuned(group.node, problem, usual)
-            build = self._kernel if selection.choice is None else table.kernel
-            kernel, choice = build(
-                selection.implementation, problem, self._machine, selection.choice
-            )
+            build = self._kernel if selection.choice is None else self._new_kernel
+            kernel, choice = build(selection.implementation, problem, selection.choice)
             tensors = [*(values[n] for n in sources), *(group.operands if is_last else [])]
             specs = (*problem.inputs, *problems.operands(problem))
             args = [_viewed(bb, *pair, group) for pair in zip(tensors, specs)]
@@ -94,12 +104,15 @@ def call_kernel(
     for n, packing in kernel.packings.items():
         tables = map(constant, packing.tables)
         args[n] = bb.emit_te(packing.compute, args[n], *tables, primfunc_name_hint="pack")
-    func = kernel.func.without_attr("global_symbol").with_attr("op_pattern", OPAQUE)
-    name = bb.add_func(notes.attach(func, note), note.operator)
+    name = bb.add_func(notes.attach(_opaque(kernel.func), note), note.operator)
     if kernel.on_images:
         invoke = functools.partial(relax.call_tir, name)
         return textures.call(bb, invoke, args, result, note.nodes[0])
     return relax.call_tir(name, [*args, *map(constant, kernel.tables)], result.ty)
+
+
+def _opaque(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    return func.without_attr("global_symbol").with_attr("op_pattern", OPAQUE)
 
 
 def _step_name(graph: Graph, var: Var, problem: Problem) -> str:

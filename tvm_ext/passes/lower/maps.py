@@ -22,6 +22,7 @@ from tvm_ext.ir.tensors import (
 )
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
+from tvm_ext.passes.lower.kernels import Expecting
 from tvm_ext.problems import Map, MapStep, TensorSpec, View, accumulator_dtype
 from tvm_ext.schedules.common import scalar_steps
 from tvm_ext.schedules.portable import maps
@@ -32,8 +33,13 @@ _MAX_STEPS = 32
 _ATTRIBUTES = {"leakyrelu": ("alpha",), "softplus": ("beta", "threshold")}
 
 
-def lower(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
-    kernel = functools.cache(lambda problem: maps.build(problem, machine))
+def lower(mod: tvm.IRModule, machine: Machine, expect: Expecting | None = None) -> tvm.IRModule:
+    @functools.cache
+    def kernel(problem: Map) -> tirx.PrimFunc:
+        func = maps.build(problem, machine).with_attr("op_pattern", OPAQUE)
+        if expect:
+            expect("map", func)
+        return func
 
     def start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
         groups = _groups(graph, machine)
@@ -45,7 +51,7 @@ def lower(mod: tvm.IRModule, machine: Machine) -> tvm.IRModule:
             nodes = list(dict.fromkeys(graph.names[member] for member in groups[var]))
             fused = [step.op for step in problem.steps]
             note = notes.Note(nodes, "other", "map", "element-wise steps", fused=fused)
-            func = notes.attach(kernel(problem).with_attr("op_pattern", OPAQUE), note)
+            func = notes.attach(kernel(problem), note)
             return relax.call_tir(bb.add_func(func, "map"), tensors, var.ty)
 
         return rewriter
