@@ -54,7 +54,6 @@ class Job:
         self._linker, self._cached = linker, cached
         self._memory_limit = host.memory_limit(memory_limit)
         self.target = targets.within(targets.target(target), limits or local_limits(target))
-        self.platform = platform_of(self.target)
         self.options = options or Options()
         if isinstance(model, tvm.IRModule):
             self.proto, self._module = None, model
@@ -62,6 +61,12 @@ class Job:
         else:
             self.proto = onnx_file.read(model)
             self.signature = onnx_file.signature(self.proto)
+        is_quantised = self.proto is not None and {"int8", "uint8"} & onnx_file.element_types(
+            self.proto
+        )
+        if isinstance(target, str) and not is_quantised:
+            self.target = targets.for_floats(self.target)
+        self.platform = platform_of(self.target)
 
     def imported(self, signature: Signature) -> tvm.IRModule:
         _log.info("importing the model for %s", signature.describe())

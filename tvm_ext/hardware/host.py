@@ -17,6 +17,7 @@ FEATURES = {
     **{f"avx512{x}": f"AVX512{x.upper()}" for x in (*_AVX512, "fp16")},
     "avx": "AVX",
     "avx2": "AVX2",
+    "avxvnni": "",  # which NumPy does not know
     "f16c": "F16C",
     "fma": "FMA3",
     "fma4": "FMA4",
@@ -48,7 +49,14 @@ def cpu_name() -> str:
 def features() -> set[str]:
     """The keys of `FEATURES` that the processor and the operating system both support."""
     detected = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
-    return {name for name, alias in FEATURES.items() if detected.get(alias)}
+    found = {name for name, alias in FEATURES.items() if detected.get(alias)}
+    return found | ({"avxvnni"} if "avx2" in found and "avx_vnni" in _cpu_flags() else set())
+
+
+@functools.cache
+def _cpu_flags() -> list[str]:
+    listed = re.search(r"^flags\s*: (.*)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return listed[1].split() if listed else []
 
 
 def _read(path: Path) -> str:

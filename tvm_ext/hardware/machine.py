@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 GPU_KINDS = ("cuda", "opencl")
+DOT_PRODUCTS = ("avx512vnni", "avxvnni", "dotprod")  # the features that multiply bytes
 _ITEM_BYTES = {"bfloat16": 2, "bool": 1}
 
 

@@ -8,7 +8,7 @@ from tvm.target import Target, codegen
 
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.hardware import host, nvcc
-from tvm_ext.hardware.machine import GPU_KINDS, Machine
+from tvm_ext.hardware.machine import DOT_PRODUCTS, GPU_KINDS, Machine
 from tvm_ext.rpc_configs import shipped
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target
@@ -112,7 +112,7 @@ def machine(resolved: Target) -> Machine:
         vector_bytes, l2_bytes = 16, 512 << 10
         registers = 32 if architecture(resolved) == "aarch64" else 16
     is_amd = str(resolved.attrs.get("mcpu")).startswith("znver")
-    if str(resolved) == str(_host_target()):
+    if _is_host(resolved):
         l2_bytes, is_amd = host.l2_bytes() or l2_bytes, "AMD" in host.cpu_name()
     cores = int(resolved.attrs.get("num-cores", host.default_threads()))
     fast_gather = vector_bytes == 64 and not is_amd
@@ -137,11 +137,23 @@ def _triple(resolved: Target) -> str:
     return str(resolved.attrs.get("mtriple") or codegen.llvm_get_system_triple())
 
 
-def _host_target() -> Target:
+def for_floats(resolved: Target) -> Target:
+    """The host's target without its dot products, so that a saved model runs on more machines."""
+    return _host_target(with_dot_products=False) if _is_host(resolved) else resolved
+
+
+def _is_host(resolved: Target) -> bool:
+    return any(str(resolved) == str(_host_target(x)) for x in (True, False))
+
+
+def _host_target(with_dot_products: bool = True) -> Target:
     options: dict[str, Any] = {"kind": "llvm", "num-cores": host.default_threads()}
     if host.architecture() == "x86_64":
         options["mcpu"] = next(
             cpu for cpu, needs in _X86_LEVELS.items() if needs <= host.features()
         )
         options["mattr"] = ["-prefer-256-bit"]
+    dot = next((x for x in DOT_PRODUCTS if x in host.features()), None)
+    if dot and with_dot_products:
+        options["mattr"] = [*options.get("mattr", ()), f"+{dot}"]
     return Target(options)

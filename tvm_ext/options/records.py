@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_ext.errors import Error, Warnings
+from tvm_ext.hardware.machine import DOT_PRODUCTS
 from tvm_ext.problems import Problem
 from tvm_ext.support import files
 
@@ -28,6 +29,15 @@ Sources = files.PathLike | Sequence[files.PathLike]
 
 def canonical(data: Any) -> str:
     return json.dumps(data, sort_keys=True)
+
+
+def target_key(target: dict[str, Any]) -> str:
+    """A target is the same one with and without dot products of bytes."""
+    ignored = [f"+{name}" for name in DOT_PRODUCTS]
+    features = target.get("mattr")
+    kept = [x for x in features if x not in ignored] if isinstance(features, list) else features
+    rest = {key: x for key, x in target.items() if key not in ("mattr", "feature.has_dotprod")}
+    return canonical(rest | ({"mattr": kept} if kept else {}))
 
 
 def problem_key(problem: Problem) -> str:
@@ -166,6 +176,6 @@ def _record(data: Any) -> Record:
         if type(data.get(key)) not in (int, float) or not 0 < data[key] < 1e12:
             raise Error(f"has no valid {key!r}")
     ms, usual = (None, None) if data["status"] == "failed" else (data["ms"], data["baseline_ms"])
-    problem, target = canonical(data["problem"]), canonical(data["target"])
+    problem, target = canonical(data["problem"]), target_key(data["target"])
     candidate, error = (data["implementation"], data["choice"]), str(data.get("error", ""))
     return Record(problem, target, *candidate, data["status"], ms, usual, error)

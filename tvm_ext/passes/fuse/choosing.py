@@ -15,7 +15,7 @@ from tvm_ext.strategies import table
 
 
 def target_key(target: Target) -> str:
-    return records.canonical(json.loads(str(target)))
+    return records.target_key(json.loads(str(target)))
 
 
 class Chooser:
