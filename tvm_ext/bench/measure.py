@@ -53,6 +53,7 @@ class Figures:
     rounds_ms: list[float] = field(default_factory=list)
     compile_seconds: float = 0.0
     peak_bytes: int = 0
+    file_bytes: int = 0
     fault: str = ""
 
 
@@ -106,9 +107,11 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
         workers = {name: running.enter_context(_worker(name)) for name in figures}
         for name, worker in workers.items():
             with _recording_fault(figures[name]):
+                opened = paths["m.tvmx" if name == OURS else "m.onnx"]
+                figures[name].file_bytes = Path(opened).stat().st_size
                 figures[name].compile_seconds += worker.ask(
                     "open",
-                    model=paths["m.tvmx" if name == OURS else "m.onnx"],
+                    model=opened,
                     inputs=paths["in.npz"],
                     outputs=paths["out.npz"],
                     threads=settings.threads,

@@ -16,6 +16,12 @@ from tvm_ext.support.text import milliseconds, table
 
 _log = logging.getLogger(__name__)
 _WHOLE_MODELS = ("models", "published")
+# The columns after the times: each one's key, its unit and its decimals.
+_COSTS = {
+    "compile s": ("compile_seconds", 1, 1),
+    "peak MB": ("peak_bytes", 1e6, 0),
+    "file MB": ("file_bytes", 1e6, 1),
+}
 Result = dict[str, Any]
 
 
@@ -160,29 +166,35 @@ def _geometric_means(results: list[Result]) -> dict[str, float]:
     return {family: statistics.geometric_mean(values) for family, values in ratios.items()}
 
 
+def _cost(ours: Result, best: Result | None, key: str, unit: float, decimals: int) -> str:
+    figures = [f"{x[key] / unit:.{decimals}f}" for x in (ours, best) if x]
+    return " (".join(figures) + ")" * bool(best) if ours[key] else "-"
+
+
 def _report(data: dict[str, Any]) -> str:
     names = [OURS, *data["peers"]]
-    rows = [["", *(f"{name} ms" for name in names), "speedup", "compile s", "peak MB (best peer)"]]
+    rows = [["", *(f"{name} ms" for name in names), "speedup", *_COSTS]]
     faults = []
     for result in data["results"]:
         engines, ours = result["engines"], result["engines"][OURS]
         timed = [engines[name] for name in data["peers"] if engines[name]["ms"]]
         best = min(timed, key=lambda x: x["ms"], default=None)
-        peak = f"{ours['peak_bytes'] / 1e6:.0f}" + (
-            f" ({best['peak_bytes'] / 1e6:.0f})" if best else ""
-        )
         rows.append(
             [
                 result["name"],
                 *(milliseconds(x["ms"]) if x["ms"] else "-" for x in engines.values()),
                 f"{result['speedup']:.2f}x" if result["speedup"] else "-",
-                f"{ours['compile_seconds']:.1f}",
-                peak if ours["peak_bytes"] else "-",
+                *(_cost(ours, best, *column) for column in _COSTS.values()),
             ]
         )
         faults += [f"{result['name']}: {k}: {x['fault']}" for k, x in engines.items() if x["fault"]]
         if result["family"] == "file":
             faults.append(f"inputs: {result['shapes']}")
+    compared = [x for x in data["results"] if x["speedup"]]
+    remarks = ["in brackets: the best peer's"] if compared else []
+    if len(compared) > 1:
+        worst = min(compared, key=lambda x: x["speedup"])
+        remarks.append(f"the worst: {worst['name']}, {worst['speedup']:.2f}x")
     means = ", ".join(f"{family} {mean:.2f}x" for family, mean in data["geometric_means"].items())
     peers = "".join(f"; {name} {version}" for name, version in data["peers"].items())
     threads = f", {data['threads']} threads" if data["threads"] else ""
@@ -193,6 +205,7 @@ def _report(data: dict[str, Any]) -> str:
             table(rows),
             "",
             *faults,
+            *remarks,
             *([f"geometric mean against the best peer: {means}"] if means else []),
             f"{data['machine']}{threads}, median of {data['rounds']} rounds{peers}",
         ]
