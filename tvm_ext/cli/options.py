@@ -59,7 +59,7 @@ def add_shapes(parser: argparse.ArgumentParser, purpose: str) -> None:
     )
 
 
-def add_running(parser: argparse.ArgumentParser, seed: int | None = 0) -> None:
+def add_inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-i",
         "--input",
@@ -68,6 +68,10 @@ def add_running(parser: argparse.ArgumentParser, seed: int | None = 0) -> None:
         metavar="[NAME=]FILE",
         help="a .npy file for the input NAME, or a .npz file or test_data_set folder of inputs",
     )
+
+
+def add_running(parser: argparse.ArgumentParser, seed: int | None = 0) -> None:
+    add_inputs(parser)
     add_shapes(parser, "the shape of a generated input")
     parser.add_argument(
         "--seed", type=int, default=seed, help="of generated inputs and of random operators"

@@ -6,6 +6,8 @@ import logging
 import re
 from pathlib import Path
 
+import numpy as np
+
 import tvm_ext
 from tvm_ext.cli import options
 from tvm_ext.cli.output import Outcome
@@ -19,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="an ONNX file or an MXNet checkpoint")
     parser.add_argument("--trials", type=options.positive, help="new ones (default: 64 a layer)")
     parser.add_argument("--time", type=_duration, help="of the search: 90, 10m or 2h")
+    options.add_inputs(parser)
     options.add_shapes(parser, "the input shape at which to time layers with symbolic sizes")
     parser.add_argument(
         "--pin", action="store_true", help="tune for `compile` with the same --shape"
@@ -66,8 +69,16 @@ def execute(args: argparse.Namespace) -> Outcome:
         search=args.search,
         seed=args.seed,
         timeout=args.timeout,
+        inputs=_inputs(args) if args.input else None,
         **options.choosing(args) | {"records": records},
     )
     result.plot(plot)
     data = dataclasses.asdict(result) | {"records": records, "plot": plot}
     return Outcome(data, f"{result}\nwrote {records} and {plot}")
+
+
+def _inputs(args: argparse.Namespace) -> dict[str, np.ndarray]:
+    from tvm_ext.frontend.onnx import onnx_file
+
+    ports = onnx_file.signature(onnx_file.read(args.model, dict(args.shape))).inputs
+    return options.given_inputs(args, [port.name for port in ports])

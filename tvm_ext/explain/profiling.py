@@ -2,11 +2,9 @@
 
 import functools
 import math
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tvm
@@ -17,12 +15,10 @@ from tvm_ext.hardware import targets
 from tvm_ext.hardware.machine import item_bytes
 from tvm_ext.passes.notes import Note
 from tvm_ext.problems import accumulator_dtype
-from tvm_ext.runtime import pool
+from tvm_ext.runtime import pool, watching
 from tvm_ext.runtime.program import Program
 from tvm_ext.schedules.cpu import probes
 
-_SECONDS = 0.5
-_MIN_RUNS, _MAX_RUNS = 3, 200
 _MAX_PROBE_BYTES = 256 << 20
 
 
@@ -77,47 +73,11 @@ def profile(
     limits: Limits,
 ) -> list[Timing | None]:
     """For each note, its kernel's median time within whole runs; None if it never ran."""
-    recorder, machine = _Recorder(notes), program.new_machine()
-    machine.watch(recorder.on_call)
-    deadline = math.inf
-    for run in range(_MAX_RUNS):
-        recorder.position = 0
-        program.run(inputs, threads, machine)
-        deadline = min(deadline, time.perf_counter() + _SECONDS)
-        if run >= _MIN_RUNS and time.perf_counter() > deadline:
-            break
-    return [
-        _timing(note, statistics.median(times), arguments, limits) if times else None
-        for note, times, arguments in zip(notes, recorder.times, recorder.arguments)
-    ]
+    calls = watching.calls(program, [note.function for note in notes], inputs, threads)
+    return [_timing(note, *call, limits) if call else None for note, call in zip(notes, calls)]
 
 
-Arguments = list[tuple[tuple[int, ...], str]]
-
-
-class _Recorder:
-    """The virtual machine calls `on_call` before and after every function."""
-
-    def __init__(self, notes: Sequence[Note]) -> None:
-        self._functions = [note.function for note in notes]
-        self.times: list[list[float]] = [[] for _ in notes]
-        self.arguments: list[Arguments] = [[] for _ in notes]
-        self.position, self._start = 0, 0.0
-
-    def on_call(self, func: Any, name: str, before: bool, result: Any, *args: Any) -> int:
-        now = time.perf_counter()
-        if not before and name in self._functions[self.position :]:
-            n = self._functions.index(name, self.position)
-            self.times[n].append(now - self._start)
-            self.arguments[n] = self.arguments[n] or [
-                (tuple(x.shape), str(x.dtype)) for x in args if isinstance(x, tvm_ffi.Tensor)
-            ]
-            self.position = n + 1
-        self._start = time.perf_counter()
-        return 0  # go on with the call
-
-
-def _timing(note: Note, seconds: float, arguments: Arguments, limits: Limits) -> Timing:
+def _timing(note: Note, seconds: float, arguments: watching.Arguments, limits: Limits) -> Timing:
     factors = [x if isinstance(x, int) else arguments[x[0]][0][x[1]] for x in note.work]
     operations = math.prod(factors) if factors else 0
     size = sum(math.prod(shape) * item_bytes(dtype) for shape, dtype in arguments)

@@ -1,6 +1,8 @@
 """The distinct kernels of a model, each with all that may be tried for it."""
 
-from collections.abc import Mapping
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import tvm
@@ -10,7 +12,7 @@ from tvm import relax, tirx
 from tvm_ext.compiler.driver import Job
 from tvm_ext.compiler.faults import owning_faults
 from tvm_ext.errors import Error, NeedsStaticSizes
-from tvm_ext.ir.signature import Shapes
+from tvm_ext.ir.signature import Shapes, Signature
 from tvm_ext.ir.tensors import Dim, as_expr, dims_of
 from tvm_ext.options import records
 from tvm_ext.passes import pipeline
@@ -19,7 +21,12 @@ from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.graph import Graph, Rewriter, rewrite
 from tvm_ext.passes.lower.kernels import require_known
 from tvm_ext.problems import Primitive, Problem, TensorSpec
+from tvm_ext.runtime import watching
 from tvm_ext.strategies import table
+from tvm_ext.tuning.profile import Profile
+
+_ALWAYS_TUNED = 8
+_COVERED = 0.9  # of the time of all layers
 
 
 @dataclass(frozen=True)
@@ -49,19 +56,59 @@ class Layer:
         return [size if isinstance(size, int) else self.sizes[size] for size in spec.shape]
 
 
-def of(job: Job, shapes: Shapes, pin: bool) -> list[Layer]:
-    """The layers as `compile` will meet them: with symbolic sizes, unless they are pinned."""
-    pinned = job.signature.pin(shapes)
-    if not pin:
-        try:
-            return _collect(job, job.imported(job.signature), shapes)
-        except NeedsStaticSizes:
-            if job.signature.is_static:
-                raise
-    return _collect(job, job.imported(pinned), shapes)
+def of(
+    job: Job,
+    shapes: Shapes,
+    pin: bool,
+    profiler: Callable[[Signature], Profile] = lambda signature: {},
+) -> list[Layer]:
+    """The layers as `compile` will meet them: with symbolic sizes, unless they are pinned.
+
+    Of a large model, only those in which `profiler` finds nearly all of the time.
+    """
+    signature = job.signature.pin(shapes) if pin else job.signature
+    try:
+        mod = job.imported(signature)
+    except NeedsStaticSizes:
+        if signature.is_static:
+            raise
+        return of(job, shapes, True, profiler)
+    profile = functools.cache(lambda: profiler(signature))
+    found = _collect(job, mod, shapes, profile)
+    return found if len(found) <= _ALWAYS_TUNED else _costly(found, profile())
 
 
-def _collect(job: Job, mod: tvm.IRModule, shapes: Shapes) -> list[Layer]:
+def _costly(layers: list[Layer], profile: Profile) -> list[Layer]:
+    """The dearest first. A layer that the profile does not show is kept."""
+
+    def seconds(layer: Layer) -> float:
+        calls = [x for node in layer.nodes for x in profile.get((node, layer.problem.operator), [])]
+        return sum(call.seconds for call in calls)
+
+    ranked = sorted(layers, key=seconds, reverse=True)
+    before = itertools.accumulate(map(seconds, ranked), initial=0.0)
+    enough = _COVERED * sum(map(seconds, ranked))
+    return [
+        layer
+        for n, (layer, covered) in enumerate(zip(ranked, before))
+        if n < _ALWAYS_TUNED or covered < enough or not seconds(layer)
+    ]
+
+
+def _seen_sizes(problem: Problem, calls: Sequence[watching.Call]) -> dict[str, int]:
+    """The sizes of the first input and of the output, which no kernel takes packed."""
+    sizes = {}
+    for spec, place in ((problem.inputs[0], 0), (problem.output, -1)) if calls else ():
+        shape = calls[0].arguments[place][0]
+        pairs = list(zip(spec.shape, shape))
+        if len(shape) == len(spec.shape) and all(isinstance(a, str) or a == b for a, b in pairs):
+            sizes |= {name: size for name, size in pairs if isinstance(name, str) and size > 0}
+    return sizes
+
+
+def _collect(
+    job: Job, mod: tvm.IRModule, shapes: Shapes, profile: Callable[[], Profile]
+) -> list[Layer]:
     values = {
         dim: as_expr(size)
         for param, port in zip(mod["main"].params, job.signature.inputs)
@@ -83,12 +130,15 @@ def _collect(job: Job, mod: tvm.IRModule, shapes: Shapes) -> list[Layer]:
                 raise Error(f"node {group.node!r} would be empty at these sizes: give larger ones")
             known = {name: size for name, size in sizes.items() if size is not None}
             for (problem, _), usual in zip(group.match.stages, group.selections):
-                # A size may depend on the data, and a constant is computed when compiling.
+                # A constant is computed when compiling, and a primitive has no reference.
                 is_folded = all(getattr(problem, "constant", [False]))
-                if len(known) < len(sizes) or is_folded or 0 in problem.work:
+                if is_folded or 0 in problem.work or isinstance(problem, Primitive):
                     continue
-                if isinstance(problem, Primitive):
-                    continue  # trials have no reference for one
+                if len(known) < len(sizes):
+                    calls = profile().get((group.node, problem.operator), [])
+                    known = _seen_sizes(problem, calls) | known
+                if len(known) < len(sizes):
+                    continue
                 default = usual.implementation
                 others = (x for x in chooser.allowed(group.node, problem) if x.priority > 0)
                 layer = Layer(problem, known, list(dict.fromkeys([default, *others])))

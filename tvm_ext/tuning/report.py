@@ -54,7 +54,8 @@ class Tuning:
         if self.default_ms and self.tuned_ms:
             lines.append(
                 f"the whole model: {milliseconds(self.default_ms)} ms by default, "
-                f"{milliseconds(self.tuned_ms)} ms tuned"
+                f"{milliseconds(self.tuned_ms)} ms tuned, "
+                f"a gain of {self.default_ms / self.tuned_ms:.2f}x"
             )
         return "\n".join([*lines, f"{self.trials} new trials in {self.seconds:.0f} s"])
 

@@ -85,9 +85,11 @@ class Rig:
                 raise Unreachable(str(error)) from None
         (output,) = self._executor.run(program, inputs, self._threads)
         rtol = default_rtol([expected.dtype.name], self._device.tolerances)
-        if fault := compare(
-            "", output, expected, rtol, self._device.tolerances.get("absolute")
-        ).fault:
+        atol = self._device.tolerances.get("absolute")
+        if isinstance(layer.problem, problems.ChannelsLast) and expected.itemsize == 1:
+            # A value close to the middle of two levels may be rounded to either.
+            output, expected, atol = output.astype(np.float32), expected.astype(np.float32), 1.5
+        if fault := compare("", output, expected, rtol, atol).fault:
             raise Error(f"its result is wrong: {fault}")
 
         def timer(timed: Program) -> Callable[[], float]:

@@ -7,7 +7,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ from tvm_ext.rpc.config import Device, DeviceLike
 from tvm_ext.rpc.remote import RemoteDevice, connection_of, device_target
 from tvm_ext.rpc.session import pool_size
 from tvm_ext.support import files
-from tvm_ext.tuning import layers
+from tvm_ext.tuning import layers, profile
 from tvm_ext.tuning.campaign import Campaign
 from tvm_ext.tuning.report import Tuning
 from tvm_ext.tuning.search import STRATEGIES, Search
@@ -55,6 +55,7 @@ def tune(
     search: str = "xgboost",
     seed: int = 0,
     timeout: float = 60,
+    inputs: Mapping[str, np.ndarray] | None = None,
 ) -> Tuning:
     """Searches each layer's implementations and parameters, and adds every trial to `records`.
 
@@ -68,6 +69,7 @@ def tune(
         pin: Tune for a compile that is given the same `shapes`.
         search: "xgboost" or "random".
         timeout: Seconds for building one candidate, and for each step of running it.
+        inputs: Real inputs for the runs of the whole model. Others are generated.
     """
     _check_arguments(trials, seconds, search, seed, timeout)
     if not isinstance(records, str | os.PathLike):
@@ -96,13 +98,16 @@ def tune(
         job = Job(
             model, remote.target, Options(force, None, winograd), None, remote.device.cross_compiler
         )
-        sizes = generated.concrete_shapes(job.signature, shapes or {})
+        shapes = {**(shapes or {}), **{name: np.shape(x) for name, x in (inputs or {}).items()}}
+        sizes = generated.concrete_shapes(job.signature, shapes)
+        feeds = functools.partial(generated.generate, job.signature, job.proto, sizes, inputs)
         if guessed := [
-            x.name for x in job.signature.pin(shapes or {}).inputs if x.shape != sizes[x.name]
+            x.name for x in job.signature.pin(shapes).inputs if x.shape != sizes[x.name]
         ]:
             listed = ", ".join(f"{name}={list(sizes[name])}" for name in guessed)
             _log.warning("timing at %s, which is a guess: give the sizes that you will run", listed)
-        found, machine = layers.of(job, sizes, pin), targets.machine(remote.target)
+        profiler = functools.partial(profile.measured, model, job.options, feeds)
+        found, machine = layers.of(job, sizes, pin, profiler), targets.machine(remote.target)
         if not found:
             raise Error("the model has no layer with a choice of kernels")
         searches = [Search(x, machine, search, [seed, n]) for n, x in enumerate(found)]
@@ -116,9 +121,8 @@ def tune(
         verdict = _whole_model(
             campaign,
             remote,
-            job,
             model,
-            sizes,
+            feeds,
             records,
             options | {"shapes": sizes if pin else None},
         )
@@ -166,9 +170,8 @@ def _search(
 def _whole_model(
     campaign: Campaign,
     remote: RemoteDevice,
-    job: Job,
     model: Any,
-    sizes: Shapes,
+    make_feeds: Callable[[], Mapping[str, np.ndarray]],
     records: files.PathLike,
     options: Mapping[str, Any],
 ) -> tuple[float | None, float | None, list[str]]:
@@ -178,8 +181,8 @@ def _whole_model(
     if campaign.has_broken_default:
         return None, None, ["a default does not work, so the whole models were not compared"]
     _log.info("timing the whole model, tuned and by default")
-    feeds: Mapping[str, np.ndarray] = generated.generate(job.signature, job.proto, sizes)
     try:
+        feeds = make_feeds()
         models = [remote.compile(model, records=x, **options) for x in (records, None)]
         tuned, default = (functools.partial(x.time, feeds, _MODEL_TURN_SECONDS) for x in models)
         ms, usual = in_turns(tuned, default, _MODEL_TURNS, math.inf)

@@ -18,6 +18,7 @@ _erf = np.vectorize(math.erf, [np.float64])
 _STEPS: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in ("add", "subtract", "multiply", "divide", "negative")},
     **{name: getattr(np, name) for name in ("maximum", "minimum", "abs", "exp", "tanh")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "round")},
     "relu": lambda x: np.maximum(x, 0),
     "leakyrelu": lambda x, slope: np.where(x < 0, x * slope, x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -52,7 +53,15 @@ def arguments(problem: Problem, shape: Callable[[TensorSpec], list[int]]) -> lis
         else:
             values = random.standard_normal(shape(spec)) / (math.sqrt(max(1, terms)) if n else 1)
         arrays.append(np.asarray(values).astype(dtype_called(spec.dtype)))
+    if isinstance(problem, problems.ChannelsLast) and problem.levels:
+        _as_the_levels_say(problem.levels, arrays)
     return arrays
+
+
+def _as_the_levels_say(levels: problems.Levels, arrays: list[Array]) -> None:
+    middle = 128 if levels.weights == "uint8" else 0
+    arrays[1] = arrays[5] = (arrays[1].astype(np.int64) + middle - 2).astype(levels.weights)
+    arrays[3] = arrays[3] * levels.weights_offset + np.int32(middle)
 
 
 def evaluate(problem: Problem, arrays: Sequence[Array], shape: Sequence[int]) -> Array:
@@ -68,6 +77,8 @@ def evaluate(problem: Problem, arrays: Sequence[Array], shape: Sequence[int]) ->
 def _compute(problem: Problem, inputs: Sequence[Array], shape: Sequence[int]) -> Array:
     if isinstance(problem, problems.Convolution):
         return _convolution(problem, _apply(problem.prologue, inputs[0]), inputs[1], shape)
+    if isinstance(problem, problems.ChannelsLast):
+        return _channels_last(problem, inputs, shape)
     if isinstance(problem, problems.Contraction):
         return _contraction(problem, inputs)
     if isinstance(problem, problems.Normalisation):
@@ -93,6 +104,20 @@ def _compute(problem: Problem, inputs: Sequence[Array], shape: Sequence[int]) ->
     return operators.negative_log_likelihood(
         scores, *inputs[1:], ignore_index=problem.ignore_index, reduction=problem.reduction
     )
+
+
+def _channels_last(
+    problem: problems.ChannelsLast, inputs: Sequence[Array], shape: Sequence[int]
+) -> Array:
+    plain, (data, weights, *tables), bias = problem.plain, inputs, np.zeros(())
+    if tables:
+        zeros, bias = (x[: plain.out_channels] for x in tables[1:3])
+        if plain.transposed:
+            zeros = np.repeat(zeros.reshape(plain.groups, -1), plain.group_inputs, 0)
+        zeros = zeros.reshape(*zeros.shape, *[1] * (weights.ndim - zeros.ndim))
+        data, weights = 1.0 * (data - tables[0]), 1.0 * (weights - zeros)
+    first = [shape[0], shape[-1], *shape[1:-1]]
+    return np.moveaxis(_convolution(plain, np.moveaxis(data, -1, 1), weights, first), 1, -1) + bias
 
 
 def _contraction(problem: problems.Contraction, inputs: Sequence[Array]) -> Array:

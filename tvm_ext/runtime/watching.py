@@ -1,0 +1,65 @@
+"""Times each kernel within whole runs of a program."""
+
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tvm_ffi
+
+from tvm_ext.runtime.program import Program
+
+_SECONDS = 0.5
+_MIN_RUNS, _MAX_RUNS = 3, 200
+
+Arguments = list[tuple[tuple[int, ...], str]]
+
+
+class Call(NamedTuple):
+    """The median time, and the shape and type of each tensor."""
+
+    seconds: float
+    arguments: Arguments
+
+
+def calls(
+    program: Program, functions: Sequence[str], inputs: Sequence[np.ndarray], threads: int
+) -> list[Call | None]:
+    """`functions` names the kernels in the order of their calls. One that never ran gets None."""
+    recorder, machine = _Recorder(functions), program.new_machine()
+    machine.watch(recorder.on_call)
+    deadline = math.inf
+    for run in range(_MAX_RUNS):
+        recorder.position = 0
+        program.run(inputs, threads, machine)
+        deadline = min(deadline, time.perf_counter() + _SECONDS)
+        if run >= _MIN_RUNS and time.perf_counter() > deadline:
+            break
+    return [
+        Call(statistics.median(times), arguments) if times else None
+        for times, arguments in zip(recorder.times, recorder.arguments)
+    ]
+
+
+class _Recorder:
+    """The virtual machine calls `on_call` before and after every function."""
+
+    def __init__(self, functions: Sequence[str]) -> None:
+        self._functions = list(functions)
+        self.times: list[list[float]] = [[] for _ in functions]
+        self.arguments: list[Arguments] = [[] for _ in functions]
+        self.position, self._start = 0, 0.0
+
+    def on_call(self, func: Any, name: str, before: bool, result: Any, *args: Any) -> int:
+        now = time.perf_counter()
+        if not before and name in self._functions[self.position :]:
+            n = self._functions.index(name, self.position)
+            self.times[n].append(now - self._start)
+            self.arguments[n] = self.arguments[n] or [
+                (tuple(x.shape), str(x.dtype)) for x in args if isinstance(x, tvm_ffi.Tensor)
+            ]
+            self.position = n + 1
+        self._start = time.perf_counter()
+        return 0  # go on with the call
