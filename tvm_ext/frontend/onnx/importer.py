@@ -22,7 +22,8 @@ def convert(model: onnx.ModelProto, signature: Signature, memory_limit: float) -
     """`main` takes the inputs in order and then, if the model draws random numbers, a seed."""
     builder, refusals = relax.BlockBuilder(), Refusals(model)
     used = onnx_file.used_names(model.graph)
-    conversion = Conversion(builder, memory_limit, used, refusals)
+    has_graphs = any(x.HasField("g") for node in model.graph.node for x in node.attribute)
+    conversion = Conversion(builder, memory_limit, used, refusals, has_graphs)
     inputs, seed = _inputs(signature, refusals), None
     params = list(inputs.values())
     if onnx_file.may_draw(model.graph):
@@ -37,7 +38,6 @@ def convert(model: onnx.ModelProto, signature: Signature, memory_limit: float) -
         main = relax.Function(params, main.body, main.ret_ty)
     builder.add_func(main.with_attrs({"global_symbol": "main", "num_input": len(params)}), "main")
     # Converting a loop or a branch leaves behind the functions of its first attempts.
-    has_graphs = any(x.HasField("g") for node in model.graph.node for x in node.attribute)
     return relax.transform.DeadCodeElimination()(builder.get()) if has_graphs else builder.get()
 
 

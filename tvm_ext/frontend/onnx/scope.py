@@ -49,6 +49,7 @@ class Conversion:
     memory_limit: float
     used: set[str]
     refusals: Refusals
+    has_bodies: bool
     # Tensors that would be constants if the inputs' sizes were pinned.
     from_sizes: set[str] = field(default_factory=set)
 
@@ -179,9 +180,24 @@ class Scope:
         self._note_origin(node, reads)
         results = sizes.evaluate(node, inputs, opset)
         is_fixed = all(x is None or is_constant(x) for x in inputs)
-        if results is None and is_fixed and entry.folds and not entry.domain:
+        if (
+            results is None
+            and is_fixed
+            and entry.folds
+            and not entry.domain
+            and not self._is_left(node, inputs)
+        ):
             results = folding.fold(node, inputs, opset)
         return self._converted(node, entry, inputs) if results is None else results
+
+    def _is_left(self, node: onnx.NodeProto, inputs: Sequence[Expr]) -> bool:
+        """A product absorbs its weights' transpose, and a saved model then holds them once.
+
+        A loop's body would not see the result as a constant.
+        """
+        if node.op_type != "Transpose" or self._conversion.has_bodies or not inputs:
+            return False
+        return "float" in dtype_of(inputs[0]) and math.prod(dims_of(inputs[0])) > _MAX_READ_ELEMENTS
 
     def _note_origin(self, node: onnx.NodeProto, reads: Sequence[str]) -> None:
         if node.op_type in ("Shape", "Size") and reads:
