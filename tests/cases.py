@@ -356,3 +356,67 @@ def normalisation(seed):
         result = getattr(case, kind)(*arguments, num_groups=groups, epsilon=2**-16)
     case.trailing_steps(result, [1, 6, 1, 1])
     return case
+
+
+def _geometry(g, transposed):
+    """A layer's attributes, the shapes of its data and its weights, and its output channels."""
+    rank, is_depthwise = g.pick([1, 2, 2, 2, 3]), not transposed and g.chance(0.35)
+    groups = g.pick([5, 8, 19, 32]) if is_depthwise else g.pick([1, 1, 2])
+    sources, targets = (1, 1) if is_depthwise else (g.between(1, 37), g.between(1, 50))
+    is_pointwise = not is_depthwise and g.chance(0.3)
+    kernel, strides, dilations = (g.between(1, 1 if is_pointwise else x, rank) for x in (4, 3, 2))
+    if rank == 1 and not is_pointwise and g.chance(0.4):
+        kernel = [g.between(7, 17)]
+    spans = [(k - 1) * d + 1 for k, d in zip(kernel, dilations)]
+    pads = [g.between(0, (span - 1) // 2 if transposed else span - 1) for span in spans * 2]
+    sizes = [span + g.between(0, {1: 600, 2: 22, 3: 5}[rank]) for span in spans]
+    channels = (groups * sources, targets) if transposed else (groups * targets, sources)
+    attributes = {"group": groups, "strides": strides, "dilations": dilations, "pads": pads}
+    shape = [g.between(1, 2), groups * sources, *sizes]
+    return attributes, shape, [*channels, *kernel], groups * targets
+
+
+def _image(g, array):
+    return g.input(array, g.declared(array.shape, ["n", None, "d", "h", "w"]))
+
+
+def channels_last(seed):
+    """A float layer called "layer", for the channels-last kernels."""
+    g = Case(seed)
+    g.dtype, op_type = "float32", g.pick(["Conv", "Conv", "ConvTranspose"])
+    attributes, shape, weights, channels = _geometry(g, op_type == "ConvTranspose")
+    operands = [_image(g, g.values(*shape)), g.values(*weights), g.values(channels)]
+    result = getattr(g, op_type)(*operands, name="layer", **attributes)
+    g.trailing_steps(result, g.expected()[0].shape)
+    return g
+
+
+def quantised_layer(seed):
+    """A QDQ layer. Its scales are powers of two, so the result is exact, rounding and all."""
+    g = Case(seed)
+    op_type = g.pick(["Conv", "Conv", "ConvTranspose", "MatMul"])
+    attributes, shape, weights, channels = _geometry(g, op_type == "ConvTranspose")
+    if op_type == "MatMul":
+        attributes, shape = {}, [*g.between(1, 9, g.between(1, 3)), g.between(1, 200)]
+        weights = [shape[-1], channels]
+
+    def levels(dtype, reach, *shape):
+        middle = 128 if dtype == "uint8" else 0
+        return np.asarray(g.random.integers(middle - reach, middle + reach, shape)).astype(dtype)
+
+    kinds, axis = [g.pick(["int8", "uint8"]) for _ in range(3)], int(op_type != "Conv")
+    data = levels(kinds[0], 128, *shape)
+    data = g.input(data, ["rows", *shape[1:]]) if op_type == "MatMul" else _image(g, data)
+    each = [weights[axis]] if g.chance(0.6) else []
+    scale = np.asarray(2.0 ** -g.random.integers(5, 8, each), np.float32)
+    zeros = levels(kinds[1], 20, *each)
+    zeros = zeros if g.chance(0.5) else np.full_like(zeros, 128 if kinds[1] == "uint8" else 0)
+    filters = levels(kinds[1], g.pick([64, 128]), *weights)
+    operands = [
+        g.DequantizeLinear(data, np.float32(0.25), levels(kinds[0], 40)),
+        g.DequantizeLinear(filters, scale, zeros, axis=axis),
+    ]
+    result = getattr(g, op_type)(*operands, name="layer", **attributes)
+    if g.chance(0.5):
+        g.QuantizeLinear(g.Relu(result), np.float32(2), levels(kinds[2], 60))
+    return g

@@ -146,3 +146,16 @@ def test_a_transpose_of_sizes_that_are_formulas():
     )
     g.Transpose(g.Relu(tokens), perm=[0, 2, 1, 3])
     verify(g)
+
+
+@pytest.mark.parametrize("mode", ["constant", "reflect", "edge", "wrap"])
+def test_a_long_last_axis_is_padded_and_cropped(mode, each_target):
+    g, x = Graph(), np.arange(2 * 9001, dtype=np.float32).reshape(2, 9001)
+    data, fill = g.input(x, ["rows", "time"]), np.float32(7)
+    outputs = [g.Pad(data, [0, a, 0, b], fill, mode=mode) for a, b in ((5, 4200), (-3, 2), (9, -8))]
+    extra = {"constant_values": fill} if mode == "constant" else {}
+    expected = [
+        np.pad(kept, [(0, 0), pads], mode, **extra)
+        for kept, pads in ((x, (5, 4200)), (x[:, 3:], (0, 2)), (x[:, :-8], (9, 0)))
+    ]
+    assert_agrees(g.run(*outputs), expected, rtol=0)

@@ -73,3 +73,11 @@ def test_an_oversized_intermediate_is_computed_in_slices():
     g.Einsum(*operands, equation="bi,oij,bj->bo")
     assert len(g.kernels()) > 4
     g.verify()
+
+
+def test_a_flattened_linear_layer_takes_its_activation():
+    g = Graph()
+    rows = g.Reshape(g.input(g.normal(2, 9, 24), ["batch", 9, 24]), [-1, 24])
+    g.Tanh(g.Reshape(g.Gemm(rows, g.normal(24, 40), g.normal(40)), [-1, 9, 40]))
+    g.verify()
+    assert [note.fused for note in g.kernels()] == [["matmul", "add", "tanh"]]

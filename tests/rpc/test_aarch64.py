@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import cases
+import numpy as np
 import pytest
 import samples
 import servers
@@ -50,5 +51,18 @@ def test_neon_kernels_over_rpc(tmp_path):
             for seed in range(4):
                 graphs += [cases.convolution(seed, "ConvTranspose"), cases.einsum(seed)]
                 graphs += [cases.loss(seed)]
-            for g in graphs:
-                assert_agrees(remote.compile(g.model()).run(g.feeds), g.expected())
+            last = [cases.channels_last(seed) for seed in range(2)]
+            for g in graphs + last:
+                force = {"conv_last": "panels"} if g in last else {}
+                assert_agrees(remote.compile(g.model(), force=force).run(g.feeds), g.expected())
+            verify_quantised(remote, range(2))
+        with_dot = dataclasses.replace(
+            board, connection=connection, target={**board.target, "mattr": ["+neon", "+dotprod"]}
+        )
+        with tvm_ext.connect(with_dot) as remote:
+            verify_quantised(remote, range(2, 2 + cases.scaled(24)))
+
+
+def verify_quantised(remote, seeds):
+    for g in map(cases.quantised_layer, seeds):
+        np.testing.assert_array_equal(remote.compile(g.model()).run(g.feeds)[0], g.expected()[0])

@@ -9,6 +9,7 @@ from graphs import Graph, assert_agrees
 from processes import python
 
 import tvm_ext
+from tvm_ext.compiler.protos import source_of
 
 
 @pytest.fixture(scope="module")
@@ -135,3 +136,14 @@ def test_an_empty_constant_survives_saving(shape, each_target, tmp_path):
     g.compile(*outputs).save(tmp_path / "m.tvmx")
     empty, active = tvm_ext.load(tmp_path / "m.tvmx").run(g.feeds)
     assert empty.shape == shape and active.tolist() == np.maximum(g.feeds["x0"], 0).tolist()
+
+
+def test_each_weight_is_stored_once_and_the_source_comes_back_whole(tmp_path):
+    g, path = Graph(), tmp_path / "m.tvmx"
+    x = g.Conv(g.input(g.normal(1, 64, 300), [1, 64, "time"]), g.normal(512, 64, 7), name="layer")
+    g.MatMul(g.Transpose(x, perm=[0, 2, 1]), g.Transpose(g.normal(500, 512)))
+    g.compile(force={"layer": "winograd"}).save(path)
+    assert path.stat().st_size < g.model().ByteSize() + (500 << 10)
+    tvm_ext.load(path).save(path)
+    assert source_of(tvm_ext.load(path)) == g.model()
+    assert_agrees(tvm_ext.load(path).run(g.feeds), g.expected(), rtol=1e-4)

@@ -17,6 +17,7 @@ MAKERS = {
     "conv": functools.partial(cases.convolution, op_type="Conv"),
     "conv_transpose": functools.partial(cases.convolution, op_type="ConvTranspose"),
     **{x: getattr(cases, x) for x in ("einsum", "loss", "softmax")},
+    "integer_product": cases.quantised_layer,
     **{x: getattr(cases, x) for x in ("attention", "linear_loss", "normalisation")},
 }
 

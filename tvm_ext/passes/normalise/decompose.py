@@ -10,9 +10,10 @@ from typing import TypeAlias
 
 import numpy as np
 import tvm
-from tvm import relax, te
+from tvm import relax
 from tvm.relax import op
 
+from tvm_ext.ir.compute import compute
 from tvm_ext.ir.tensors import (
     Expr,
     along,
@@ -87,11 +88,8 @@ def _average(bb: Builder, data: Expr, axes: Sequence[int], keepdims: bool = True
     if all(isinstance(dims[axis], int) for axis in axes):
         count = constant(math.prod(dims[axis] for axis in axes), dtype)
     else:
-        count = bb.emit_te(
-            lambda x: te.compute((), lambda: product(x.shape[n] for n in axes).astype(dtype)),
-            data,
-            primfunc_name_hint=_COUNT,
-        )
+        sizes = [dims[axis] for axis in axes]
+        count = compute(bb, _COUNT, [], lambda index, x: product(x).astype(dtype), sizes)
     return bb.emit(op.divide(op.sum(data, list(axes), keepdims), count))
 
 
