@@ -12,7 +12,7 @@ Choice = Mapping[str, int]
 
 @dataclass(frozen=True)
 class Packing:
-    """Rearranges one input for the kernel: at compile time if the input is a constant."""
+    """Rearranges one input for the kernel: just once if the input is a constant."""
 
     compute: Callable[..., te.Tensor]  # called with the input, then each table
     tables: tuple[np.ndarray, ...] = ()

@@ -4,7 +4,7 @@ import functools
 import secrets
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -63,7 +63,7 @@ class Program:
     checked: tuple[str, ...]
     module: Callable[[], tvm_ffi.Module]
     binary: Callable[[], bytes]
-    weights: Weights
+    weights: Weights = field(default_factory=Weights)
     settings: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

@@ -97,7 +97,7 @@ def _costly(layers: list[Layer], profile: Profile) -> list[Layer]:
 
 def _seen_sizes(problem: Problem, calls: Sequence[watching.Call]) -> dict[str, int]:
     """The sizes of the first input and of the output, which no kernel takes packed."""
-    sizes = {}
+    sizes: dict[str, int] = {}
     for spec, place in ((problem.inputs[0], 0), (problem.output, -1)) if calls else ():
         shape = calls[0].arguments[place][0]
         pairs = list(zip(spec.shape, shape))

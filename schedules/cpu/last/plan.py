@@ -39,8 +39,8 @@ def _flattened(plain: Convolution) -> Convolution:
     sizes = (plain.batch, *plain.in_size)
     is_static = all(isinstance(size, int) for size in sizes)
     line = (product(sizes) if is_static else "positions",)
-    ones = dict.fromkeys(("kernel", "strides", "dilations"), (1,))
-    return dataclasses.replace(plain, batch=1, in_size=line, out_size=line, pads=(0,), **ones)
+    flat = dataclasses.replace(plain, batch=1, in_size=line, out_size=line)
+    return dataclasses.replace(flat, kernel=(1,), strides=(1,), dilations=(1,), pads=(0,))
 
 
 class Plan:

@@ -20,8 +20,8 @@ def with_channels_last(func: tirx.PrimFunc, rank: int) -> tirx.PrimFunc | None:
         return tirx.IndexMap.from_func(lambda *index: [index[n] for n in order], ndim=count)
 
     block = plan.get(blocks[0])
-    places = [("read", n, x) for n, x in enumerate(block.reads)] + [("write", 0, block.writes[0])]
-    places = [(kind, n) for kind, n, x in places if len(x.region) == rank]
+    accesses = [("read", n, x) for n, x in enumerate(block.reads)] + [("write", 0, block.writes[0])]
+    places = [(kind, n) for kind, n, x in accesses if len(x.region) == rank]
     tensors = [x for x in func.params if tirx.is_buffer_var(x) and len(x.shape) == rank]
     if len(places) != len(tensors) or len(block.iter_vars) < rank:
         return None

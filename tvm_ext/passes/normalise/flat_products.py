@@ -20,9 +20,10 @@ def unflatten(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
             return None
         total = graph.value(var).args[0]
         product, bias = operands(total, "add") or (total, None)
-        flat, weights = operands(product, "matmul") or (None, None)
-        if flat is None or graph.op(flat) != "reshape" or (flat.ty.ndim, weights.ty.ndim) != (2, 2):
+        factors = operands(product, "matmul")
+        if [x.ty.ndim for x in factors] != [2, 2] or graph.op(factors[0]) != "reshape":
             return None
+        flat, weights = factors
         data, (depth, columns) = graph.value(flat).args[0], dims_of(weights)
         if not has_shape(data) or data.ty.ndim != var.ty.ndim:
             return None

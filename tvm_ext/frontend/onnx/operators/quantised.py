@@ -15,7 +15,7 @@ from tvm_ext.ir.tensors import Expr, along, constant, describe, dims_of, dtype_o
 
 _LEVELS = (*BYTES, "int16", "uint16")
 _TYPES = "The integers must have 8 bits or more, and floats of 8 bits or fewer are refused."
-_IN_FLOAT = "The sums are exact, and are formed by floating-point kernels."
+_EXACT = "The sums are exact. On a CPU, constant weights get integer kernels."
 
 
 @operator("QuantizeLinear", folds=False, limits=_TYPES)
@@ -86,26 +86,26 @@ def quantise_dynamically(node: Node) -> list[Expr]:
     return [result.levels, result.scale, result.zero]
 
 
-@operator("MatMulInteger", folds=False, limits=_IN_FLOAT)
+@operator("MatMulInteger", folds=False, limits=_EXACT)
 def integer_matmul(node: Node) -> Expr:
     a, b = quantising.read_left(node, 0, None, 2), quantising.read_right(node, 1, None, 3)
     return node.cast(quantising.matmul(node, a, b), "int32")
 
 
-@operator("QLinearMatMul", folds=False, limits=_IN_FLOAT)
+@operator("QLinearMatMul", folds=False, limits=_EXACT)
 def quantised_matmul(node: Node) -> Expr:
     a, b = quantising.read_left(node, 0, 1, 2), quantising.read_right(node, 3, 4, 5)
     sums = quantising.matmul(node, a, b)
     return quantising.to_result(node, sums, 6, dtype_of(a.levels), quantising.unit_of(node, a, b))
 
 
-@operator("ConvInteger", folds=False, limits=_IN_FLOAT)
+@operator("ConvInteger", folds=False, limits=_EXACT)
 def integer_convolution(node: Node) -> Expr:
     data = quantising.read(node, quantising.read_bytes(node, 0, "data"), None, 2, "data")
     return quantising.convolution(node, data, _filters(node, 1, None, 3))
 
 
-@operator("QLinearConv", folds=False, limits=_IN_FLOAT)
+@operator("QLinearConv", folds=False, limits=_EXACT)
 def quantised_convolution(node: Node) -> Expr:
     data, weights = quantising.read_triple(node, 0, "data"), _filters(node, 3, 4, 5)
     sums = quantising.convolution(node, data, weights)
