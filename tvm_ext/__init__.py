@@ -1,12 +1,16 @@
 """Fast, correct transposed convolution, NLL / cross-entropy loss and einsum for Apache TVM."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from tvm_ext.errors import Error
 from tvm_ext.support.version import VERSION
 
 __version__ = VERSION
+
+# TVM's own pool would narrow its caller to half the CPUs, which a later run has to respect.
+os.environ.setdefault("TVM_BIND_THREADS", "0")
 
 __all__ = [
     "Error",

@@ -183,3 +183,15 @@ def test_twenty_thousand_runs_with_forks_and_loads_leave_nothing_behind(saved):
     threads, files, memory, *end, runs, wrong = map(int, printed(code, saved, TVM_NUM_THREADS="2"))
     assert runs > 22_000 and not wrong
     assert end[:2] == [threads, files] and end[2] < 1.1 * memory
+
+
+@needs_two_cpus
+def test_tvms_own_pool_does_not_change_the_thread_count(saved, monkeypatch):
+    monkeypatch.delenv("TVM_BIND_THREADS")
+    script = """
+    import tvm_ext, tvm
+    before = tvm_ext.load(sys.argv[1]).threads
+    tvm.runtime.num_threads()
+    assert tvm_ext.load(sys.argv[1]).threads == before
+    """
+    python(textwrap.dedent(script), saved)

@@ -51,7 +51,7 @@ def _pytorch(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
 
 
 def _stock_tvm(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
-    os.environ["TVM_NUM_THREADS"] = str(threads)
+    os.environ.update(TVM_NUM_THREADS=str(threads), TVM_BIND_THREADS="1")
     import onnx
     import tvm
     from tvm.relax.frontend.onnx import from_onnx

@@ -40,8 +40,6 @@ def prepare() -> None:
     """Call it before TVM is imported: a server needs no compiler, and should use every core."""
     os.environ.setdefault("TVM_USE_RUNTIME_LIB", "1")
     os.environ.setdefault("TVM_NUM_THREADS", str(host.default_threads()))
-    # TVM's pool would move its threads to cores that the server was not given.
-    os.environ.setdefault("TVM_BIND_THREADS", "0")
     import tvm.rpc.server
 
     tvm.rpc.server.logger.setLevel(logging.ERROR)
