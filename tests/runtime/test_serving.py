@@ -195,3 +195,32 @@ def test_tvms_own_pool_does_not_change_the_thread_count(saved, monkeypatch):
     assert tvm_ext.load(sys.argv[1]).threads == before
     """
     python(textwrap.dedent(script), saved)
+
+
+def test_a_deleted_model_waits_for_no_collector_and_forks_can_save_it(tmp_path):
+    g = Graph()
+    g.MatMul(g.input(g.normal(2, 2048)), g.normal(2048, 4096))
+    g.compile().save(tmp_path / "m.tvmx")
+    (tmp_path / "copy0").touch(0o600)
+    script = """
+    gc.disable()
+    load()
+    before, files = resident(), len(os.listdir("/proc/self/fd"))
+    for _ in range(4):
+        load()
+    assert resident() - before < 40 << 20 and len(os.listdir("/proc/self/fd")) == files
+    model, children = load(), []
+    for n in range(2):
+        if not (pid := os.fork()):
+            os._exit(model.save(f"copy{n}") or 0)
+        children.append(pid)
+    assert [os.waitpid(pid, 0)[1] for pid in children] == [0, 0]
+    assert os.stat("copy0").st_mode & 0o777 == 0o600
+    open(sys.argv[1], "wb").close()
+    try:
+        model.save("copy2")
+    except tvm_ext.Error as error:
+        print(error)
+    """
+    printed = python(PRELUDE + textwrap.dedent(script), tmp_path / "m.tvmx", cwd=tmp_path)
+    assert "copy2: cannot be written" in printed

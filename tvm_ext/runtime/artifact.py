@@ -21,7 +21,7 @@ from tvm_ext.runtime import pool
 from tvm_ext.runtime.program import Platform, Program
 from tvm_ext.runtime.weights import Blob, Entry, Weights
 from tvm_ext.support import version as release
-from tvm_ext.support.files import PathLike, atomic, existing_file, temporary_folder
+from tvm_ext.support.files import PathLike, SharedFile, atomic, existing_file, temporary_folder
 
 FORMAT = "tvm-ext model"
 VERSION = 2  # version 1 lacks "settings", and has each program's weights packed, in one member
@@ -70,6 +70,16 @@ def versions() -> dict[str, str]:
 
 
 def write(contents: Contents, path: PathLike, with_source: bool) -> None:
+    try:
+        _write(contents, path, with_source)
+    except (zipfile.BadZipFile, EOFError) as error:
+        raise Error(
+            f"{path}: cannot be written: the file that the model was loaded from is damaged, "
+            f"or has been overwritten: {cause(error)}"
+        ) from None
+
+
+def _write(contents: Contents, path: PathLike, with_source: bool) -> None:
     source = contents.source() if with_source and contents.source else None
     blobs = [x.blob for program in contents.programs for x in program.weights.entries if x.blob]
     manifest = {
@@ -125,7 +135,7 @@ def read(source: PathLike, accept: Callable[[Platform], None] | None = None) -> 
         raise Error(f"{path}: is not a compiled tvm-ext model{hint}")
     try:
         # Left open, so that saving again works even after the file is replaced.
-        return _contents(zipfile.ZipFile(path), accept)
+        return _contents(zipfile.ZipFile(SharedFile(path)), accept)
     except Error as error:
         raise Error(f"{path}: {error}") from None
     except _DAMAGE as error:
@@ -170,6 +180,13 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
     for program in programs:
         (_verify if accept else Program.load)(program)
     tensors = [_blob(archive, digest) for digest in manifest.get("source_tensors", ())]
+    used = {
+        x.blob.digest for y in programs for x in y.weights.entries if x.blob and not y.weights.held
+    }
+    for blob in (x for x in tensors if x.digest not in used):
+        _read_through(blob)
+    if _SOURCE in names:
+        _read_through(Blob.of_file(functools.partial(archive.open, _SOURCE), ""))
     source = (lambda: Source(archive.read(_SOURCE), tensors)) if _SOURCE in names else None
     return Contents(
         _signature(manifest["signature"]), platform, manifest["target"], programs, source
@@ -185,10 +202,14 @@ def _signature(entry: dict[str, Any]) -> Signature:
 
 
 def _verify(program: Program) -> None:
-    """Reading a member to its end checks its sum."""
     program.binary()
     for blob in (entry.blob for entry in program.weights.entries if entry.blob):
-        collections.deque(blob.chunks(), maxlen=0)
+        _read_through(blob)
+
+
+def _read_through(blob: Blob) -> None:
+    """Reading a member to its end checks its sum."""
+    collections.deque(blob.chunks(), maxlen=0)
 
 
 def _blob(archive: zipfile.ZipFile, digest: str) -> Blob:

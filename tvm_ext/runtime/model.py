@@ -149,7 +149,9 @@ class Model:
         )
         if program is None:
             if self._specialise is None:
-                raise SizeError(f"the model holds only these input sizes: {self._held()}")
+                raise SizeError(
+                    f"the model holds only these input sizes: {self._held()}; compile it for others"
+                )
             try:
                 program = self._specialise(pinned)
             except Error as error:

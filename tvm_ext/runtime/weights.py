@@ -95,29 +95,13 @@ class Weights:
         """The arguments, side by side in one block of this process's memory."""
         if self.held is not None:
             return self.held
-        entries = self.entries
-        targets = dict(zip(self.arguments, _allocate([entries[n] for n in self.arguments])))
-        kernels = {x.kernel: kernel(x.kernel) for x in entries if x.kernel}
-
-        def made(entry: Entry, target: np.ndarray) -> np.ndarray:
-            if entry.blob:
-                _fill(target, entry.blob.chunks())
-            else:
-                tensors = [arrays.to_tensor(x) for x in (*map(operand, entry.inputs), target)]
-                pool.with_threads(1, lambda: kernels[entry.kernel](*tensors))
-            return target
-
-        def operand(number: int) -> np.ndarray:
-            if entries[number].blob and number in targets:
-                return targets[number]
-            return made(entries[number], *_allocate([entries[number]]))
-
+        loader = _Loader(self, kernel)
         # The largest come first, so that their sources are gone before the block is full.
-        order = sorted(targets, key=lambda n: -entries[n].size)
+        order = sorted(self.arguments, key=lambda n: -self.entries[n].size)
         for is_stored in (True, False):
-            due = [n for n in order if bool(entries[n].blob) == is_stored]
-            parallel.mapped(lambda n: made(entries[n], targets[n]), due, host.usable_threads(None))
-        return list(targets.values())
+            due = [n for n in order if bool(self.entries[n].blob) == is_stored]
+            parallel.mapped(loader.argument, due, host.usable_threads(None))
+        return list(loader.targets.values())
 
     def send(
         self,
@@ -126,18 +110,43 @@ class Weights:
         empty: Callable[[Sequence[int], str], Any],
     ) -> list[Any]:
         """The arguments, made on a remote device."""
+        return [self._sent(number, kernel, upload, empty) for number in self.arguments]
 
-        def made(number: int) -> Any:
-            entry = self.entries[number]
-            if entry.blob:
-                (array,) = _allocate([entry])
-                _fill(array, entry.blob.chunks())
-                return upload(array)
-            result = empty(entry.shape, entry.dtype)
-            kernel(entry.kernel)(*map(made, entry.inputs), result)
-            return result
+    def _sent(self, number: int, *calls: Callable[..., Any]) -> Any:
+        (kernel, upload, empty), entry = calls, self.entries[number]
+        if entry.blob:
+            (array,) = _allocate([entry])
+            _fill(array, entry.blob.chunks())
+            return upload(array)
+        result = empty(entry.shape, entry.dtype)
+        kernel(entry.kernel)(*(self._sent(n, *calls) for n in entry.inputs), result)
+        return result
 
-        return [made(number) for number in self.arguments]
+
+class _Loader:
+    def __init__(self, weights: Weights, kernel: Callable[[str], Any]) -> None:
+        self._entries = entries = weights.entries
+        self._kernels = {x.kernel: kernel(x.kernel) for x in entries if x.kernel}
+        self.targets = dict(
+            zip(weights.arguments, _allocate([entries[n] for n in weights.arguments]))
+        )
+
+    def argument(self, number: int) -> None:
+        self._make(self._entries[number], self.targets[number])
+
+    def _make(self, entry: Entry, target: np.ndarray) -> np.ndarray:
+        if entry.blob:
+            _fill(target, entry.blob.chunks())
+        else:
+            tensors = [arrays.to_tensor(x) for x in (*map(self._operand, entry.inputs), target)]
+            pool.with_threads(1, lambda: self._kernels[entry.kernel](*tensors))
+        return target
+
+    def _operand(self, number: int) -> np.ndarray:
+        entry = self._entries[number]
+        if entry.blob and number in self.targets:
+            return self.targets[number]
+        return self._make(entry, *_allocate([entry]))
 
 
 def _allocate(entries: Sequence[Entry]) -> list[np.ndarray]:

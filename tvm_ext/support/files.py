@@ -1,6 +1,7 @@
 """Reads and writes users' files: clear errors, and no half-written result."""
 
 import errno
+import io
 import os
 import shutil
 import tempfile
@@ -67,10 +68,37 @@ def atomic(path: PathLike) -> Iterator[Path]:
     try:
         with writing(path):
             yield temporary
+            if os.path.isfile(path):
+                shutil.copymode(path, temporary)
             os.replace(temporary, path)
     finally:
         if temporary.exists():
             temporary.unlink()
+
+
+class SharedFile(io.FileIO):
+    """For reading. It keeps its own position, since a forked child shares the system's."""
+
+    _position = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        size = os.fstat(self.fileno()).st_size if size is None or size < 0 else size
+        data = os.pread(self.fileno(), size, self._position)
+        self._position += len(data)
+        return data
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        position = offset + (0, self._position, os.fstat(self.fileno()).st_size)[whence]
+        if position < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._position = position
+        return position
+
+    def tell(self) -> int:
+        return self._position
+
+    def __del__(self) -> None:
+        self.close()
 
 
 def check_destination(path: PathLike, sources: Iterable[PathLike]) -> None:
