@@ -372,6 +372,12 @@ def resize(d):
     scales = f32([1, 1, *(d.pick([0.5, 0.75, 1, 1.25, 2, 3]) for _ in range(2))])
     if not (scales * x.shape >= 1).all():
         raise Unsuitable
+    if (
+        d.sample.opset < 11
+        and (np.floor(scales * x.shape) == x.shape).all()
+        and (scales != 1).any()
+    ):
+        raise Unsuitable  # ONNX Runtime then copies, and the evaluator cannot settle it
     by_size = d.sample.opset >= 13 and d.chance(0.5)
     d.node(
         x,

@@ -11,7 +11,8 @@ class Report:
     """The result of `check`. It is true if every output agrees with `reference`.
 
     If `sections` is not 0, that many tensors were compared, each computed from the reference's
-    values at the cuts before it. `outputs` then also holds those of them that differ.
+    values at the cuts before it. `outputs` then also holds those of them that differ, and each
+    error is that of one section alone.
     """
 
     reference: str
@@ -31,6 +32,8 @@ class Report:
         verdict = f"{'PASSED' if self.passed else 'FAILED'} against the {self.reference} reference"
         verdict += ", section by section" if self.sections else ""
         culprit = [str(self.culprit)] if self.culprit else []
-        return "\n".join([*map(str, self.outputs), *self.notes, *culprit, verdict])
+        scope = " in its own section" if self.sections else ""
+        compared = (f"{x}{'' if x.fault else scope}" for x in self.outputs)
+        return "\n".join([*compared, *self.notes, *culprit, verdict])
 
     __repr__ = __str__

@@ -182,7 +182,12 @@ class _Filter:
         return axis.table(self._node, [axis.new], entry)
 
 
-@operator("Resize", "Upsample", folds=False)
+@operator(
+    "Resize",
+    "Upsample",
+    folds=False,
+    limits="A scale applies even if no size changes; ONNX Runtime then copies the data.",
+)
 def resize(node: Node) -> Expr:
     data, how = node.required(0, "data"), _Filter(node)
     dtype, dims = dtype_of(data), dims_of(data)
