@@ -77,16 +77,23 @@ def test_sums_beyond_float32_are_exact(each_target):
     assert_agrees(g.run(product, convolved), [expected, expected[..., None]])
 
 
-def test_integer_layers_reach_the_fast_kernels_but_not_winograd():
+def test_integer_layers_never_reach_winograd():
     g = Graph()
     x, weights = g.input(levels(g, "uint8", 1, 64, 28, 28)), levels(g, "int8", 64, 64, 3, 3)
     exact = g.ConvInteger(x, weights, np.uint8(7), pads=[1] * 4)
     real = g.Conv(g.Cast(x, to=1), weights.astype(np.float32), pads=[1] * 4)
     product = g.MatMulInteger(x, levels(g, "int8", 28, 64))
-    used = [{note.implementation for note in g.kernels(y)} for y in (exact, real, product)]
-    assert used[0] & {"spatial_lanes", "channel_lanes"}
-    assert "winograd" in used[1] and "gemm" in used[2]
-    g.verify(exact)
+    varying = g.ConvInteger(x, g.input(weights), np.uint8(7), pads=[1] * 4)
+    used = [{x.implementation for x in g.kernels(y)} for y in (exact, real, product, varying)]
+    assert "panels" in used[0] and "winograd" in used[1] and "panels" in used[2]
+    assert used[3] & {"spatial_lanes", "channel_lanes"}
+    g.verify(exact, varying)
+
+
+def test_an_integer_product_of_constants_is_folded():
+    g = Graph()
+    g.MatMulInteger(levels(g, "uint8", 4, 30), levels(g, "int8", 30, 20), np.uint8(12))
+    g.verify()
 
 
 @settings(max_examples=5, phases=[Phase.generate])
@@ -113,7 +120,7 @@ def test_quantised_product_with_a_scale_for_each_column(each_target):
         *(levels(g, "int8", 40, 9), scales(g, 9), levels(g, "int8", 9)),
         *(np.float32(0.7), np.uint8(130)),
     )
-    g.verify_with_peer()
+    g.verify()  # ONNX Runtime's sums saturate on AVX2
 
 
 ONE, BYTE, MATRIX = np.float32(1), np.uint8(0), np.ones((3, 4), np.uint8)

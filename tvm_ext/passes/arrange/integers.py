@@ -125,6 +125,8 @@ def _as_convolution(data: Expr, weights: Expr, is_transposed: bool) -> Convoluti
 
 
 def _layer(graph: Graph, var: Var, chooser: Chooser) -> _Layer | None:
+    if graph.is_constant(var):
+        return None  # it is computed with code for any CPU
     left, right = graph.value(var).args
     is_first, node = graph.op(var) != "matmul", graph.names[var]
     is_flipped = not is_first and graph.op(right) == "permute_dims"
