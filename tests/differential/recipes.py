@@ -32,8 +32,9 @@ def recipe(names, exact=None, special=True):
 @recipe("Asinh Atan Cos Cosh Erf Exp Sigmoid Sin Sinh Softplus Tanh", exact=False)
 @recipe("HardSwish Mish Softsign", exact=False, special=False)
 def unary(d):
-    # Near the end of its domain, a function would magnify the rounding of its input.
+    # Near the end of its domain, or far along a wave, a function magnifies its input's rounding.
     is_bounded = d.op in ("Acos", "Acosh", "Asin", "Atanh", "Log", "Reciprocal", "Sqrt", "Tan")
+    is_bounded |= d.op in ("Cos", "Sin")
     d.exact = is_bounded or d.exact
     x = d.data(least=d.op == "NonZero")
     d.exact = False if is_bounded else d.exact
