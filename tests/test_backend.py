@@ -29,6 +29,9 @@ REFUSED = {
 RANDOM = r"test_bernoulli|test_training_dropout(?!_zero_ratio)"
 # These expect the rounding noise of NumPy's float32 transform where the true value is zero.
 NOISY, NOISE = ("test_dft_inverse", "test_dft_irfft"), 1e-4
+# This expects float16's rounding after every step. Its answer is 9e-4 from the exact one, and ours
+# is 7e-4 from it, so the two can be more than the case's 1e-3 apart.
+ROUNDED_OFTEN = "test_attention_4d_causal_fp16_expanded"
 
 
 def as_array(value):
@@ -72,6 +75,8 @@ def assert_same(case, outputs, expected):
             np.testing.assert_array_equal(got, wanted)
         # As ONNX's runner has it: two of bfloat16's last places.
         rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
+        if case.name == ROUNDED_OFTEN:
+            rtol = 2 * case.rtol
         atol = NOISE if case.name.startswith(NOISY) else case.atol
         np.testing.assert_allclose(got.astype(float), wanted.astype(float), rtol, atol)
 
