@@ -3,6 +3,7 @@
 TVM itself stores the source, to be compiled on loading with fast math on.
 """
 
+import importlib.metadata
 import logging
 import os
 import re
@@ -16,28 +17,46 @@ from tvm_ext.errors import Error, cause
 
 _log = logging.getLogger(__name__)
 
-# Turing, Ampere and Hopper. Later GPUs compile the last one's PTX when they load it.
-ARCHITECTURES = ("sm_75", "sm_80", "sm_90")
-_RUNTIME = "libcudart.so.13"
+# Turing, Ampere, Jetson Orin and Hopper. Later GPUs compile the last one's PTX when they load it.
+ARCHITECTURES = ("sm_75", "sm_80", "sm_87", "sm_90")
+_ADVICE = "run `pip install 'tvm-ext[cuda]'`"
+RUNTIME = "libcudart.so.13"
+
+
+def _installed(package: str, name: str) -> Path | None:
+    """A file of one of NVIDIA's wheels."""
+    try:
+        listed = importlib.metadata.files(package) or []
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    return next((Path(str(file.locate())) for file in listed if file.name == name), None)
 
 
 def find() -> str:
-    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
-    found = shutil.which("nvcc") or shutil.which("nvcc", path=f"{home}/bin")
+    """The one under CUDA_HOME, else pip's, else the system's."""
+    chosen = shutil.which("nvcc", path=f"{os.environ.get('CUDA_HOME', os.devnull)}/bin")
+    found = chosen or _installed("nvidia-cuda-nvcc", "nvcc") or shutil.which("nvcc")
+    found = found or shutil.which("nvcc", path="/usr/local/cuda/bin")
     if found is None:
-        raise Error("compiling for CUDA needs nvcc: install the CUDA toolkit, or set CUDA_HOME")
-    return found
+        raise Error(f"compiling for CUDA needs nvcc: {_ADVICE}, or set CUDA_HOME")
+    return str(found)
 
 
 def runtime_library() -> Path:
-    """The toolkit's copy of what TVM's CUDA runtime links to."""
+    """Pip's or the toolkit's copy of what TVM's CUDA runtime links to."""
+    if installed := _installed("nvidia-cuda-runtime", RUNTIME):
+        return installed
+    try:
+        compiler = find()
+    except Error:
+        raise Error(f"running on CUDA needs {RUNTIME}: {_ADVICE}") from None
     # nvcc is asked where its toolkit is, since the one on the path may be a script.
-    command = [find(), "--dryrun", "-E", "-x", "cu", os.devnull]
+    command = [compiler, "--dryrun", "-E", "-x", "cu", os.devnull]
     settings = subprocess.run(command, capture_output=True, text=True).stderr
     for top in re.findall(r"^#\$ TOP=(.+)$", settings, re.MULTILINE):
-        for path in Path(top).glob(f"lib*/{_RUNTIME}"):
+        for path in Path(top).glob(f"lib*/{RUNTIME}"):
             return path
-    raise Error(f"the toolkit of {find()} has no {_RUNTIME}: install CUDA 13")
+    raise Error(f"the toolkit of {compiler} has no {RUNTIME}: {_ADVICE}")
 
 
 def fatbin(source: str, architectures: Sequence[str]) -> tuple[bytes, str]:

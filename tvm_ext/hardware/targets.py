@@ -21,6 +21,7 @@ _X86_LEVELS = {
     "x86-64": set(),
 }
 _PORTABLE = "portable"  # marks a CUDA target that names no architecture of its own
+_TVMS_GUESS = "sm_50"  # on a machine with no GPU
 _GPUS: dict[str, dict[str, Any]] = {
     "opencl": {"kind": "opencl"},
     "adreno": {"kind": "opencl", "device": "adreno", "keys": ["adreno", "opencl", "gpu"]},
@@ -53,6 +54,8 @@ def _resolve(name: TargetLike) -> Target:
         raise Error(f"no target is called {name!r}: {choices(name, ['cpu', *_GPUS])}")
     try:
         given = _GPUS.get(name, name) if isinstance(name, str) else name
+        if isinstance(given, Mapping) and given.get("kind") == "cuda" and "arch" not in given:
+            given = {**_GPUS["cuda"], **given}  # TVM would ask a GPU, and without one take sm_50
         resolved = given if isinstance(given, Target) else Target(given)
     except (ValueError, TypeError, RuntimeError, tvm.error.InternalError) as error:
         raise Error(f"TVM does not accept the target {name!r}: {cause(error)}") from None
@@ -71,7 +74,8 @@ def within(resolved: Target, limits: Mapping[str, int]) -> Target:
 
 
 def cuda_architectures(resolved: Target) -> Sequence[str]:
-    return nvcc.ARCHITECTURES if _PORTABLE in resolved.keys else [str(resolved.attrs["arch"])]
+    named = str(resolved.attrs.get("arch", _TVMS_GUESS))
+    return nvcc.ARCHITECTURES if _PORTABLE in resolved.keys or named == _TVMS_GUESS else [named]
 
 
 def _gpu(resolved: Target) -> Machine:

@@ -1,14 +1,13 @@
 """The GPUs of this machine, found without the compiler."""
 
-import ctypes
 import functools
 from typing import Any
 
 import tvm_ffi
 
-from tvm_ext.errors import Error, cause
+from tvm_ext.errors import Error
 from tvm_ext.hardware import host
-from tvm_ext.runtime import library, plugin
+from tvm_ext.runtime import cuda, library, plugin
 
 KINDS = ("opencl", "cuda")
 _EXISTS, _COMPUTE_VERSION, _NAME, _MEMORY = 0, 4, 5, 14  # TVM's device attributes
@@ -29,13 +28,8 @@ def require(kind: str) -> None:
             "or pocl-opencl-icd to run on the CPU"
         )
     else:
-        advice = "an NVIDIA driver and the CUDA 13 runtime"
-        library.load()
-        try:
-            if tvm_ffi.get_global_func("device_api.cuda", allow_missing=True) is None:
-                ctypes.CDLL(str(library.package_folder() / "lib/libtvm_runtime_cuda.so"))
-        except OSError as error:
-            raise Error(f"no cuda device was found: install {advice} ({cause(error)})") from None
+        cuda.load()
+        advice = "a GPU, or check CUDA_VISIBLE_DEVICES"
     if not _attribute(kind, _EXISTS):
         raise Error(f"no {kind} device was found: install {advice}")
 
