@@ -1,6 +1,7 @@
 import os
 import shutil
 
+import cuda_stand_in
 import hypothesis
 import pytest
 from long_cases import long_ones
@@ -14,6 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    cuda_stand_in.install()
     os.environ.setdefault("TVM_EXT_CASES", "1" if config.getoption("long") else "0.25")
 
 
@@ -46,6 +48,16 @@ def all_cpus():
     allowed = os.sched_getaffinity(0)
     yield
     os.sched_setaffinity(0, allowed)
+
+
+@pytest.fixture(autouse=True)
+def one_cuda_architecture(monkeypatch, request):
+    """The stand-in reads only the newest one's PTX, and each other one takes nvcc as long."""
+    if cuda_stand_in.install() and "cuda_compiler" not in request.fixturenames:
+        from tvm_ext.hardware import nvcc
+
+        assemble = nvcc.fatbin
+        monkeypatch.setattr(nvcc, "fatbin", lambda source, names: assemble(source, names[-1:]))
 
 
 @pytest.fixture
