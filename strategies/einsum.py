@@ -21,7 +21,7 @@ def _not_batch_last(problem: Contraction, machine: Machine) -> str | None:
     return None if applies else "it is not a matrix product with a shared innermost axis"
 
 
-def _not_a_transpose(problem: Contraction, machine: Machine) -> str | None:
+def not_a_transpose(problem: Contraction, machine: Machine) -> str | None:
     nest = Nest(problem)
     if len(nest.inputs) != 1 or nest.summed:
         return "it is not a permutation"
@@ -34,7 +34,7 @@ IMPLEMENTATIONS = [
         "transpose",
         transpose.build,
         priority=40,
-        condition=_not_a_transpose,
+        condition=not_a_transpose,
         choices=lambda problem, machine: [{"squares": squares} for squares in (4, 2, 8)],
         fuses=True,
         knobs=THREADING,

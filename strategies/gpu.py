@@ -1,23 +1,30 @@
 """Implementations for CUDA and OpenCL, which share their kernels."""
 
 import dataclasses
-from collections.abc import Callable
+from types import ModuleType
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction, Convolution
 from tvm_ext.schedules.common.einsum_nest import Nest
-from tvm_ext.schedules.dsl.kernel import Kernel
+from tvm_ext.schedules.cpu.einsum.transpose import read_loop
 from tvm_ext.schedules.gpu import (
+    attention,
     conv_direct,
     conv_tiled,
     einsum_stream,
     einsum_tiled,
+    formats,
+    linear_loss,
     loss,
+    normalisation,
+    online,
     softmax,
+    tensor_cores,
+    transpose,
 )
 from tvm_ext.schedules.texture import conv_transpose
-from tvm_ext.strategies.einsum import not_a_product
-from tvm_ext.strategies.table import Implementation, ranked
+from tvm_ext.strategies.einsum import not_a_product, not_a_transpose
+from tvm_ext.strategies.table import Implementation, Objection, ranked
 
 # The smallest tile is 16 by 64. With fewer rows or columns than this, most of it would be empty.
 _FEW = 8
@@ -34,33 +41,96 @@ def _little_reuse(problem: Contraction, machine: Machine) -> str | None:
     return "too few rows, columns or terms for a tile" if is_thin else None
 
 
+def _format(problem: Convolution | Contraction, machine: Machine) -> int | None:
+    """A quantised layer's sums must be exact."""
+    dtypes = {spec.dtype for spec in problem.inputs}
+    is_allowed = len(dtypes) == 1 and not getattr(problem, "exact", False)
+    return formats.chosen(dtypes.pop(), machine) if is_allowed else None
+
+
 def _not_for_tensor_cores(problem: Convolution | Contraction, machine: Machine) -> str | None:
-    if machine.threads != 256 or any(spec.dtype != "float16" for spec in problem.inputs):
-        return "tensor cores take float16, in blocks of 256 threads"
+    if machine.threads != tensor_cores.THREADS:
+        return f"it needs blocks of {tensor_cores.THREADS} threads"
+    if not _format(problem, machine):
+        return f"the GPU's tensor cores do not take this type with precision {machine.precision!r}"
     return not_a_product(problem, machine) if isinstance(problem, Contraction) else None
 
 
-def _on_tensor_cores(operator: str, build: Callable[..., Kernel]) -> Implementation:
-    tile = {"rows": 4, "columns": 4, "tensor_cores": 1}
+def _shallow(problem: Convolution, machine: Machine) -> str | None:
+    is_shallow = problem.group_inputs < _FEW
+    return (
+        f"under {_FEW} input channels to a group" if is_shallow else _few_channels(problem, machine)
+    )
+
+
+def _on_tensor_cores(operator: str, schedule: ModuleType, avoid: Objection) -> Implementation:
     return Implementation(
         operator,
         "tensor_cores",
-        build,
+        schedule.build,
         target_kind="cuda",
         priority=40,
         condition=_not_for_tensor_cores,
-        avoid=lambda problem, machine: "it has not run on a real GPU yet, so it must be forced",
-        choices=lambda problem, machine: [
-            tile | {"slice": size, "splits": splits} for splits in (1, 4) for size in (32, 16)
-        ],
+        avoid=avoid,
+        choices=ranked(lambda x, machine: schedule.estimates(x, machine, _format(x, machine))),
         fuses=True,
     )
 
 
+def _not_a_float_transpose(problem: Contraction, machine: Machine) -> str | None:
+    is_float = "float" in problem.dtype
+    return not_a_transpose(problem, machine) if is_float else "it takes floating-point types"
+
+
+def _too_narrow(problem: Contraction, machine: Machine) -> str | None:
+    nest = Nest(problem)
+    sides = (nest.nominal(loop) for loop in (read_loop(nest) or "", nest.loops(nest.result)[-1]))
+    return "most of a square would be empty" if min(sides) < _FEW else None
+
+
 _IMPLEMENTATIONS = [
-    _on_tensor_cores("conv", conv_tiled.build),
-    _on_tensor_cores("conv_transpose", conv_tiled.build),
-    _on_tensor_cores("einsum", einsum_tiled.build),
+    _on_tensor_cores("conv", conv_tiled, _shallow),
+    _on_tensor_cores("conv_transpose", conv_tiled, _shallow),
+    _on_tensor_cores("einsum", einsum_tiled, _little_reuse),
+    Implementation(
+        "einsum",
+        "transpose",
+        transpose.build,
+        target_kind="gpu",
+        priority=45,
+        condition=_not_a_float_transpose,
+        avoid=_too_narrow,
+        fuses=True,
+    ),
+    Implementation(
+        "normalisation",
+        "rows",
+        normalisation.build,
+        target_kind="gpu",
+        priority=20,
+        choices=normalisation.choices,
+        fuses=True,
+    ),
+    Implementation(
+        "attention",
+        "online",
+        attention.build,
+        target_kind="gpu",
+        priority=20,
+        condition=attention.objection,
+        choices=lambda problem, machine: [online.tile(problem.output.dtype, machine, True)],
+        fuses=True,
+    ),
+    Implementation(
+        "linear_loss",
+        "online",
+        linear_loss.build,
+        target_kind="gpu",
+        priority=20,
+        condition=linear_loss.objection,
+        choices=linear_loss.choices,
+        fuses=True,
+    ),
     Implementation(
         "conv_transpose",
         "texture",

@@ -99,10 +99,17 @@ class Operands:
         self, place: Sequence[Index], loop: Loop, at: Index, value: Expr, lanes: Lanes
     ) -> None:
         """Applies the epilogue and stores lanes that start `at` steps along `loop` from `place`."""
-        strides = [self.stride(tensor, loop) for tensor in self._result_tensors()]
+        stride = self.stride(len(self.nest.terms) - 1, loop)
+        value = self.finished(place, loop, at, value, lanes)
+        self.output.store(place[-1] + at * stride, value, lanes, stride)
+
+    def finished(
+        self, place: Sequence[Index], loop: Loop, at: Index, value: Expr, lanes: Lanes
+    ) -> Expr:
+        """What `write` would store."""
+        strides = [self.stride(tensor, loop) for tensor in self._result_tensors()[:-1]]
         offsets = [offset + at * stride for offset, stride in zip(place, strides)]
-        value = self.epilogue.apply(value, lanes, offsets[:-1], strides[:-1])
-        self.output.store(offsets[-1], value, lanes, strides[-1])
+        return self.epilogue.apply(value, lanes, offsets, strides)
 
     def _result_tensors(self) -> range:
         return range(len(self.inputs), len(self.nest.terms))

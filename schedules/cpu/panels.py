@@ -1,14 +1,11 @@
 """Panels with a row of some matrix in each lane, for kernels whose softmax runs down the lanes."""
 
-import math
 from collections.abc import Callable
-
-from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.schedules.cpu.registers import interleave
-from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, like
-from tvm_ext.schedules.dsl.index import Expr, Index, is_const
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory
+from tvm_ext.schedules.dsl.index import Index, is_const
 
 
 def tiles(machine: Machine) -> list[tuple[int, int]]:
@@ -44,8 +41,3 @@ def pack(
             square = interleave(k, [source.load(first + at, lanes) for first in firsts])
             for n, value in enumerate(square[: lanes.count]):
                 panel.store(start + ((at + n) * vectors + vector) * width, value, Lanes(width))
-
-
-def finite_or_zero(maximum: Expr) -> Expr:
-    """What to subtract from scores: while all are -inf, subtracting that would give NaN."""
-    return tirx.Select(maximum > like(maximum, -math.inf), maximum, like(maximum, 0))

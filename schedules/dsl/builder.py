@@ -73,6 +73,10 @@ def shuffle(vectors: Sequence[Expr], picks: Sequence[int]) -> Expr:
     return tirx.Shuffle(list(vectors), [tirx.const(pick, "int32") for pick in picks])
 
 
+def joined(scalars: Sequence[Expr]) -> Expr:
+    return shuffle(scalars, range(len(scalars)))
+
+
 @dataclass(frozen=True)
 class Lanes:
     """A vector of `width` lanes, of which only the first `count` exist if that is given."""
@@ -117,6 +121,13 @@ class Memory:
     def holding(self, dtype: str) -> "Memory":
         """The same array, as elements of a type that is stored like its own."""
         return Memory(self._builder, self._buffer, dtype)
+
+    def words(self) -> "Memory":
+        """The same array, as 32-bit words."""
+        count = self._buffer.shape[0] // (4 // item_bytes(self.dtype))
+        view = tirx.decl_buffer([count], "uint32", "words", layout=None, data_alignment=16)
+        self._builder.emit(tirx.DeclBuffer(view, data=self._buffer.data))
+        return Memory(self._builder, view, "uint32")
 
     def __getitem__(self, offset: Index) -> Expr:
         return self.load(offset, SCALAR)

@@ -30,3 +30,5 @@ class Kernel:
     tables: tuple[np.ndarray, ...] = ()
     on_images: bool = False  # the data, the packed weights and the output are textures
     keeps: tuple[int, ...] = ()
+    # The message of the fault that it may note in the run's record, which it takes after `tables`.
+    fault: str = ""

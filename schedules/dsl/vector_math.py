@@ -245,3 +245,8 @@ def coarse_erf(x: Expr) -> Expr:
     bits = let(_to_bits(shifted))
     positive = like(x, 1) - factor * _from_bits(bits << like(bits, 23))
     return let.around(_from_bits(_to_bits(positive) | (_to_bits(x) & like(bits, -(2**31)))))
+
+
+def finite_or_zero(maximum: Expr) -> Expr:
+    """What to subtract from scores: while all are -inf, subtracting that would give NaN."""
+    return tirx.Select(maximum > like(maximum, -math.inf), maximum, like(maximum, 0))

@@ -7,20 +7,21 @@ from tvm_ext.problems import Primitive
 from tvm_ext.schedules.dsl import failure
 from tvm_ext.schedules.dsl.builder import cast
 from tvm_ext.schedules.dsl.index import Expr, as_expr, ceil_div, product
-from tvm_ext.schedules.dsl.kernel import Choice
-from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel
+from tvm_ext.schedules.gpu.builder import GpuBuilder
+from tvm_ext.schedules.gpu.faults import Faults
 
 _NONE = 2**31 - 1
 
 
-def build(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
+def build(problem: Primitive, machine: Machine, choice: Choice) -> Kernel:
     """As the CPU's. One block does it all: indices are few beside what they gather."""
     k, (indices, data, name) = GpuBuilder(machine), problem.inputs
     axes, node = problem["axes"], problem["node"]
     source = k.parameter("indices", indices)
     k.parameter("data", data)
     k.parameter("name", name)  # on the device, where the host cannot read it
-    output, status = k.parameter("output", indices), k.workspace(2, "int64")
+    faults, output = Faults(k), k.parameter("output", indices)
     count, sizes = k.let(product(k.sizes(indices.shape))), k.sizes([data.shape[n] for n in axes])
 
     def size_at(at: Expr) -> Expr:
@@ -37,10 +38,14 @@ def build(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc
                 index, size = k.let(cast(source[at], "int64")), k.let(size_at(at))
                 for _ in k.when((index < -size) | (index >= size)):
                     first.set(tirx.min(first.value, at))
-                output[at] = tirx.Select(index < 0, index + size, index)
+                # The run may go on before the fault is reported, so the index is made harmless.
+                wrapped = tirx.Select(index < 0, index + size, index)
+                output[at] = tirx.max(tirx.min(wrapped, size - 1), as_expr(0))
         (earliest,) = k.reduce(thread, k.threads, [first.value], tirx.min)
         for _ in k.when(thread < 1):
-            status[0] = guarded(earliest < _NONE, earliest, -1)
-            status[1] = guarded(earliest < _NONE, source[earliest])
-    k.raise_if_set(status, lambda at, index: failure.bad_index(node, index, size_at(at)))
-    return k.finish()
+            faults.note(
+                earliest < _NONE, failure.bad_index(node, source[earliest], size_at(earliest))
+            )
+    # No index is harmless on an empty axis.
+    faults.raise_if_noted(at_once=product(sizes) < 1)
+    return faults.kernel()

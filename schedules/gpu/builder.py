@@ -10,8 +10,10 @@ from tvm import tirx
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Size, TensorSpec
 from tvm_ext.schedules.dsl.builder import Builder, Memory, Thread, cast
-from tvm_ext.schedules.dsl.failure import fail
-from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, maximum
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, maximum, round_up
+from tvm_ext.schedules.gpu import ptx
+
+WARP = 32
 
 
 def guarded(condition: Expr, value: Expr, otherwise: float = 0) -> Expr:
@@ -31,9 +33,12 @@ class GpuBuilder(Builder):
     index_dtype = "int32"
     has_math_library = True
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, dynamic: bool = False) -> None:
+        """With `dynamic`, CUDA's shared memory is asked for at the launch, and may be larger."""
         super().__init__()
-        self.threads = machine.threads
+        self.threads, self.is_cuda = machine.threads, machine.kind == "cuda"
+        self.reports_later = machine.reports_later
+        self.capability, self._is_dynamic, self._dynamic_bytes = machine.oldest, dynamic, 0
 
     def size(self, size: Size) -> Index:
         return size if isinstance(size, int) else cast(super().size(size), self.index_dtype)
@@ -56,6 +61,8 @@ class GpuBuilder(Builder):
         self._open()
         self._threads.append(Thread())
         yield axes["blockIdx.x"], axes["threadIdx.x"]
+        if self._dynamic_bytes:
+            self._ask_for_dynamic()
         self._scopes[-1] = self._threads.pop().around(self._scopes[-1])
         body = self._close()
         for tag in reversed(extents):
@@ -81,17 +88,29 @@ class GpuBuilder(Builder):
         return Memory(self, view, dtype)
 
     def shared(self, count: int, dtype: str) -> Memory:
+        if self._is_dynamic:
+            return self._dynamic(count, dtype)
         options = {"scope": "shared", "layout": None, "data_alignment": 32}
         storage, view = (tirx.decl_buffer([count], dtype, "tile", **options) for _ in range(2))
         self._threads[-1].buffers.append(storage)
         self.emit(tirx.DeclBuffer(view, data=storage.data))
         return Memory(self, view, dtype)
 
-    def fragments(self, count: int, dtype: str, scope: str) -> Expr:
-        """Registers that a warp holds together, for tensor cores."""
-        buffer = tirx.decl_buffer([count], dtype, "fragment", scope=scope, layout=None)
-        self.emit(tirx.AllocBuffer(buffer))
-        return buffer.data
+    def _dynamic(self, count: int, dtype: str) -> Memory:
+        """TVM does not see this as shared memory, or it would add barriers of its own."""
+        view = tirx.decl_buffer([count], dtype, "tile", layout=None, data_alignment=16)
+        start = tirx.reinterpret(view.data.ty, ptx.dynamic_shared(self._dynamic_bytes))
+        self.emit(tirx.DeclBuffer(view, data=start))
+        self._dynamic_bytes += round_up(count * item_bytes(dtype), 16)
+        return Memory(self, view, dtype)
+
+    def _ask_for_dynamic(self) -> None:
+        """A buffer of the whole size makes TVM ask for that much at the launch."""
+        options = {"scope": "shared.dyn", "layout": None}
+        whole = tirx.decl_buffer([self._dynamic_bytes], "uint8", "dynamic", **options)
+        self.emit(tirx.AllocBuffer(whole))
+        ptx.call(self, "keep", whole.data)
+        self._dynamic_bytes = 0
 
     def barrier(self) -> None:
         self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
@@ -115,6 +134,8 @@ class GpuBuilder(Builder):
             return self.let(combine(a, b))
 
         values, span = [self.let(value) for value in values], 1
+        while self.is_cuda and span < min(group, WARP):
+            values, span = [step(x, self._from_lane(x, span)) for x in values], 2 * span
         while span < group:
             fan = min(16, group // span)
             cells = [self.shared(self.threads, str(value.ty)) for value in values]
@@ -130,19 +151,10 @@ class GpuBuilder(Builder):
             span *= fan
         return values
 
-    def raise_if_set(
-        self, status: Memory, message: Callable[[Expr, Expr], list[str | Index]]
-    ) -> None:
-        """Waits for the device. `status` is two int64: a position, or -1 if none, and a value."""
-        copy = self.scratch(2, "int64")
-        shape = tirx.call_intrin("handle", "tirx.tvm_stack_make_shape", as_expr(2))
-        fields = [status.data, shape, 0, 1, tirx.const(0, "int64"), 0]
-        tensor = tirx.call_intrin("handle", "tirx.tvm_stack_make_array", *fields)
-        self.emit(
-            tirx.Evaluate(tirx.call_packed("runtime.TVMTensorCopyToBytes", tensor, copy.data, 16))
-        )
-        for _ in self.when(copy[0] >= 0):
-            fail(self, message(copy[0], copy[1]))
+    def _from_lane(self, value: Expr, distance: int) -> Expr:
+        """The value in the lane of the warp whose number differs in that bit."""
+        every = tirx.const(2**WARP - 1, "uint32")
+        return self.let(tirx.call_extern(str(value.ty), "__shfl_xor_sync", every, value, distance))
 
     def _allocate(self, count: int, dtype: str, for_thread: bool, **options: int) -> tirx.Buffer:
         if len(self._threads) > 1:

@@ -9,9 +9,10 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, accumulator_dtype
-from tvm_ext.schedules.dsl.builder import constant
+from tvm_ext.schedules.dsl.builder import Variable, constant
 from tvm_ext.schedules.dsl.index import Index, both, ceil_div, dot, product, row_major_strides
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
+from tvm_ext.schedules.gpu import wide
 from tvm_ext.schedules.gpu.builder import GpuBuilder
 from tvm_ext.schedules.gpu.conv_operands import Operands
 
@@ -22,34 +23,45 @@ def choices(problem: Convolution, machine: Machine) -> list[Choice]:
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     k, count = GpuBuilder(machine), choice["channels"]
-    io, dtype = Operands(k, problem, problem.inputs[1], ()), accumulator_dtype(problem.dtype)
-    first_stride, second_stride, *kernel_strides = row_major_strides(problem.inputs[1].shape)
-    grid = [k.size(problem.batch), problem.groups, problem.group_outputs // count, *io.out_sizes]
+    io = Operands(k, problem, problem.inputs[1], ())
+    *outer, length = io.out_sizes
+    # With one channel a thread takes a run of outputs, whose loads overlap, for one store.
+    run = wide.count(k, problem.dtype)
+    run = run if count == 1 and isinstance(length, int) and length % run == 0 else 1
+    parts = problem.group_outputs // count
+    grid = [k.size(problem.batch), problem.groups, parts, *outer, length // run]
     for item in k.each(product(grid)):
-        batch, group, part, *place = k.unravel(item, grid)
-        sums = [k.variable(constant(0, dtype)) for _ in range(count)]
-        sources, targets = (
-            group * problem.group_inputs,
-            group * problem.group_outputs + part * count,
-        )
-        if problem.transposed:
-            corner, steps = (
-                dot([sources, part * count], [first_stride, second_stride]),
-                (first_stride, second_stride),
-            )
-        else:
-            corner, steps = targets * first_stride, (second_stride, first_stride)
-        for pairs in _reaching(io, place):
-            elements, positions = zip(*pairs)
-            data = k.let(dot([batch, sources, *positions], io.in_strides))
-            weights = k.let(corner + dot(elements, kernel_strides))
-            for channel in k.loop(problem.group_inputs):
-                value = k.let(io.read(data + channel * io.in_strides[1]))
-                for n, total in enumerate(sums):
-                    total.add(value * io.weights[weights + dot([channel, n], steps)])
-        for n, total in enumerate(sums):
-            io.write(io.locate([batch, targets + n, *place]), total.value)
+        batch, group, part, *place, last = k.unravel(item, grid)
+        first = group * problem.group_outputs + part * count
+        places = [[*place, last * run + n] for n in range(run)]
+        sums = [_sums(io, (batch, group, part * count), count, at) for at in places]
+        for n in range(count):
+            offsets = [io.locate([batch, first + n, *at]) for at in places]
+            io.write_run(offsets, [x[n].value for x in sums])
     return Kernel(k.finish())
+
+
+def _sums(io: Operands, start: tuple[Index, ...], count: int, place: list[Index]) -> list[Variable]:
+    """Of `count` channels. `start` is the image, the group and the first channel within that."""
+    k, problem, (batch, group, first) = io.k, io.problem, start
+    first_stride, second_stride, *kernel_strides = row_major_strides(problem.inputs[1].shape)
+    sums = [k.variable(constant(0, accumulator_dtype(problem.dtype))) for _ in range(count)]
+    sources = group * problem.group_inputs
+    if problem.transposed:
+        steps = (first_stride, second_stride)
+        corner = dot([sources, first], steps)
+    else:
+        steps = (second_stride, first_stride)
+        corner = (group * problem.group_outputs + first) * first_stride
+    for pairs in _reaching(io, place):
+        elements, positions = zip(*pairs)
+        data = k.let(dot([batch, sources, *positions], io.in_strides))
+        weights = k.let(corner + dot(elements, kernel_strides))
+        for channel in k.loop(problem.group_inputs):
+            value = k.let(io.read(data + channel * io.in_strides[1]))
+            for n, total in enumerate(sums):
+                total.add(value * io.weights[weights + dot([channel, n], steps)])
+    return sums
 
 
 def _reaching(

@@ -8,6 +8,7 @@ from tvm_ext.problems import Convolution, TensorSpec
 from tvm_ext.schedules.common.elementwise import Epilogue, evaluate
 from tvm_ext.schedules.dsl.builder import SCALAR
 from tvm_ext.schedules.dsl.index import Expr, Index, dot, row_major_strides
+from tvm_ext.schedules.gpu import wide
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
 
 
@@ -39,4 +40,15 @@ class Operands:
         return [self.k.let(dot(coordinates, x)) for x in (*self._epilogue.strides, strides)]
 
     def write(self, offsets: Sequence[Index], value: Expr) -> None:
-        self._output[offsets[-1]] = self._epilogue.apply(value, SCALAR, offsets, [0] * len(offsets))
+        self.write_run([offsets], [value])
+
+    def write_run(self, places: Sequence[Sequence[Index]], values: Sequence[Expr]) -> None:
+        """One element, or neighbouring ones that fill an aligned 16 bytes."""
+        results = [
+            self._epilogue.apply(value, SCALAR, offsets, [0] * len(offsets))
+            for offsets, value in zip(places, values)
+        ]
+        if len(results) > 1:
+            wide.store(self.k, self._output, places[0][-1], results)
+        else:
+            self._output[places[0][-1]] = results[0]

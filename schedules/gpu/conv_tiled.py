@@ -9,11 +9,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from tvm import te
+from tvm import te, tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, TensorSpec, accumulator_dtype, nominal
-from tvm_ext.schedules.dsl.builder import cast
+from tvm_ext.schedules.dsl.builder import Memory, cast
 from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
@@ -28,6 +28,8 @@ from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 from tvm_ext.schedules.gpu import tiled, tiled_cost
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded, within
 from tvm_ext.schedules.gpu.conv_operands import Operands
+from tvm_ext.schedules.gpu.factors import Factor, Line
+from tvm_ext.schedules.gpu.tensor_cores import Tile
 
 
 def phase_counts(problem: Convolution) -> tuple[int, ...]:
@@ -56,25 +58,30 @@ def tap_tables(problem: Convolution) -> tuple[np.ndarray, np.ndarray]:
     return np.array(starts, np.int32), np.array(taps, np.int32)
 
 
-def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
+def estimates(
+    problem: Convolution, machine: Machine, held_as: int | None = None
+) -> list[tuple[float, Choice]]:
     counts, assumed = phase_counts(problem), {1: 4096, 2: 64, 3: 24}[len(problem.kernel)]
     positions = (ceil_div(nominal(x, assumed * n), n) for x, n in zip(problem.out_size, counts))
     taps = ceil_div(math.prod(problem.kernel), math.prod(counts))
     return tiled_cost.estimates(
         machine,
         accumulator_dtype(problem.dtype),
-        problem.groups * math.prod(counts),
-        problem.group_outputs,
-        nominal(problem.batch, 1) * math.prod(positions),
+        (
+            problem.groups * math.prod(counts),
+            problem.group_outputs,
+            nominal(problem.batch, 1) * math.prod(positions),
+        ),
         lambda size: taps * round_up(problem.group_inputs, size),
+        held_as,
     )
 
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
-    k, dtype, tables = GpuBuilder(machine), accumulator_dtype(problem.dtype), tap_tables(problem)
-    channels = round_up(problem.group_inputs, choice["slice"])
-    shape = (problem.groups, len(tables[1]), channels, problem.group_outputs)
-    io, counts = Operands(k, problem, TensorSpec(shape, dtype), tables), phase_counts(problem)
+    k, dtype = GpuBuilder(machine, "tensor_cores" in choice), accumulator_dtype(problem.dtype)
+    tables, counts = tap_tables(problem), phase_counts(problem)
+    weights = _Weights(problem, len(tables[1]), choice)
+    io = Operands(k, problem, weights.spec, tables)
     positions = [k.size(problem.batch), *(k.let(ceil_div(*x)) for x in zip(io.out_sizes, counts))]
     tiled.multiply(
         k,
@@ -86,47 +93,102 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
                 [k.size(problem.batch), problem.out_channels, *map(round_up, io.out_sizes, counts)]
             ),
             dtype,
-            (False, False),
-            lambda number: _Matrices(io, positions, shape, number, choice["slice"]),
+            lambda number: _Matrices(io, positions, weights, number, choice["slice"]),
         ),
         choice,
     )
+    return Kernel(k.finish(), {1: Packing(weights.pack, tables[1:])}, tables)
 
-    def pack(weights: te.Tensor, taps: te.Tensor) -> te.Tensor:
+
+class _Weights:
+    """By group, tap, input and output channel; for tensor cores, as slices of tiles, in words."""
+
+    def __init__(self, problem: Convolution, taps: int, choice: Choice) -> None:
+        self._problem, self.taps = problem, taps
+        self.slices, self._size = ceil_div(problem.group_inputs, choice["slice"]), choice["slice"]
+        self.tile = tile = Tile.of(choice) if "tensor_cores" in choice else None
+        shape = (problem.groups, taps, self.slices * self._size, problem.group_outputs)
+        self.spec = TensorSpec(shape, accumulator_dtype(problem.dtype))
+        if tile:
+            outer = (
+                problem.groups,
+                ceil_div(problem.group_outputs, tile.spans[0]),
+                taps,
+                self.slices,
+            )
+            self.spec = TensorSpec(
+                (*outer, tile.format.parts, tile.groups, tile.spans[0], 4), "uint32"
+            )
+
+    def pack(self, weights: te.Tensor, taps: te.Tensor) -> te.Tensor:
+        problem, tile = self._problem, self.tile
+
         def element(group: Expr, tap: Expr, source: Expr, target: Expr) -> Expr:
             flat, strides = taps[tap, 0].astype("int64"), row_major_strides(problem.kernel)
             place = [flat // stride % size for stride, size in zip(strides, problem.kernel)]
             pair = (group * problem.group_outputs + target, source)
             if problem.transposed:
                 pair = (group * problem.group_inputs + source, target)
-            return guarded(source < problem.group_inputs, weights[(*pair, *place)].astype(dtype))
+            exists = (source < problem.group_inputs) & (target < problem.group_outputs)
+            return guarded(
+                exists, weights[(*pair, *place)].astype(accumulator_dtype(problem.dtype))
+            )
 
-        return te.compute(shape, element, name="packed")
+        if tile is None:
+            return te.compute(self.spec.shape, element, name="packed")
+        shape = (
+            problem.groups,
+            self.taps,
+            self.slices * self._size,
+            self.spec.shape[1] * tile.spans[0],
+        )
+        plain, held_as = te.compute(shape, element, name="plain"), tile.format
 
-    return Kernel(k.finish(), {1: Packing(pack, tables[1:])}, tables)
+        def word(*index: Expr) -> Expr:
+            group, number, tap, piece, part, bunch, row, n = index
+            source = piece * self._size + bunch * held_as.group + n * held_as.each
+            target = number * tile.spans[0] + row
+            values = [plain(group, tap, source + m, target) for m in range(held_as.each)]
+            high, *low = (held_as.word(values, m) for m in range(held_as.parts))
+            return tirx.Select(part > 0, low[0], high) if low else high
+
+        return te.compute(self.spec.shape, word, name="packed")
 
 
 class _Matrices:
     """A step of the sum is one tap and a slice of the channels."""
 
     def __init__(
-        self, io: Operands, positions: list[Index], packed: Sequence[int], number: Index, size: int
+        self, io: Operands, positions: list[Index], weights: _Weights, number: Index, size: int
     ) -> None:
         k, (starts, _), counts = io.k, io.tables, phase_counts(io.problem)
-        self._io, self._positions, self._packed, self._size = io, positions, packed, size
+        self._io, self._positions, self._weights, self._size = io, positions, weights, size
         self._group, phase = k.unravel(number, [io.problem.groups, math.prod(counts)])
         self._phase, self._first = k.unravel(phase, counts), k.let(starts[phase])
-        self._slices = packed[2] // size
+        self._slices = weights.slices
         self.steps = k.let((starts[phase + 1] - self._first) * self._slices)
 
-    def row(self, index: Index, exists: Expr) -> tiled.Line:
-        strides = row_major_strides(self._packed)
+    def factors(self, totals: Sequence[Index]) -> list[Factor]:
+        packed = self._words if self._weights.tile else None
+        return [
+            Factor(totals[0], self._row, False, packed=packed),
+            Factor(totals[1], self._column, False),
+        ]
+
+    def _words(self, tile: Index, step: Index) -> tuple[Memory, Index]:
+        strides = row_major_strides(self._weights.spec.shape)
+        return self._io.weights, self._io.k.let(
+            dot([self._group, tile, self._first, step], strides)
+        )
+
+    def _row(self, index: Index, exists: Expr) -> Line:
+        strides = row_major_strides(self._weights.spec.shape)
         start = self._io.k.let(dot([self._group, self._first, 0, index], strides))
         return lambda step, offset: guarded(
             exists, self._io.weights[start + (step * self._size + offset) * strides[2]]
         )
 
-    def column(self, index: Index, exists: Expr) -> tiled.Line:
+    def _column(self, index: Index, exists: Expr) -> Line:
         io, k, problem, taps = self._io, self._io.k, self._io.problem, self._io.tables[1]
         batch, *place = k.unravel(index, self._positions)
         origin = [
@@ -135,7 +197,7 @@ class _Matrices:
         start = k.let(dot([batch, self._group * problem.group_inputs], io.in_strides))
 
         def element(step: Index, offset: Index) -> Expr:
-            tap, part = k.unravel(k.index(step), [self._packed[1] + 1, self._slices])
+            tap, part = k.unravel(k.index(step), [self._weights.taps + 1, self._slices])
             entry, channel = (self._first + tap) * (len(place) + 1) + 1, part * self._size + offset
             at = [k.let(q + taps[entry + axis]) for axis, q in enumerate(origin)]
             inside = both(exists, within(k.index(channel), problem.group_inputs, self._size))

@@ -13,9 +13,8 @@ from tvm_ext.schedules.common.einsum_nest import Nest, Operands
 from tvm_ext.schedules.dsl.builder import SCALAR, constant
 from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, clamp, maximum, product
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
-from tvm_ext.schedules.gpu.builder import GpuBuilder
+from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder
 
-_WARP = 32
 _MAX_PIECES = 256
 # Reasoned, not measured on a real GPU. Threads beyond those that fill the device hide the wait for
 # memory; a whole block shares only a long sum; and a piece leaves each thread enough terms.
@@ -28,9 +27,9 @@ def choices(problem: Contraction, machine: Machine) -> list[Choice]:
     busy = machine.cores * machine.threads * _OVERSUBSCRIPTION
     along_memory = max(nest.inputs, key=nest.nominal)[-1:] in nest.summed
     usual = 1
-    if along_memory and length >= _WARP:
-        usual = machine.threads if outputs * _WARP < busy and length >= _LONG_SUM else _WARP
-    groups = dict.fromkeys([usual, 1, _WARP, machine.threads] if nest.summed else [1])
+    if along_memory and length >= WARP:
+        usual = machine.threads if outputs * WARP < busy and length >= _LONG_SUM else WARP
+    groups = dict.fromkeys([usual, 1, WARP, machine.threads] if nest.summed else [1])
 
     def pieces(group: int) -> int:
         to_fill_device, to_repay = busy // (outputs * group), length // (_MIN_TERMS * group)

@@ -1,15 +1,20 @@
 """A contraction of two operands as a tiled, batched matrix product, in any order of axes."""
 
+import functools
+import itertools
 from collections.abc import Sequence
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.common.einsum_nest import Nest, Operands
-from tvm_ext.schedules.dsl.builder import SCALAR
+from tvm_ext.schedules.dsl.builder import SCALAR, constant
 from tvm_ext.schedules.dsl.index import Expr, Index, both, ceil_div, product
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
-from tvm_ext.schedules.gpu import tiled, tiled_cost
+from tvm_ext.schedules.gpu import tiled, tiled_cost, wide
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded, within
+from tvm_ext.schedules.gpu.factors import Factor, Line, Run
+
+_RUN = 8  # the most elements that tensor cores ask for at once
 
 
 class Roles:
@@ -23,19 +28,22 @@ class Roles:
         self.depth = nest.loops(sorted(nest.summed, key=a.rfind))
 
 
-def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choice]]:
+def estimates(
+    problem: Contraction, machine: Machine, held_as: int | None = None
+) -> list[tuple[float, Choice]]:
     nest = Nest(problem)
     roles = Roles(nest)
     batch, rows, columns = (nest.nominal("".join(x)) for x in (roles.batch, *roles.sides))
     depth = nest.nominal(nest.summed)
-    return tiled_cost.estimates(machine, nest.dtype, batch, rows, columns, lambda size: depth)
+    return tiled_cost.estimates(
+        machine, nest.dtype, (batch, rows, columns), lambda size: depth, held_as
+    )
 
 
 def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
-    nest, k = Nest(problem), GpuBuilder(machine)
+    nest, k = Nest(problem), GpuBuilder(machine, "tensor_cores" in choice)
     roles, io = Roles(nest), Operands(k, nest)
     batch, rows, columns = (product(io.extents(x)) for x in (roles.batch, *roles.sides))
-    left, right = (any(nest.is_contiguous(n, x) for x in roles.depth) for n in roles.operands)
     tiled.multiply(
         k,
         tiled.Product(
@@ -44,8 +52,7 @@ def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
             columns,
             product(k.sizes(problem.output.shape)),
             nest.dtype,
-            (left, right),
-            lambda number: _Matrices(io, roles, number, choice["slice"]),
+            lambda number: _Matrices(k, io, roles, number, choice["slice"]),
         ),
         choice,
     )
@@ -53,23 +60,36 @@ def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
 
 
 class _Matrices:
-    def __init__(self, io: Operands, roles: Roles, number: Index, size: int) -> None:
+    def __init__(self, k: GpuBuilder, io: Operands, roles: Roles, number: Index, size: int) -> None:
+        self._k = k
         self._io, self._roles, self._size = io, roles, size
         self._batch = io.k.unravel(number, io.extents(roles.batch))
         self._depth = io.k.let(product(io.extents(roles.depth)))
         self.steps = ceil_div(self._depth, size)
 
-    def row(self, index: Index, exists: Expr) -> tiled.Line:
-        return self._line(0, index, exists)
+    def factors(self, totals: Sequence[Index]) -> list[Factor]:
+        nest, depth, found = self._io.nest, self._roles.depth, []
+        for side, tensor in enumerate(self._roles.operands):
+            along_depth = any(nest.is_contiguous(tensor, loop) for loop in depth)
+            is_aligned = (
+                along_depth
+                and len(depth) == 1
+                and nest.is_static(depth[0])
+                and self._depth % _RUN == 0
+            )
+            is_wide = is_aligned and wide.count(self._k, self._io.inputs[tensor].dtype) > 1
+            line, run = (functools.partial(reader, side) for reader in (self._line, self._run))
+            found.append(Factor(totals[side], line, along_depth, run if is_wide else None))
+        return found
 
-    def column(self, index: Index, exists: Expr) -> tiled.Line:
-        return self._line(1, index, exists)
+    def _start(self, side: int, index: Index) -> Index:
+        io, roles, loops = self._io, self._roles, self._roles.sides[side]
+        place = [*self._batch, *io.k.unravel(index, io.extents(loops))]
+        return io.k.let(io.offset(roles.operands[side], [*roles.batch, *loops], place))
 
-    def _line(self, side: int, index: Index, exists: Expr) -> tiled.Line:
+    def _line(self, side: int, index: Index, exists: Expr) -> Line:
         io, k, roles = self._io, self._io.k, self._roles
-        tensor, loops = roles.operands[side], roles.sides[side]
-        place = [*self._batch, *k.unravel(index, io.extents(loops))]
-        start = k.let(io.offset(tensor, [*roles.batch, *loops], place))
+        tensor, start = roles.operands[side], self._start(side, index)
 
         def element(step: Index, offset: Index) -> Expr:
             at = k.let(step * self._size + offset)
@@ -79,6 +99,21 @@ class _Matrices:
             )
 
         return element
+
+    def _run(self, side: int, index: Index, exists: Expr) -> Run:
+        k, source = self._k, self._io.inputs[self._roles.operands[side]]
+        start, each = self._start(side, index), wide.count(k, source.dtype)
+
+        def elements(step: Index, offset: Index, count: int) -> list[Expr]:
+            at = k.index(k.let(step * self._size + offset))
+            held = [k.variable(constant(0, "float32")) for _ in range(count)]
+            for _ in k.when(both(exists, within(at, self._depth, self._size))):
+                loads = [wide.load(k, source, start + at + n) for n in range(0, count, each)]
+                for variable, value in zip(held, itertools.chain(*loads)):
+                    variable.set(value)
+            return [variable.value for variable in held]
+
+        return elements
 
     def locate(self, index: Index, is_row: bool) -> Sequence[Index]:
         io, loops = self._io, self._roles.sides[not is_row]

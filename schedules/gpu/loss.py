@@ -4,17 +4,20 @@ No atomic is used, so the result is the same on every run.
 """
 
 import operator
+from collections.abc import Callable
+from typing import NamedTuple
 
 from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Loss, accumulator_dtype
 from tvm_ext.schedules.dsl import failure, vector_math
-from tvm_ext.schedules.dsl.builder import cast, constant
-from tvm_ext.schedules.dsl.index import as_expr, ceil_div, clamp
+from tvm_ext.schedules.dsl.builder import Memory, cast, constant
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, clamp
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.gpu import softmax
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
+from tvm_ext.schedules.gpu.faults import Faults
 
 _MAX_BLOCKS = 2048
 _NONE = 2**31 - 1  # for the position of the first target out of range
@@ -24,16 +27,42 @@ def choices(problem: Loss, machine: Machine) -> list[Choice]:
     return softmax.groups(problem.scores, 1, machine) if problem.from_logits else [{"group": 1}]
 
 
+class Arguments(NamedTuple):
+    targets: Memory
+    weights: list[Memory]
+    faults: Faults
+    output: Memory
+
+    @classmethod
+    def declare(cls, k: GpuBuilder, problem: Loss) -> "Arguments":
+        """The parameters after the scores."""
+        targets, *weights = (k.parameter("input", spec) for spec in problem.inputs[1:])
+        return cls(targets, weights, Faults(k), k.parameter("output", problem.output))
+
+
 def build(problem: Loss, machine: Machine, choice: Choice) -> Kernel:
-    k, dtype = GpuBuilder(machine), accumulator_dtype(problem.scores.dtype)
-    source, targets, *weights = (k.parameter("input", spec) for spec in problem.inputs)
-    output, zero = k.parameter("output", problem.output), constant(0, dtype)
+    k = GpuBuilder(machine)
+    source = k.parameter("scores", problem.scores)
     scores = softmax.Scores(k, source, k.sizes(problem.scores.shape), 1, choice["group"])
-    classes = cast(as_expr(scores.classes), "int64")
+    arguments = Arguments.declare(k, problem)
+    emit(k, problem, arguments, scores, lambda target: target)
+    return arguments.faults.kernel()
+
+
+def emit(
+    k: GpuBuilder,
+    problem: Loss,
+    arguments: Arguments,
+    scores: softmax.Scores,
+    column: Callable[[Expr], Index],
+) -> None:
+    """`column` says where among its position's `scores` a target's is."""
+    (targets, weights, faults, output), source = arguments, scores.memory
+    dtype = accumulator_dtype(problem.scores.dtype)
+    zero, classes = constant(0, dtype), cast(as_expr(k.size(problem.scores.shape[1])), "int64")
     blocks = k.let(clamp(ceil_div(scores.positions, scores.per_block), 1, _MAX_BLOCKS))
     turns = k.let(ceil_div(scores.positions, blocks * scores.per_block))
     totals, firsts = k.workspace(2 * _MAX_BLOCKS, dtype), k.workspace(_MAX_BLOCKS, "int32")
-    status = k.workspace(2, "int64")
 
     for block, thread in k.launch(blocks):
         sums, first = [k.variable(zero), k.variable(zero)], k.variable(_NONE)
@@ -53,7 +82,7 @@ def build(problem: Loss, machine: Machine, choice: Choice) -> Kernel:
                 loss = k.variable(zero)
                 for _ in k.when(counts):
                     chosen = k.let(cast(target, "int32"))
-                    loss.set(zero - source[start + chosen * scores.stride])
+                    loss.set(zero - source[start + column(chosen) * scores.stride])
                     if normaliser:
                         loss.set(
                             k.let(normaliser[0] + loss.value) + vector_math.log1p(normaliser[1])
@@ -83,9 +112,8 @@ def build(problem: Loss, machine: Machine, choice: Choice) -> Kernel:
         total, weight = k.reduce(thread, k.threads, [x.value for x in sums], operator.add)
         (earliest,) = k.reduce(thread, k.threads, [first.value], tirx.min)
         for _ in k.when(thread < 1):
-            status[0] = guarded(earliest < _NONE, earliest, -1)
-            status[1] = guarded(earliest < _NONE, targets[earliest])
+            message = failure.bad_target(problem.node, targets[earliest], earliest, classes)
+            faults.note(earliest < _NONE, message)
             if problem.reduction != "none":
                 output[0] = total / weight if problem.reduction == "mean" else total
-    k.raise_if_set(status, lambda at, target: failure.bad_target(problem.node, target, at, classes))
-    return Kernel(k.finish())
+    faults.raise_if_noted()

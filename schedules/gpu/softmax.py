@@ -4,9 +4,10 @@ A thread keeps a running maximum and the sum of exp(score - maximum) without tha
 so that `log1p` keeps the digits of a tiny loss.
 """
 
+import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tvm import tirx
 
@@ -14,21 +15,21 @@ from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Softmax, TensorSpec, accumulator_dtype, nominal
 from tvm_ext.schedules.dsl import vector_math
 from tvm_ext.schedules.dsl.builder import Memory, constant, like
-from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, product
+from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, is_const, product
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
-from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
+from tvm_ext.schedules.gpu import wide
+from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder, guarded
 
-_WARP = 32
 _IN_FLIGHT = 4  # independent loads that a thread issues before it uses one
 
 
 def groups(scores: TensorSpec, axis: int, machine: Machine) -> list[Choice]:
     """How many threads share a position: several only if its classes lie along memory."""
     classes = nominal(scores.shape[axis], 1024)
-    usual = machine.threads if classes >= 2048 else _WARP if classes >= _WARP else 1
+    usual = machine.threads if classes >= 2048 else WARP if classes >= WARP else 1
     is_last = all(size == 1 for size in scores.shape[axis + 1 :])
     return [
-        {"group": n} for n in dict.fromkeys([usual if is_last else 1, 1, _WARP, machine.threads])
+        {"group": n} for n in dict.fromkeys([usual if is_last else 1, 1, WARP, machine.threads])
     ]
 
 
@@ -53,17 +54,33 @@ class Scores:
                 for n in range(_IN_FLIGHT)
             ]
 
+    @property
+    def is_wide(self) -> bool:
+        is_along_memory = is_const(self.stride, 1) and self.group > 1
+        return is_along_memory and wide.count(self._k, self.memory.dtype) > 1
+
+    def pieces(self, thread: Index, start: Index) -> Iterator[wide.Piece]:
+        row = (start, self.classes)
+        return wide.pieces(self._k, self.memory.dtype, row, thread % self.group, self.group)
+
+    def _own_scores(self, thread: Index, start: Index) -> Iterator[list[Expr]]:
+        k = self._k
+        if self.is_wide:
+            yield from (x.load(self.memory, -math.inf) for x in self.pieces(thread, start))
+            return
+        for classes in self.own_classes(thread):
+            loads = (
+                (k.index(n) < self.classes, self.memory[start + n * self.stride]) for n in classes
+            )
+            yield [k.let(guarded(*load, -math.inf)) for load in loads]
+
     def normalise(self, thread: Index, start: Index, exists: Expr, dtype: str) -> tuple[Expr, Expr]:
         """The maximum, and the sum without it: NaN if the maximum is infinite."""
         k, one = self._k, constant(1, dtype)
         top, rest = k.variable(constant(-math.inf, dtype)), k.variable(constant(-1, dtype))
         for _ in k.when(exists):
-            for classes in self.own_classes(thread):
-                loads = (self.memory[start + n * self.stride] for n in classes)
-                for score in [
-                    k.let(guarded(k.index(n) < self.classes, x, -math.inf))
-                    for n, x in zip(classes, loads)
-                ]:
+            for batch in self._own_scores(thread, start):
+                for score in batch:
                     decay = k.let(_decay(score, top.value))
                     rest.set(
                         tirx.Select(
@@ -102,12 +119,34 @@ def build(problem: Softmax, machine: Machine, choice: Choice) -> Kernel:
                 vector_math.log1p(rest) if problem.log else like(rest, 1) / (rest + like(rest, 1))
             )
             for _ in k.when(exists):
-                for classes in scores.own_classes(thread):
-                    for n in classes:
-                        for _ in k.when(k.index(n) < scores.classes):
-                            at = k.let(start + n * scores.stride)
-                            shifted = source[at] - top
-                            output[at] = (
-                                shifted - scale if problem.log else tirx.exp(shifted) * scale
-                            )
+                _write(
+                    k,
+                    scores,
+                    (thread, start),
+                    output,
+                    functools.partial(_share, problem.log, top, scale),
+                )
     return Kernel(k.finish())
+
+
+def _share(log: bool, top: Expr, scale: Expr, score: Expr) -> Expr:
+    return score - top - scale if log else tirx.exp(score - top) * scale
+
+
+def _write(
+    k: GpuBuilder,
+    scores: Scores,
+    place: tuple[Index, Index],
+    output: Memory,
+    result: Callable[[Expr], Expr],
+) -> None:
+    thread, start = place
+    if scores.is_wide:
+        for piece in scores.pieces(thread, start):
+            piece.store(output, [result(x) for x in piece.load(scores.memory, 0)])
+        return
+    for classes in scores.own_classes(thread):
+        for n in classes:
+            for _ in k.when(k.index(n) < scores.classes):
+                at = k.let(start + n * scores.stride)
+                output[at] = result(scores.memory[at])

@@ -16,11 +16,12 @@ from tvm_ext.schedules.dsl.index import (
     Index,
     ceil_div,
     dot,
+    is_const,
     product,
     row_major_strides,
 )
-from tvm_ext.schedules.gpu import opencl
-from tvm_ext.schedules.gpu.builder import builder_for
+from tvm_ext.schedules.gpu import opencl, wide
+from tvm_ext.schedules.gpu.builder import GpuBuilder, builder_for, within
 
 _CHUNK = 2048  # elements of the innermost axis in one work item
 _ASSUMED_SIZE = 128
@@ -40,9 +41,8 @@ class _Axis(NamedTuple):
 def build(problem: Map, machine: Machine) -> tirx.PrimFunc:
     k = builder_for(machine)
     kernel = _Kernel(k, problem, machine.kind == "opencl")
-    if machine.is_gpu:
-        for item in k.each(product(kernel.extents)):
-            kernel.compute(k.unravel(item, kernel.extents), SCALAR)
+    if isinstance(k, GpuBuilder):
+        _on_gpu(k, problem, kernel)
         return k.finish()
     width = _width(problem, machine)
     *outer, length = kernel.extents
@@ -52,6 +52,24 @@ def build(problem: Map, machine: Machine) -> tirx.PrimFunc:
             for at, lanes in k.vectors(k.piece(length, _CHUNK, first), width):
                 kernel.compute([*place, first + at], lanes)
     return k.finish()
+
+
+def _on_gpu(k: GpuBuilder, problem: Map, kernel: "_Kernel") -> None:
+    """A thread takes 16 bytes where every tensor allows that, and else one element."""
+    *outer, length = kernel.extents
+    count = wide.count(k, problem.output.dtype)
+    if not kernel.is_aligned(count):
+        count = 1
+    extents = [*outer, k.let(ceil_div(length, count))]
+    for item in k.each(product(extents)):
+        *place, number = k.unravel(item, extents)
+        first = k.let(number * count)
+        for is_whole in k.branches(count > 1 and within(first + count - 1, length, count)):
+            if is_whole:
+                kernel.compute_wide(k, [*place, first], count)
+                continue
+            for n in k.loop(k.piece(length, count, first) if count > 1 else 1):
+                kernel.compute([*place, first + n], SCALAR)
 
 
 def _width(problem: Map, machine: Machine) -> int:
@@ -121,6 +139,36 @@ class _Kernel:
             moves = [(view.steps[x.innermost], strides[x.innermost]) for x in axes]
             self._strides.append([step and k.let(step * stride) for step, stride in moves] or [0])
 
+    def is_aligned(self, count: int) -> bool:
+        """Whether each view is one value along the innermost axis, or lies like the output."""
+
+        def divides(size: Index) -> bool:
+            return isinstance(size, int) and size % count == 0
+
+        for view, origin, strides in zip(self._problem.views, self._origins, self._strides):
+            is_alike = view.spec.dtype == self._problem.output.dtype and is_const(strides[-1], 1)
+            # An outer stride is a multiple of the innermost size.
+            is_even = divides(origin) and (len(strides) == 1 or divides(view.spec.shape[-1]))
+            if not is_const(strides[-1], 0) and not (is_alike and is_even):
+                return False
+        return len(self.extents) == 1 or divides(self.extents[-1])
+
+    def compute_wide(self, k: GpuBuilder, place: Sequence[Index], count: int) -> None:
+        loaded = []
+        for memory, origin, strides in zip(self._inputs, self._origins, self._strides):
+            offset = k.index(origin + dot(place, strides))
+            is_single = is_const(strides[-1], 0)
+            loaded.append(
+                [k.let(memory[offset])] * count if is_single else wide.load(k, memory, offset)
+            )
+        results = [self._result([k.let(x[n]) for x in loaded], SCALAR) for n in range(count)]
+        wide.store(k, self._output, dot(place, row_major_strides(self.extents)), results)
+
+    def _result(self, values: list[Expr], lanes: Lanes) -> Expr:
+        for step in self._problem.steps:
+            values.append(self._k.let(self._step(step, values, lanes)))
+        return values[-1]
+
     def compute(self, place: Sequence[Index], lanes: Lanes) -> None:
         k, values = self._k, []
         for memory, origin, strides, view in zip(
@@ -129,11 +177,10 @@ class _Kernel:
             loaded = memory.load(k.index(origin + dot(place, strides)), lanes, strides[-1])
             is_bits = view.spec.dtype in self._as_bits
             values.append(k.let(opencl.from_half(k, loaded) if is_bits else loaded))
-        for step in self._problem.steps:
-            values.append(k.let(self._step(step, values, lanes)))
+        result = self._result(values, lanes)
         offset = dot(place, row_major_strides(self.extents))
         is_bits = self._problem.output.dtype in self._as_bits
-        result = opencl.to_half(k, values[-1]) if is_bits else values[-1]
+        result = opencl.to_half(k, result) if is_bits else result
         self._output.store(k.index(offset), result, lanes)
 
     def _step(self, step: MapStep, values: Sequence[Expr], lanes: Lanes) -> Expr:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 GPU_KINDS = ("cuda", "opencl")
 DOT_PRODUCTS = ("avx512vnni", "avxvnni", "dotprod")  # the features that multiply bytes
+PRECISIONS = ("split", "plain", "tf32")  # the default first
 _ITEM_BYTES = {"bfloat16": 2, "bool": 1}
 
 
@@ -27,6 +28,13 @@ class Machine:
     shared_bytes: int = 0
     image_side: int = 0  # 0 unless textures pay
     image_layers: int = 0
+    # The compute capabilities that CUDA code must run on, such as 75 to 90, and its shared memory
+    # where a kernel asks for more than `shared_bytes`.
+    oldest: int = 0
+    newest: int = 0
+    dynamic_bytes: int = 0
+    precision: str = "plain"  # how tensor cores may multiply float32: see `PRECISIONS`
+    reports_later: bool = False  # a GPU kernel may leave a fault for the end of the run
     features: frozenset[str] = frozenset()  # LLVM's names for extensions of the instruction set
 
     @property

@@ -1,5 +1,6 @@
 """From what a user calls a target to TVM's description of it and to ours."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -8,7 +9,7 @@ from tvm.target import Target, codegen
 
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.hardware import host, nvcc
-from tvm_ext.hardware.machine import DOT_PRODUCTS, GPU_KINDS, Machine
+from tvm_ext.hardware.machine import DOT_PRODUCTS, GPU_KINDS, PRECISIONS, Machine
 from tvm_ext.rpc_configs import shipped
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target
@@ -90,6 +91,8 @@ def _gpu(resolved: Target) -> Machine:
         registers, blocks = 255, 160
     else:
         registers, blocks = 128, 64
+    named = cuda_architectures(resolved) if kind == "cuda" else ["0"]
+    oldest, newest = (int(re.sub(r"\D", "", name) or 0) for name in (named[0], named[-1]))
     has_images = "adreno" in resolved.keys
     return Machine(
         kind,
@@ -101,6 +104,10 @@ def _gpu(resolved: Target) -> Machine:
         shared_bytes=int(limits.get("max_shared_memory_per_block", 48 << 10)),
         image_side=int(limits["texture_spatial_limit"]) if has_images else 0,
         image_layers=int(limits["texture_depth_limit"]) if has_images else 0,
+        oldest=oldest,
+        newest=newest,
+        dynamic_bytes=(99 if oldest >= 80 else 64) << 10,
+        precision=PRECISIONS[0],
     )
 
 

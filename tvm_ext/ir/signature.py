@@ -19,6 +19,7 @@ INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32
 DTYPES = (*FLOATS, *INTEGERS, "bool")
 # What a program may take after the model's inputs, each an int64 vector of one element.
 SEED, MEMORY_LIMIT = "tvm_ext.seed", "tvm_ext.memory_limit"
+FAULTS = "tvm_ext.faults"  # the last setting: see `ir.faults`
 
 
 def dtype_called(name: str) -> np.dtype:
@@ -60,8 +61,10 @@ class Signature:
     def _dtypes(self) -> dict[str, np.dtype]:
         return {port.name: dtype_called(port.dtype) for port in self.inputs}
 
-    def arrays(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
-        """The inputs in order, their names and types checked."""
+    def arrays(
+        self, inputs: Mapping[str, Any], kept: Mapping[str, Any] | None = None
+    ) -> list[np.ndarray]:
+        """The inputs in order, their names and types checked. Those of `kept` are on a GPU."""
         if not isinstance(inputs, Mapping):
             raise Error(f"inputs go in a dict from name to array, not a {type(inputs).__name__}")
         if inputs.keys() != self._dtypes.keys():
@@ -69,10 +72,10 @@ class Signature:
         arrays = []
         for name, dtype in self._dtypes.items():
             try:
-                array = np.asarray(inputs[name])
+                array = kept[name] if kept and name in kept else np.asarray(inputs[name])
             except (ValueError, TypeError, RuntimeError) as error:
                 raise Error(f"input {name!r} is not an array: {cause(error)}") from None
-            if array.dtype != dtype:
+            if array.dtype != (dtype.name if kept and name in kept else dtype):
                 raise Error(f"input {name!r} is {array.dtype}, but the model takes {dtype}")
             arrays.append(array)
         return arrays

@@ -11,6 +11,7 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Attention, nominal
+from tvm_ext.schedules.common.attention import Labels
 from tvm_ext.schedules.common.elementwise import Epilogue
 from tvm_ext.schedules.common.register_tile import RegisterTile
 from tvm_ext.schedules.cpu import panels
@@ -35,40 +36,11 @@ from tvm_ext.schedules.dsl.index import (
 )
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
-_ASSUMED_SIZE = 256
 _MAX_DEPTH = 512
 
 
-class _Labels:
-    """Each is a string of the labels in that role; a kernel needs one in all but `batch`."""
-
-    def __init__(self, problem: Attention) -> None:
-        scores, mixing, self.key = problem.scores, problem.mixing, problem.key
-        self.sizes = scores.sizes | mixing.sizes
-        queries, keys, values, both, result = self.terms = [
-            "".join(x for x in term if self.sizes[x] != 1)
-            for term in (*scores.terms, mixing.terms[1], scores.result, mixing.result)
-        ]
-        self.depth = "".join(x for x in queries if x not in both)
-        self.value = "".join(x for x in values if x not in both)
-        own = [x for x in both if x not in keys + values]
-        self.query = max(own, key=self.nominal, default="")
-        self.batch = "".join(x for x in both if x not in (self.key, self.query))
-        self.fits = (
-            len(self.depth) == len(self.value) == len(self.query) == 1
-            and all(len(set(term)) == len(term) for term in self.terms)
-            and {*keys} - {*both} == {self.depth}
-            and {*result} == {*self.batch, self.query, self.value}
-            and self.key in values
-            and self.key not in queries
-        )
-
-    def nominal(self, label: str) -> int:
-        return nominal(self.sizes[label], _ASSUMED_SIZE)
-
-
 def objection(problem: Attention, machine: Machine) -> str | None:
-    labels = _Labels(problem)
+    labels = Labels(problem)
     if not labels.fits or 0 in labels.sizes.values():
         return "it needs one axis each of queries, keys, depth and values"
     if any(spec.dtype not in ("float32", "float64") for spec in problem.inputs):
@@ -82,7 +54,7 @@ def objection(problem: Attention, machine: Machine) -> str | None:
 
 
 def choices(problem: Attention, machine: Machine) -> list[Choice]:
-    labels, width = _Labels(problem), machine.lanes(problem.output.dtype)
+    labels, width = Labels(problem), machine.lanes(problem.output.dtype)
     queries, keys, depth, values = map(
         labels.nominal, [labels.query, labels.key, labels.depth, labels.value]
     )
@@ -116,7 +88,7 @@ def build(problem: Attention, machine: Machine, choice: Choice) -> Kernel:
 class _Kernel:
     def __init__(self, problem: Attention, machine: Machine, choice: Choice) -> None:
         self.k = k = Builder({"unroll": 4, **choice})
-        self.problem, self.labels, self.choice = problem, _Labels(problem), choice
+        self.problem, self.labels, self.choice = problem, Labels(problem), choice
         self.dtype = problem.output.dtype
         self.width, self.vectors = machine.lanes(self.dtype), choice["vectors"]
         self.whole, self.panel = Lanes(self.width), self.vectors * self.width
@@ -216,7 +188,7 @@ class _Kernel:
                 score = k.let(self.masks.apply(score, lanes, offsets, steps))
                 scores[key * panel + n * width] = score
                 top.set(tirx.max(top.value, score))
-        shifts = [k.let(panels.finite_or_zero(top.value)) for top in tops]
+        shifts = [k.let(vector_math.finite_or_zero(top.value)) for top in tops]
         totals = [k.variable(like(shift, 0)) for shift in shifts]
         for key in k.loop(count):
             for n, score in enumerate(self._line(scores, key)):

@@ -203,7 +203,7 @@ class _Kernel:
             other = k.let(tirx.Select(is_target, like(logit, -math.inf), logit))
             logits[start + row * width] = other
             top.set(tirx.max(top.value, other))
-        shift = k.let(panels.finite_or_zero(top.value))
+        shift = k.let(vector_math.finite_or_zero(top.value))
         total = k.variable(like(shift, 0))
         for row in k.loop(size):
             total.add(vector_math.exp_nonpositive(logits.load(start + row * width, whole) - shift))

@@ -1,0 +1,92 @@
+"""How a tensor core's factors are held: the instruction, and the values in each 32-bit word."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tvm import tirx
+
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.schedules.dsl.builder import cast, like
+from tvm_ext.schedules.dsl.index import Expr
+
+# A larger float32 might be rounded to infinity.
+_LARGEST_ROUNDED = 3.38e38
+_UPPER_HALF = 0xFFFF0000
+
+
+def _bits(x: Expr) -> Expr:
+    return tirx.reinterpret("uint32", x)
+
+
+def _float(bits: Expr) -> Expr:
+    return tirx.reinterpret("float32", bits)
+
+
+def _rounded(x: Expr, dropped: int) -> Expr:
+    """The bits of the nearest number without the last `dropped` ones."""
+    bits = _bits(x)
+    half = tirx.Select(
+        tirx.abs(x) < like(x, _LARGEST_ROUNDED), like(bits, 1 << dropped - 1), like(bits, 0)
+    )
+    return (bits + half) & like(bits, 2**32 - (1 << dropped))
+
+
+@dataclass(frozen=True)
+class Format:
+    """With two `parts` a float32 is a sum of narrower numbers, and a product has three terms."""
+
+    instruction: str
+    each: int  # values in a word
+    parts: int = 1
+
+    @property
+    def group(self) -> int:
+        """The values in 16 bytes. An instruction takes two such groups."""
+        return 4 * self.each
+
+    def encoded(self, value: Expr, part: int) -> Expr:
+        """The bits of a float32's part: in the upper half, if a word holds two."""
+        if self.instruction == "mma_f16":
+            bits = cast(tirx.reinterpret("uint16", cast(value, "float16")), "uint32")
+            return bits << like(bits, 16)
+        dropped = 16 if self.each == 2 else 13
+        if self.parts == 1:
+            return _rounded(value, dropped)
+        # An infinity goes in the low part, which meets only the other factor's high one. That has
+        # the factor's sign, and is zero only if the factor is.
+        sign = _float(_bits(value) & like(_bits(value), 0xBF800000))  # of an infinity, +1 or -1
+        is_infinite = tirx.EQ(tirx.abs(value), like(value, math.inf))
+        high = _rounded(tirx.Select(is_infinite, sign, value), dropped)
+        return _rounded(value - _float(high), dropped) if part else high
+
+    def word(self, values: Sequence[Expr], part: int) -> Expr:
+        first, *second = (self.encoded(value, part) for value in values)
+        return first >> like(first, 16) | second[0] if second else first
+
+    def decoded(self, words: Sequence[Expr]) -> list[Expr]:
+        """The values of a word, from each of its parts. Not for float16."""
+        if self.each == 1:
+            halves = [words]
+        else:
+            halves = [[x << like(x, 16) for x in words], [x & like(x, _UPPER_HALF) for x in words]]
+        return [sum(map(_float, rest), _float(first)) for first, *rest in halves]
+
+
+# The values of the parameter "tensor_cores".
+FLOAT16, BFLOAT16, SPLIT, TF32, SPLIT_TF32 = 1, 2, 3, 4, 5
+FORMATS = {
+    FLOAT16: Format("mma_f16", 2),
+    BFLOAT16: Format("mma_bf16", 2),
+    SPLIT: Format("mma_bf16", 2, parts=2),
+    TF32: Format("mma_tf32", 1),
+    SPLIT_TF32: Format("mma_tf32", 1, parts=2),
+}
+
+
+def chosen(dtype: str, machine: Machine) -> int | None:
+    """The format in which tensor cores multiply a type, if they may."""
+    number = {"float16": FLOAT16, "bfloat16": BFLOAT16}.get(dtype)
+    if dtype == "float32":
+        number = {"split": SPLIT, "tf32": TF32}.get(machine.precision)
+    return number if machine.newest >= (75 if number == FLOAT16 else 80) else None

@@ -1,0 +1,102 @@
+"""A block's tile of a matrix product, from plain multiply-adds.
+
+A block stages a slice of each factor in shared memory, and each thread keeps a tile of sums in
+registers. The next slices are loaded into registers while the current ones are multiplied.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tvm_ext.schedules.common.register_tile import RegisterTile
+from tvm_ext.schedules.dsl.builder import Lanes, Memory, constant, shuffle
+from tvm_ext.schedules.dsl.index import Index, both
+from tvm_ext.schedules.dsl.kernel import Choice
+from tvm_ext.schedules.gpu.builder import GpuBuilder, within
+from tvm_ext.schedules.gpu.factors import Factor, Multiplier, Sums
+
+PADDING = 4  # spreads a transposed store over the banks of shared memory
+
+
+class _Stage:
+    """One factor's slice in shared memory, by step of the sum.
+
+    Neighbouring threads take neighbouring elements in memory.
+    """
+
+    def __init__(
+        self,
+        k: GpuBuilder,
+        thread: Index,
+        factor: Factor,
+        first: Index,
+        shape: tuple[int, int],
+        dtype: str,
+    ) -> None:
+        (span, size), along_depth, lines = shape, factor.along_depth, {}
+        self._k, self.pitch, self._places = k, span + PADDING, []
+        self.memory: Memory = k.shared(size * self.pitch, dtype)
+        self._held = [k.variable(constant(0, dtype)) for _ in range(0, span * size, k.threads)]
+        inner = size if along_depth else span
+        outer = span * size // inner
+        for n in range(len(self._held)):
+            fast, slow = thread % inner, thread // inner + n * (k.threads // inner)
+            at, offset = (slow, fast) if along_depth else (fast, slow)
+            is_mine = slow < outer if k.threads > inner * outer else True
+            key = n * along_depth
+            if key not in lines:
+                index = k.let(first + at)
+                lines[key] = factor.line(index, both(is_mine, within(index, factor.total, span)))
+            self._places.append((lines[key], offset, offset * self.pitch + at, is_mine))
+
+    def fetch(self, step: Index) -> None:
+        for held, (line, offset, _, is_mine) in zip(self._held, self._places):
+            for _ in self._k.when(is_mine):
+                held.set(line(step, offset))
+
+    def publish(self) -> None:
+        for held, (_, _, cell, is_mine) in zip(self._held, self._places):
+            for _ in self._k.when(is_mine):
+                self.memory[cell] = held.value
+
+
+def multiplier(k: GpuBuilder, thread: Index, choice: Choice, dtype: str) -> Multiplier:
+    side, rows, width = math.isqrt(k.threads), choice["rows"], 4 if dtype == "float32" else 1
+    # A thread's columns come in fours, so that a row of threads reads contiguous shared memory.
+    own_rows = [thread // side * rows + n for n in range(rows)]
+    own_columns = [n // 4 * 4 * side + thread % side * 4 + n % 4 for n in range(choice["columns"])]
+
+    def multiply(
+        factors: Sequence[Factor], corner: Sequence[Index], first: Index, count: Index
+    ) -> Sums:
+        left, right = stages = [
+            _Stage(k, thread, factor, start, (side * choice[name], choice["slice"]), dtype)
+            for factor, start, name in zip(factors, corner, ("rows", "columns"))
+        ]
+        registers = RegisterTile(k, rows, len(own_columns) // width, width, dtype)
+        for _ in k.when(count > 0):
+            for stage in stages:
+                stage.fetch(first)
+        for step in k.loop(count):
+            for stage in stages:
+                stage.publish()
+            k.barrier()
+            for _ in k.when(step + 1 < count):
+                for stage in stages:
+                    stage.fetch(k.let(first + step + 1))
+            for at in k.unrolled(choice["slice"]):
+                registers.step(
+                    [left.memory[at * left.pitch + row] for row in own_rows],
+                    [
+                        right.memory.load(at * right.pitch + n, Lanes(width))
+                        for n in own_columns[::width]
+                    ],
+                )
+            k.barrier()
+        sums = {
+            (row, column * width + lane): value if width == 1 else shuffle([value], [lane])
+            for row, column, value in ((r, c, k.let(x)) for r, c, x in registers)
+            for lane in range(width)
+        }
+        return own_rows, own_columns, sums
+
+    return multiply
