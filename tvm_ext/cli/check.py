@@ -69,5 +69,7 @@ def _repeated(args: argparse.Namespace, node: str) -> tuple[str, ...]:
     pairs = [(name, getattr(args, name)) for name in names] + [("plugin", x) for x in args.plugin]
     pairs += [("force", f"{key}={name}") for key, name in args.force if key in (*OPERATORS, node)]
     pairs += [("records", path) for path in args.records]
-    flags = ["--no-winograd"] * args.no_winograd
+    flags = ["--no-winograd"] * args.no_winograd + ["--precision", args.precision] * bool(
+        args.precision
+    )
     return (*(f"--{name}={value}" for name, value in pairs if value is not None), *flags)

@@ -70,15 +70,16 @@ def _profile(data: dict[str, Any]) -> str:
             milliseconds(timing["ms"]),
             f"{timing['ms'] / total:.0%}",
             f"{timing['gflops']:.0f}" if timing["gflops"] else "",
-            f"{timing['share_of_limit']:.0%}",
-            timing["bound"],
+            f"{timing['share_of_limit']:.0%}" if timing["bound"] else "",
+            timing["bound"] or "",
         ]
         for kernel, timing in timed
     ]
     rows.append(["all kernels", "", milliseconds(total), "", "", "", ""])
-    limits = data["limits"]
+    text, limits = f"{table(rows, left=(0, 1, 6))}\n\ninputs: {data['shapes']}\n", data["limits"]
+    if limits is None:
+        return f"{text}each time includes a wait for the GPU"
     return (
-        f"{table(rows, left=(0, 1, 6))}\n\ninputs: {data['shapes']}\n"
-        f"limits on {data['threads']} threads: {limits['gflops']:.0f} GFLOP/s in float32, "
+        f"{text}limits on {data['threads']} threads: {limits['gflops']:.0f} GFLOP/s in float32, "
         f"{limits['memory_gbps']:.0f} GB/s from memory"
     )

@@ -13,6 +13,7 @@ import numpy as np
 
 import tvm_ext
 from tvm_ext.errors import Error, cause
+from tvm_ext.hardware.machine import PRECISIONS
 from tvm_ext.support import tensor_files
 from tvm_ext.support.files import existing_file
 
@@ -38,6 +39,9 @@ def add_compiling(parser: argparse.ArgumentParser, remote: bool = True) -> None:
         default=[],
         metavar="FILE",
         help="tuning records, as `tune` writes them",
+    )
+    parser.add_argument(
+        "--precision", choices=PRECISIONS, help="of float32 products on CUDA (default: split)"
     )
     parser.add_argument(
         "--no-winograd",
@@ -108,7 +112,12 @@ def remote(args: argparse.Namespace) -> "tvm_ext.Remote | None":
 
 def choosing(args: argparse.Namespace) -> dict[str, Any]:
     """The keywords of `compile` that steer the choice of kernels."""
-    return {"force": dict(args.force), "records": args.records, "winograd": not args.no_winograd}
+    return {
+        "force": dict(args.force),
+        "records": args.records,
+        "winograd": not args.no_winograd,
+        "precision": args.precision or PRECISIONS[0],
+    }
 
 
 def build(args: argparse.Namespace, source: Any, **options: Any) -> "tvm_ext.Model":
@@ -125,7 +134,7 @@ def compiled_model(args: argparse.Namespace) -> "tvm_ext.Model | None":
     path = existing_file(args.model)
     if path.suffix != ".tvmx" and not zipfile.is_zipfile(path):
         return None
-    for name in ("target", "force", "plugin", "records", "no_winograd"):
+    for name in ("target", "force", "plugin", "records", "no_winograd", "precision"):
         if getattr(args, name):
             raise Error(
                 f"{path}: is compiled already, so --{name.replace('_', '-')} does not apply"

@@ -14,14 +14,14 @@ from tvm_ext.compiler.objects import Objects
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import importer, onnx_file
 from tvm_ext.hardware import host, targets
-from tvm_ext.ir.signature import MEMORY_LIMIT, SEED, Port, Signature
+from tvm_ext.ir.signature import FAULTS, MEMORY_LIMIT, SEED, Port, Signature
 from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, has_shape
 from tvm_ext.options import Options
-from tvm_ext.passes import pipeline
+from tvm_ext.passes import notes, pipeline
 from tvm_ext.passes.lower import guards, storage
 from tvm_ext.passes.lower.constants import is_large
-from tvm_ext.passes.lower.kernels import Expecting
-from tvm_ext.passes.lower.weights import as_parameters
+from tvm_ext.passes.lower.kernels import FAULT_RECORD, Expecting
+from tvm_ext.passes.lower.weights import as_parameters, returning
 from tvm_ext.runtime.gpus import local_limits
 from tvm_ext.runtime.program import Platform, Program
 
@@ -87,9 +87,7 @@ class Job:
         generator = Objects(self.target, self._cached)
         try:
             if lowered is None:
-                lowered = self.lower(
-                    signature, generator.expect if self.platform.device == "cpu" else None
-                )
+                lowered = self.lower(signature, generator.expect)
             return self._program(signature, lowered, generator)
         finally:
             generator.stop()
@@ -97,15 +95,23 @@ class Job:
     def _program(self, signature: Signature, mod: tvm.IRModule, generator: Objects) -> Program:
         is_gpu, large = self.platform.device != "cpu", list[Expr]()
         _log.info("building %d kernels", len(mod.functions) - 1)
+        messages = {x.fault for x in notes.listed(mod)} - {""}
+        is_replayable = self.platform.device == "cuda" and storage.only_launches(mod)
         copied = storage.shared_outputs(mod["main"])
         settings = [SEED] * any(param.name == SEED for param in mod["main"].params)
         with owning_faults():
             guarded = guards.insert(mod, self._memory_limit, is_gpu)
             mod, limits = as_parameters(guarded.mod, guarded.limit.same_as)
+            if messages:
+                # Over RPC a machine gets a copy of the record, so it has to give that back.
+                mod, _ = as_parameters(returning(mod, FAULT_RECORD), FAULT_RECORD.same_as)
             # A GPU's constants leave the host's memory when they are loaded.
             if not is_gpu:
                 mod, large = as_parameters(mod, is_large)
-            final, (weights, loaders) = storage.to_virtual_machine(mod), packing.planned(large)
+            final, (weights, loaders) = (
+                storage.to_virtual_machine(mod, is_gpu),
+                packing.planned(large),
+            )
             final.update(tvm.IRModule(loaders))
             built = codegen.build(final, self.target, self._linker, generator)
         return Program(
@@ -116,7 +122,9 @@ class Job:
             built.module,
             built.binary,
             weights,
-            (*settings, *[MEMORY_LIMIT] * len(limits)),
+            (*settings, *[MEMORY_LIMIT] * len(limits), *[FAULTS] * bool(messages)),
+            tuple(sorted(messages)),
+            is_replayable,
         )
 
 

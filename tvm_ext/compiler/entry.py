@@ -37,9 +37,11 @@ def compile(
     force: Mapping[str, str] | None = None,
     records: Sources | None = None,
     winograd: bool = True,
+    precision: str = "split",
     threads: int | None = None,
     memory_limit: int | None = None,
     cache: bool = True,
+    gpu: int = 0,
 ) -> Model:
     """Compiles a model. Symbolic sizes stay symbolic unless `shapes` pins them.
 
@@ -50,13 +52,15 @@ def compile(
         force: The implementation to use, by operator or by node name.
         records: A file of tuning records, or a list of them.
         winograd: Whether convolutions may trade a little accuracy for fewer multiplications.
+        precision: How CUDA multiplies float32: "split" in two halves, "plain" or "tf32".
         threads: How many threads a run uses. The default is one for each physical core.
         memory_limit: Bytes that a run may allocate. The default is the device's memory.
         cache: Whether to use the compile cache.
+        gpu: The number of the CUDA device that the model runs on.
     """
-    options = Options(force, records, winograd)
+    options = Options(force, records, winograd, precision)
     order = Order(model, shapes, target, options, memory_limit, (), cache)
-    return order.model(threads, InProcess())
+    return order.model(threads, InProcess(gpu))
 
 
 class Order:

@@ -50,6 +50,8 @@ class Objects:
 
     def expect(self, kind: str, func: tirx.PrimFunc) -> None:
         """`func` is finished but for its name. A model of few kernels is built in one piece."""
+        if self._target.kind.name != "llvm":
+            return
         self._expected[func] = kind
         if len(self._started) + len(self._expected) <= FEW_FUNCTIONS or len(host.cpus()) < 2:
             return

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from tvm_ext.compiler.driver import Job
-from tvm_ext.errors import Error, NeedsStaticSizes
+from tvm_ext.errors import NeedsStaticSizes
 from tvm_ext.explain import profiling
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.hardware import host, targets
@@ -63,13 +63,12 @@ def explain(
         lowered = job.lower(signature)
     listed = notes.listed(lowered)
     kernels = [
-        {key: value for key, value in vars(note).items() if key != "work"} for note in listed
+        {key: value for key, value in vars(note).items() if key not in ("work", "fault")}
+        for note in listed
     ]
     data: dict[str, Any] = {"target": str(job.target), "kernels": kernels}
     if not profile:
         return data
-    if job.platform.device != "cpu":
-        raise Error("--profile measures against a CPU's limits: use `bench` for a GPU")
     job.platform.check()
     feeds = generated.generate(signature, model, shapes, inputs, seed)
     arrays, program = signature.arrays(feeds), job.build(signature, lowered)
@@ -81,13 +80,14 @@ def explain(
     arrays = program.with_settings(arrays, host.memory_limit(), seed)
     threads = host.usable_threads(threads)
     _log.info("profiling")
-    limits = profiling.Limits(job.target, threads)
+    limits = profiling.Limits(job.target, threads) if job.platform.device == "cpu" else None
     for kernel, timing in zip(kernels, profiling.profile(program, listed, arrays, threads, limits)):
         kernel["timing"] = timing and dataclasses.asdict(timing)
     return data | {
         "shapes": {name: list(array.shape) for name, array in feeds.items()},
         "threads": threads,
-        "limits": {
+        "limits": limits
+        and {
             "gflops": limits.flops("float32") / 1e9,
             "memory_gbps": limits.bandwidth() / 1e9,
         },

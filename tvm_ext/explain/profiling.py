@@ -24,12 +24,15 @@ _MAX_PROBE_BYTES = 256 << 20
 
 @dataclass(frozen=True)
 class Timing:
-    """`share_of_limit` is the least time that `bound`, "compute" or "memory", allows over `ms`."""
+    """`share_of_limit` is the least time that `bound`, "compute" or "memory", allows over `ms`.
+
+    A GPU has no probes of its limits, so it has neither.
+    """
 
     ms: float
     gflops: float
-    bound: str
-    share_of_limit: float
+    bound: str | None = None
+    share_of_limit: float | None = None
 
 
 class Limits:
@@ -70,16 +73,20 @@ def profile(
     notes: Sequence[Note],
     inputs: Sequence[np.ndarray],
     threads: int,
-    limits: Limits,
+    limits: Limits | None,
 ) -> list[Timing | None]:
     """For each note, its kernel's median time within whole runs; None if it never ran."""
     calls = watching.calls(program, [note.function for note in notes], inputs, threads)
     return [_timing(note, *call, limits) if call else None for note, call in zip(notes, calls)]
 
 
-def _timing(note: Note, seconds: float, arguments: watching.Arguments, limits: Limits) -> Timing:
+def _timing(
+    note: Note, seconds: float, arguments: watching.Arguments, limits: Limits | None
+) -> Timing:
     factors = [x if isinstance(x, int) else arguments[x[0]][0][x[1]] for x in note.work]
     operations = math.prod(factors) if factors else 0
+    if limits is None:
+        return Timing(seconds * 1e3, operations / seconds / 1e9)
     size = sum(math.prod(shape) * item_bytes(dtype) for shape, dtype in arguments)
     dtype = "float64" if accumulator_dtype(arguments[-1][1]) == "float64" else "float32"
     floors = {"compute": operations / limits.flops(dtype), "memory": size / limits.bandwidth(size)}

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from tvm_ext.errors import Error
+from tvm_ext.errors import Error, choices
+from tvm_ext.hardware.machine import PRECISIONS
 from tvm_ext.options.records import Records, Sources
 
 
@@ -12,7 +13,13 @@ class Options:
         force: Mapping[str, str] | None = None,
         records: Sources | Records | None = None,
         winograd: bool = True,
+        precision: str = PRECISIONS[0],
     ) -> None:
+        if precision not in PRECISIONS:
+            raise Error(
+                f"no precision is called {precision!r}: {choices(str(precision), PRECISIONS)}"
+            )
+        self.precision = precision
         if force is not None and not isinstance(force, Mapping):
             raise Error(f"force is a dict such as {{'einsum': 'naive'}}, not {force!r}")
         self.force = dict(force or {})
@@ -25,4 +32,4 @@ class Options:
     def key(self) -> str:
         """Equal for options that lead to the same kernels."""
         decisive = sorted(x.line() for x in self.records if x.status != "timed")
-        return repr((sorted(map(repr, self.force.items())), self.off, decisive))
+        return repr((sorted(map(repr, self.force.items())), self.off, self.precision, decisive))

@@ -23,6 +23,7 @@ class Note:
     parameters: dict[str, int] = field(default_factory=dict)
     fused: list[str] = field(default_factory=list)
     work: list[int | list[int]] = field(default_factory=list)
+    fault: str = ""  # see `Kernel.fault`
     function: str = ""
     scopes: list[str] = field(default_factory=list)
 

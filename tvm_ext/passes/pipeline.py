@@ -33,14 +33,15 @@ def pipeline(
     force: Mapping[str, str] | None = None,
     records: Sources | None = None,
     winograd: bool = True,
+    precision: str = "split",
 ) -> tvm.transform.Pass:
     """A pass after which every operator is a scheduled kernel, ready for `tvm.compile`.
 
     Args:
         target: A name or a TVM target. Build with the same one: see `tvm_ext.target`.
-        force, records, winograd: As for `compile`.
+        force, records, winograd, precision: As for `compile`.
     """
-    resolved, options = targets.target(target), Options(force, records, winograd)
+    resolved, options = targets.target(target), Options(force, records, winograd, precision)
 
     def transform(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
         return scheduled(mod, resolved, options)
@@ -58,9 +59,14 @@ def prepared(mod: tvm.IRModule, target: Target, chooser: Chooser) -> tvm.IRModul
 def scheduled(
     mod: tvm.IRModule, target: Target, options: Options, expect: Expecting | None = None
 ) -> tvm.IRModule:
-    """Our own driver gives `expect`, to hear of kernels early. It also packs weights on loading."""
-    chooser = Chooser(target, options)
+    """Our own driver gives `expect`, to hear of kernels early.
+
+    It also packs a CPU's weights on loading, and gives a GPU's kernels a record for their faults.
+    """
+    chooser = Chooser(target, options, reports_later=expect is not None)
     mod = prepared(mod, target, chooser)
     with target:
         mod = maps.lower(lower(mod, chooser, expect), chooser.machine, expect)
-        return schedule_rest(mod, chooser.machine, defers=expect is not None)
+        return schedule_rest(
+            mod, chooser.machine, defers=bool(expect) and not chooser.machine.is_gpu
+        )

@@ -91,7 +91,9 @@ class RemoteExecutor:
             self._threads = threads
         loaded.arguments = [*map(loaded.machine.upload, inputs), *loaded.weights]
         loaded.inputs = inputs
-        return loaded.machine.run(loaded.arguments, threads)
+        results = loaded.machine.run(loaded.arguments, threads)
+        loaded.program.raise_fault(loaded.machine, results)
+        return loaded.program.outputs_among(results)
 
     def _connected(self) -> Session:
         if self._session is None or not self._session.has_time:

@@ -50,13 +50,14 @@ class RemoteDevice:
         force: Mapping[str, str] | None = None,
         records: Sources | None = None,
         winograd: bool = True,
+        precision: str = "split",
         threads: int | None = None,
         memory_limit: int | None = None,
         cache: bool = True,
     ) -> Model:
         """Cross-compiles as `tvm_ext.compile` would. The model runs on the device."""
         self.release()
-        options, linker = Options(force, records, winograd), self.device.cross_compiler
+        options, linker = Options(force, records, winograd, precision), self.device.cross_compiler
         order = Order(model, shapes, self.target, options, memory_limit, linker, cache)
         return order.model(threads, self._executor)
 

@@ -96,6 +96,8 @@ def _write(contents: Contents, path: PathLike, with_source: bool) -> None:
                 "copied_outputs": program.copied,
                 "checked_nodes": program.checked,
                 "settings": program.settings,
+                "faults": program.faults,
+                "replayable": program.is_replayable,
                 "tensors": [_described(entry) for entry in program.weights.entries],
                 "weights": list(program.weights.arguments),
             }
@@ -174,6 +176,8 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
             functools.partial(archive.read, entry["library"]),
             _weights(archive, entry) if "tensors" in entry else _packed_weights(archive, n, entry),
             tuple(entry.get("settings", ())),
+            tuple(entry.get("faults", ())),
+            bool(entry.get("replayable")),
         )
         for n, entry in enumerate(manifest["programs"])
     ]

@@ -37,7 +37,7 @@ def load() -> None:
     if version.value < _LEAST_VERSION:
         found = f"{version.value // 1000}.{version.value % 1000 // 10}"
         raise Error(
-            f"the NVIDIA driver supports CUDA {found}, and 13 is needed: install release 580 or later"
+            f"the NVIDIA driver supports CUDA {found}, not 13: install release 580 or later"
         )
     library.load()
     if tvm_ffi.get_global_func("device_api.cuda", allow_missing=True) is None:

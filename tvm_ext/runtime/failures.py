@@ -30,9 +30,15 @@ class GroupTooLarge(Error):
     """The OpenCL device cannot run a kernel's work-groups, though it might run smaller ones."""
 
 
+class OutOfGpuMemory(Error):
+    """An allocation on a CUDA device failed."""
+
+
 class Kind(enum.Enum):
     KERNEL = enum.auto()  # one of our kernels refused its data
     WORK_GROUP = enum.auto()  # too large for the device
+    GPU_MEMORY = enum.auto()
+    NO_CODE = enum.auto()  # for this GPU
     DRIVER = enum.auto()  # OpenCL or CUDA
     MEMORY = enum.auto()
     WRONG_KEY = enum.auto()
@@ -47,12 +53,18 @@ class Kind(enum.Enum):
 _PATTERNS = {
     Kind.KERNEL: r"\bnode ['\"].*",
     Kind.WORK_GROUP: r"OpenCL: .*work-groups.*|.*CL_INVALID_WORK_GROUP_SIZE.*",
+    Kind.GPU_MEMORY: r"cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY",
+    Kind.NO_CODE: r"CUDA_ERROR_NO_BINARY_FOR_GPU",
     Kind.DRIVER: r"OpenCL: (?s:.*)|.*CUDA(?s:.*)",
     Kind.MEMORY: r".*bad_alloc.*",
     Kind.WRONG_KEY: r".*server that matches key.*",
     Kind.NOT_A_SERVER: r".*is not TVM RPC server.*",
     Kind.SESSION_EXPIRED: r".*session has expired.*",
     Kind.SESSION_CLOSED: r".*kShutdown.*",
+}
+_ADVICE = {
+    Kind.GPU_MEMORY: "the GPU's memory ran out: use smaller inputs, or end other programs",
+    Kind.NO_CODE: "the model holds no code for this GPU: compile it for `cuda`, or for this `arch`",
 }
 
 
@@ -67,7 +79,8 @@ def read(error: Exception, *, remote: bool) -> Failure:
     text = str(error)
     for kind, pattern in _PATTERNS.items():
         if match := re.search(pattern, text):
-            return Failure(kind, match[0] if kind is Kind.KERNEL else cause(Exception(match[0])))
+            message = match[0] if kind is Kind.KERNEL else cause(Exception(match[0]))
+            return Failure(kind, _ADVICE.get(kind, message))
     if isinstance(error, MemoryError):
         return Failure(Kind.MEMORY, cause(error))
     if remote and text.strip():
@@ -81,5 +94,7 @@ def of_local_run(error: Exception) -> Error:
     failure = read(error, remote=False)
     if failure.kind is Kind.WORK_GROUP:
         return GroupTooLarge(failure.message)
+    if failure.kind is Kind.GPU_MEMORY:
+        return OutOfGpuMemory(failure.message)
     is_of_sizes = failure.kind is Kind.OTHER or failure.message.endswith(MISFIT)
     return (SizeError if is_of_sizes else Error)(failure.message)

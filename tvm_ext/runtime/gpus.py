@@ -13,13 +13,13 @@ KINDS = ("opencl", "cuda")
 _EXISTS, _COMPUTE_VERSION, _NAME, _MEMORY = 0, 4, 5, 14  # TVM's device attributes
 
 
-def _attribute(kind: str, attribute: int) -> Any:
+def _attribute(kind: str, attribute: int, number: int = 0) -> Any:
     code = tvm_ffi.device(kind).dlpack_device_type()
-    return library.function("runtime.GetDeviceAttr")(code, 0, attribute)
+    return library.function("runtime.GetDeviceAttr")(code, number, attribute)
 
 
 @functools.cache
-def require(kind: str) -> None:
+def require(kind: str, number: int = 0) -> None:
     """Loads the runtime for a kind of GPU, or raises `Error` with what to install."""
     if kind == "opencl":
         plugin.install()
@@ -32,16 +32,18 @@ def require(kind: str) -> None:
         advice = "a GPU, or check CUDA_VISIBLE_DEVICES"
     if not _attribute(kind, _EXISTS):
         raise Error(f"no {kind} device was found: install {advice}")
+    if not _attribute(kind, _EXISTS, number):
+        raise Error(f"this machine has no {kind} device with the number {number}")
 
 
-def memory(kind: str) -> int:
-    """The bytes of the first device of a kind."""
-    require(kind)
-    return int(_attribute(kind, _MEMORY) or host.memory())
+def memory(kind: str, number: int = 0) -> int:
+    """A device's bytes."""
+    require(kind, number)
+    return int(_attribute(kind, _MEMORY, number) or host.memory())
 
 
 def describe(kind: str) -> dict[str, Any]:
-    """The first device of a kind, which is the one that models run on."""
+    """The first device of a kind."""
     require(kind)
     if kind == "opencl":
         return dict(plugin.native().describe()[0])

@@ -12,7 +12,7 @@ import numpy as np
 from tvm_ext.errors import Error
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Port, Signature
-from tvm_ext.runtime import artifact, forks
+from tvm_ext.runtime import artifact, devices, forks
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused, SizeError
 from tvm_ext.runtime.program import Program
@@ -62,23 +62,57 @@ class Model:
     def threads(self, count: int) -> None:
         self._threads = self._executor.threads(count)
 
-    def run(self, inputs: Mapping[str, Any], *, seed: int | None = None) -> list[np.ndarray]:
+    def run(
+        self, inputs: Mapping[str, Any], *, seed: int | None = None, stream: int | None = None
+    ) -> list[Any]:
         """The outputs in graph order. They stay valid after later runs; inputs are not changed.
 
         Random operators draw new numbers in each run, and the same ones again under one `seed`.
+
+        If an input is a DLPack tensor on the model's CUDA device, the outputs are such tensors too,
+        and the work is queued on `stream`: by default PyTorch's current one, or CUDA's default.
         """
         if seed is not None and not (isinstance(seed, Integral) and -(2**63) <= seed < 2**64):
             raise Error(f"seed must be an integer of 64 bits, not {seed!r}")
-        return self._execute(inputs, self._executor.run, None if seed is None else int(seed))
+        seed = None if seed is None else int(seed)
+        if self._contents.platform.device == "cuda" and isinstance(self._executor, InProcess):
+            named = inputs.items() if isinstance(inputs, Mapping) else ()
+            if there := {name: value for name, value in named if devices.is_on_gpu(value)}:
+                return self._run_in_place(self._executor, inputs, there, seed, stream)
+        if stream is not None:
+            raise Error("a stream needs a model for cuda, and an input that is on its device")
+        return self._execute(inputs, self._executor.run, seed)
+
+    def _run_in_place(
+        self,
+        executor: InProcess,
+        inputs: Mapping[str, Any],
+        there: Mapping[str, Any],
+        seed: int | None,
+        stream: int | None,
+    ) -> list[Any]:
+        if stream is not None and not (isinstance(stream, int) and stream >= 0):
+            raise Error(f"stream must be a CUDA stream's handle, as an integer, not {stream!r}")
+        handle = devices.stream_of(list(there.values())) if stream is None else stream
+        kept = {name: devices.borrowed(name, x, executor.gpu, handle) for name, x in there.items()}
+
+        def run(program: Program, arguments: list[Any], threads: int) -> list[Any]:
+            return executor.cuda.run_in_place(program, arguments, handle)
+
+        return self._execute(inputs, run, seed, kept)
 
     def time(self, inputs: Mapping[str, Any], seconds: float = 0.3) -> float:
         """The median milliseconds of a run, over about `seconds`. Transfers do not count."""
         return self._execute(inputs, functools.partial(self._executor.time, seconds=seconds))
 
     def _execute(
-        self, inputs: Mapping[str, Any], action: Callable[..., Result], seed: int | None = None
+        self,
+        inputs: Mapping[str, Any],
+        action: Callable[..., Result],
+        seed: int | None = None,
+        kept: Mapping[str, Any] | None = None,
     ) -> Result:
-        arrays = self._contents.signature.arrays(inputs)
+        arrays = self._contents.signature.arrays(inputs, kept)
 
         def attempt(exact: bool) -> Result:
             with forks.postponed():
@@ -193,9 +227,11 @@ def stored_source(model: Model) -> artifact.Source | None:
     return None if source is None else source()
 
 
-def load(path: PathLike, *, threads: int | None = None, memory_limit: int | None = None) -> Model:
+def load(
+    path: PathLike, *, threads: int | None = None, memory_limit: int | None = None, gpu: int = 0
+) -> Model:
     """Opens a file that `Model.save` wrote, without loading the compiler.
 
     The file holds native code: load only what you trust. The options are those of `compile`.
     """
-    return Model(artifact.read(path), InProcess(), threads, memory_limit)
+    return Model(artifact.read(path), InProcess(gpu), threads, memory_limit)

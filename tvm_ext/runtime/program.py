@@ -1,9 +1,10 @@
 """One compiled library, with what it needs of the machine and of its inputs."""
 
+import contextlib
 import functools
 import secrets
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +13,8 @@ import tvm_ffi
 
 from tvm_ext.errors import Error, amount
 from tvm_ext.hardware import host
-from tvm_ext.ir.signature import MEMORY_LIMIT, SEED, Shapes, Signature
+from tvm_ext.ir import faults
+from tvm_ext.ir.signature import FAULTS, MEMORY_LIMIT, SEED, Shapes, Signature
 from tvm_ext.runtime import arrays, failures, gpus, memory, vm
 from tvm_ext.runtime.failures import SizeError
 from tvm_ext.runtime.vm import MAX_GPU_ELEMENTS, VirtualMachine
@@ -49,12 +51,13 @@ class Platform:
             )
 
 
-@dataclass
+@dataclass(eq=False)
 class Program:
     """`copied` lists the outputs that share memory with an input, a constant or another output.
 
     `checked` has the node that each check of sizes belongs to. `main` takes the inputs, then
-    the `settings` that it names, and then `weights`.
+    the `settings` that it names, and then `weights`. `faults` are the messages that its kernels
+    may note. If it `is_replayable`, inputs of equal sizes always give the same launches.
     """
 
     signature: Signature
@@ -65,6 +68,8 @@ class Program:
     binary: Callable[[], bytes]
     weights: Weights = field(default_factory=Weights)
     settings: tuple[str, ...] = ()
+    faults: tuple[str, ...] = ()
+    is_replayable: bool = False
 
     def __post_init__(self) -> None:
         self._idle: list[VirtualMachine] = []
@@ -116,36 +121,67 @@ class Program:
         if not self.settings:
             return inputs
         values = {SEED: secrets.randbits(64) if seed is None else seed, MEMORY_LIMIT: memory_limit}
-        words = (np.array([values[name] % 2**64], np.uint64) for name in self.settings)
-        return [*inputs, *(word.view(np.int64) for word in words)]
+        words = (
+            np.array([values[name] % 2**64], np.uint64) for name in self.settings if name != FAULTS
+        )
+        record = [np.zeros(faults.SIZE, np.int64)] if self.faults else []
+        return [*inputs, *(word.view(np.int64) for word in words), *record]
 
-    def new_machine(self) -> VirtualMachine:
+    def outputs_among(self, results: list[Any]) -> list[Any]:
+        """`main` gives its record of faults last."""
+        return results[:-1] if self.faults else results
+
+    def raise_fault(self, machine: VirtualMachine, tensors: Sequence[Any]) -> None:
+        """Raises what a kernel noted in a run that has ended, from its arguments or results."""
+        if not self.faults:
+            return
+        code, *numbers = machine.download(tensors[-1])
+        for message in (x for x in self.faults if faults.code(x) == code):
+            first, *rest = message.split(faults.NUMBER)
+            raise Error(first + "".join(f"{number}{text}" for number, text in zip(numbers, rest)))
+
+    def new_machine(self, gpu: int = 0) -> VirtualMachine:
         """One in this process."""
-        return VirtualMachine.start(self.module(), self.device)
+        return VirtualMachine.start(self.module(), self.device, gpu)
 
     @functools.cached_property
     def _lease(self) -> memory.Lease:
         return memory.Lease()
 
-    def _idle_machine(self) -> VirtualMachine:
+    def _idle_machine(self, gpu: int) -> VirtualMachine:
         """There are as many as have ever run at once, however many threads have come and gone."""
         try:
             return self._idle.pop()
         except IndexError:
-            return self.new_machine()
+            return self.new_machine(gpu)
+
+    @contextlib.contextmanager
+    def machine(self, gpu: int) -> Iterator[VirtualMachine]:
+        """One that is the caller's for a while."""
+        used, _ = self._idle_machine(gpu), self._lease
+        yield used
+        self._idle.append(used)
 
     def arguments(self, machine: VirtualMachine, inputs: Sequence[np.ndarray]) -> list[Any]:
         """What `main` takes, for a machine in this process."""
         return [*map(machine.upload, inputs), *self.load()]
 
     def run(
-        self, inputs: Sequence[np.ndarray], threads: int, machine: VirtualMachine | None = None
+        self,
+        inputs: Sequence[np.ndarray],
+        threads: int,
+        machine: VirtualMachine | None = None,
+        gpu: int = 0,
     ) -> list[np.ndarray]:
         """Runs in this process."""
         try:
-            used = machine or self._idle_machine()
-            lease = self._lease
-            results = used.run(self.arguments(used, inputs), threads)
+            used = machine or self._idle_machine(gpu)
+            lease, arguments = self._lease, self.arguments(used, inputs)
+            try:
+                results = self.outputs_among(used.run(arguments, threads))
+            finally:
+                # A later error may only follow from the fault.
+                self.raise_fault(used, arguments)
             outputs = [lease.extended_by(used.download(tensor)) for tensor in results]
         except failures.FROM_TVM as error:
             raise failures.of_local_run(error) from None

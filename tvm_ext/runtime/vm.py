@@ -3,6 +3,7 @@
 It raises TVM's exceptions as they are. What they mean depends on the caller: see `failures`.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,6 +57,10 @@ def footprint(module: tvm_ffi.Module, sizes: np.ndarray) -> np.ndarray:
     return arrays.to_array(_copied(there[1], device_code("cpu")))
 
 
+def _listed(results: Any) -> list[Any]:
+    return [results] if isinstance(results, tvm_ffi.Tensor) else list(results)
+
+
 def _copied(tensor: Any, code: int, index: int = 0) -> Any:
     return library.function("vm.builtin.to_device")(tensor, code, index, "global")
 
@@ -100,11 +105,19 @@ class VirtualMachine:
             return self.kept_outputs()
         main = self._main
         if self._shares_memory:
-            results = pool.with_threads(threads, lambda: main(*tensors))
-        else:
-            results = main(*tensors)
-            library.function("runtime.Device_StreamSync")(self.device, 0)
-        return [results] if isinstance(results, tvm_ffi.Tensor) else list(results)
+            return _listed(pool.with_threads(threads, lambda: main(*tensors)))
+        results = self.launch(tensors)
+        self.waiter()()
+        return results
+
+    def launch(self, tensors: Sequence[Any]) -> list[Any]:
+        """The outputs, which a GPU of this process may still be writing."""
+        assert self._main is not None
+        return _listed(self._main(*tensors))
+
+    def waiter(self) -> Callable[[], None]:
+        """A function that waits for the device. It does not keep the machine alive."""
+        return functools.partial(library.function("runtime.Device_StreamSync"), self.device, 0)
 
     def time(
         self, tensors: Sequence[Any], threads: int, number: int, repeat: int, *pacing: int

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,7 +28,8 @@ def calls(
     program: Program, functions: Sequence[str], inputs: Sequence[np.ndarray], threads: int
 ) -> list[Call | None]:
     """`functions` names the kernels in the order of their calls. One that never ran gets None."""
-    recorder, machine = _Recorder(functions), program.new_machine()
+    machine = program.new_machine()
+    recorder = _Recorder(functions, machine.waiter())
     machine.watch(recorder.on_call)
     deadline = math.inf
     for run in range(_MAX_RUNS):
@@ -46,13 +47,14 @@ def calls(
 class _Recorder:
     """The virtual machine calls `on_call` before and after every function."""
 
-    def __init__(self, functions: Sequence[str]) -> None:
-        self._functions = list(functions)
+    def __init__(self, functions: Sequence[str], wait: Callable[[], None]) -> None:
+        self._functions, self._wait = list(functions), wait
         self.times: list[list[float]] = [[] for _ in functions]
         self.arguments: list[Arguments] = [[] for _ in functions]
         self.position, self._start = 0, 0.0
 
     def on_call(self, func: Any, name: str, before: bool, result: Any, *args: Any) -> int:
+        self._wait()
         now = time.perf_counter()
         if not before and name in self._functions[self.position :]:
             n = self._functions.index(name, self.position)

@@ -24,6 +24,7 @@ from tvm_ext.rpc.executor import RemoteExecutor
 from tvm_ext.rpc.remote import device_target
 from tvm_ext.rpc.session import DeviceError, Unreachable
 from tvm_ext.runtime.program import Program
+from tvm_ext.schedules.gpu import formats
 from tvm_ext.strategies import table
 from tvm_ext.tuning.layers import Candidate, Layer
 from tvm_ext.verify.reference import kernels as reference
@@ -84,7 +85,8 @@ class Rig:
             except DeviceError as error:
                 raise Unreachable(str(error)) from None
         (output,) = self._executor.run(program, inputs, self._threads)
-        rtol = default_rtol([expected.dtype.name], self._device.tolerances)
+        is_tf32 = request.candidate.choice.get("tensor_cores") == formats.TF32
+        rtol = default_rtol([expected.dtype.name, *["float16"] * is_tf32], self._device.tolerances)
         atol = self._device.tolerances.get("absolute")
         if isinstance(layer.problem, problems.ChannelsLast) and expected.itemsize == 1:
             # A value close to the middle of two levels may be rounded to either.

@@ -19,7 +19,7 @@ from tvm_ext.hardware import host, targets
 from tvm_ext.ir.signature import Shapes
 from tvm_ext.options import Options
 from tvm_ext.options import records as stored
-from tvm_ext.passes.fuse.choosing import target_key
+from tvm_ext.passes.fuse.choosing import Chooser, target_key
 from tvm_ext.rpc.config import Device, DeviceLike
 from tvm_ext.rpc.remote import RemoteDevice, connection_of, device_target
 from tvm_ext.rpc.session import pool_size
@@ -51,6 +51,7 @@ def tune(
     pin: bool = False,
     force: Mapping[str, str] | None = None,
     winograd: bool = True,
+    precision: str = "split",
     threads: int | None = None,
     search: str = "xgboost",
     seed: int = 0,
@@ -60,7 +61,7 @@ def tune(
     """Searches each layer's implementations and parameters, and adds every trial to `records`.
 
     Args:
-        model, force, winograd, threads: As for `compile`.
+        model, force, winograd, precision, threads: As for `compile`.
         target: What to tune for on this machine, if there is no `device`. By default "cpu".
         records: The file. Trials that it holds already are not repeated.
         device: A device file's name or path, or a `Remote`.
@@ -96,7 +97,11 @@ def tune(
         )
         remote.release()
         job = Job(
-            model, remote.target, Options(force, None, winograd), None, remote.device.cross_compiler
+            model,
+            remote.target,
+            Options(force, None, winograd, precision),
+            None,
+            remote.device.cross_compiler,
         )
         shapes = {**(shapes or {}), **{name: np.shape(x) for name, x in (inputs or {}).items()}}
         sizes = generated.concrete_shapes(job.signature, shapes)
@@ -107,7 +112,10 @@ def tune(
             listed = ", ".join(f"{name}={list(sizes[name])}" for name in guessed)
             _log.warning("timing at %s, which is a guess: give the sizes that you will run", listed)
         profiler = functools.partial(profile.measured, model, job.options, feeds)
-        found, machine = layers.of(job, sizes, pin, profiler), targets.machine(remote.target)
+        found, machine = (
+            layers.of(job, sizes, pin, profiler),
+            Chooser(remote.target, job.options).machine,
+        )
         if not found:
             raise Error("the model has no layer with a choice of kernels")
         searches = [Search(x, machine, search, [seed, n]) for n, x in enumerate(found)]
@@ -117,7 +125,7 @@ def tune(
         if trials is None and seconds is None:
             trials = _TRIALS_A_LAYER * len(found)
         _search(campaign, remote, host.checked_threads(threads), timeout, trials, seconds)
-        options = {"force": force, "winograd": winograd, "threads": threads}
+        options = {"force": force, "winograd": winograd, "precision": precision, "threads": threads}
         verdict = _whole_model(
             campaign,
             remote,

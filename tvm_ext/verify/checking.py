@@ -45,6 +45,7 @@ def check(
     force: Mapping[str, str] | None = None,
     records: Sources | None = None,
     winograd: bool = True,
+    precision: str = "split",
     threads: int | None = None,
     reference: str | None = None,
     rtol: float | None = None,
@@ -58,6 +59,7 @@ def check(
     Args:
         model: A path to an ONNX file, an `onnx.ModelProto`, or a `Model`.
         target, force, records, winograd, threads: As for `compile`; unused for a `Model`.
+        precision: As for `compile`. With "tf32" the tolerance is at least that of float16.
         device: A device file's name or path, or a `Remote`, to compile for and run on.
         inputs: Arrays by name or in order, a `.npz` file or an ONNX `test_data_set` folder.
             Those left out are generated from `seed`, which random nodes draw from too.
@@ -99,7 +101,12 @@ def check(
         usual = target_of(model) if isinstance(model, Model) else "cpu"
 
         def build(source: Any) -> Model:
-            options: dict[str, Any] = {"force": force, "records": records, "winograd": winograd}
+            options: dict[str, Any] = {
+                "force": force,
+                "records": records,
+                "winograd": winograd,
+                "precision": precision,
+            }
             if remote:
                 return remote.compile(source, threads=threads, **options)
             return compile_model(source, target or usual, threads=threads, **options)
@@ -113,6 +120,7 @@ def check(
             rtol = (
                 model_rtol(proto, feeds, tolerances) if proto else default_rtol(dtypes, tolerances)
             )
+            rtol = max(rtol, default_rtol(["float16"], tolerances)) if precision == "tf32" else rtol
         tolerance = Tolerance(rtol, tolerances.get("absolute") if atol is None else atol)
         judge = Judge(tolerance, reference, ours)
         made_up = [port for port in signature.inputs if port.name not in given]

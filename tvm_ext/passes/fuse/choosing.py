@@ -19,8 +19,11 @@ def target_key(target: Target) -> str:
 
 
 class Chooser:
-    def __init__(self, target: Target, options: Options) -> None:
-        self.machine, self.options = targets.machine(target), options
+    def __init__(self, target: Target, options: Options, reports_later: bool = False) -> None:
+        self.machine = dataclasses.replace(
+            targets.machine(target), precision=options.precision, reports_later=reports_later
+        )
+        self.options = options
         self._target = target_key(target)
         self._select = functools.cache(table.select)
         self._recorded = functools.cache(self._look_up)

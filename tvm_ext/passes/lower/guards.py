@@ -4,6 +4,7 @@ What follows from the inputs' sizes is evaluated before the run, by the function
 a size is computed, a small host function judges all that has then become known.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from tvm import relax, tirx
 from tvm_ext.ir import computed
 from tvm_ext.ir.tensors import Expr, Requirement, constant, dims_of, shows_excess
 from tvm_ext.passes.graph import content_name
-from tvm_ext.passes.lower.usage import ENTRY, Total, Usage
+from tvm_ext.passes.lower.usage import ENTRY, GPU_CLASS_BITS, Total, Usage
 from tvm_ext.problems import TensorSpec
 from tvm_ext.runtime.failures import MISFIT
 from tvm_ext.runtime.vm import FOOTPRINT, FOOTPRINT_VALUES, MAX_GPU_ELEMENTS
@@ -44,7 +45,7 @@ def insert(lowered: tvm.IRModule, memory_limit: int, is_gpu: bool) -> Guarded:
     for name, func in mod.functions_items():
         if not isinstance(func, relax.Function):
             continue
-        usage, upfront = Usage(func), {}
+        usage, upfront = Usage(func, is_gpu), {}
         if name.name_hint == "main":
             # Sizes that were taken to be equal and are not may suit a program of their own.
             found = usage.requirements.items()
@@ -86,6 +87,13 @@ class _Evaluator:
             result = self._k.let(tirx.max(result, added))
         return result
 
+    def most_bytes(self, peaks: list[Total]) -> Expr:
+        """With the most that rounding up the run-time sizes can add."""
+        spare = 2.0**-GPU_CLASS_BITS if self._usage.is_gpu else 0
+        return self.largest(
+            [{x: n + math.ceil(n * spare) * bool(x) for x, n in y.items()} for y in peaks]
+        )
+
     def most_elements(self, stage: int) -> Expr:
         return self.largest([{x: count} for x, count in self._usage.largest(stage).items()])
 
@@ -102,7 +110,7 @@ def _footprint(main: relax.Function, usage: Usage, checks: list[Requirement]) ->
     for number, size in enumerate(usage.sizes):
         if size.stage == ENTRY:
             least = k.let(tirx.min(least, evaluator.size(number)))
-    result[0], result[1] = as_expr(least), evaluator.largest(usage.peaks(ENTRY))
+    result[0], result[1] = as_expr(least), evaluator.most_bytes(usage.peaks(ENTRY))
     result[2], result[3] = as_expr(-1), evaluator.most_elements(ENTRY)
     for n, check in reversed(list(enumerate(checks))):
         for gap in check.gaps:
@@ -211,7 +219,7 @@ class _Guarding:
             return
         first = next(n for n, tensor in usage.tensors.items() if tensor.stage == stage)
         node, self._needs_limit = usage.names[usage.bindings[first].var], True
-        needed = evaluator.largest(peaks)
+        needed = evaluator.most_bytes(peaks)
         is_over = needed > cast(guard.parameter(self._limit), "float64")
         mebibytes = cast(tirx.min(needed / _MEBIBYTE, tirx.const(1e18, "float64")), "int64") + 1
         cause = ": its computed sizes take the run over the memory limit. MiB needed: "

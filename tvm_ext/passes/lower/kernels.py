@@ -9,6 +9,7 @@ from tvm.target import Target
 
 from tvm_ext import problems
 from tvm_ext.errors import Error, choices
+from tvm_ext.ir import faults
 from tvm_ext.ir.tensors import OPAQUE, Expr, conformed, constant, dims_of, reshape
 from tvm_ext.passes import notes
 from tvm_ext.passes.fuse import chains
@@ -21,6 +22,8 @@ from tvm_ext.schedules.dsl.builder import EXPLICIT
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.strategies import table
 
+# The driver makes a parameter of it.
+FAULT_RECORD = constant([0] * faults.SIZE, "int64")
 # Gets the start of a kernel's name, and its function as it will stay.
 Expecting = Callable[[str, tirx.PrimFunc], None]
 
@@ -80,6 +83,7 @@ class _Lowering:
                 parameters=dict(choice),
                 fused=[_step_name(graph, member, problem) for member in group.members],
                 work=_work(problem),
+                fault=kernel.fault,
             )
             ty = relax.TensorType(found.names.dims(problem.output.shape), problem.output.dtype)
             is_final = is_last and ty.ndim == var.ty.ndim
@@ -108,7 +112,11 @@ def call_kernel(
     if kernel.on_images:
         invoke = functools.partial(relax.call_tir, name)
         return textures.call(bb, invoke, args, result, note.nodes[0])
-    return relax.call_tir(name, [*args, *map(constant, kernel.tables)], result.ty)
+    return relax.call_tir(
+        name,
+        [*args, *map(constant, kernel.tables), *[FAULT_RECORD] * bool(kernel.fault)],
+        result.ty,
+    )
 
 
 def _opaque(func: tirx.PrimFunc) -> tirx.PrimFunc:

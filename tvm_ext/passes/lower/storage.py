@@ -9,12 +9,14 @@ from tvm_ext.ir.tensors import (
     Expr,
     op_name,
 )
+from tvm_ext.passes.graph import bindings_of
 from tvm_ext.passes.lower import empty_constants
+from tvm_ext.passes.lower.usage import GPU_CLASS_BITS
 from tvm_ext.schedules.dsl.builder import cast
 from tvm_ext.schedules.dsl.index import as_expr
 
 
-def to_virtual_machine(mod: tvm.IRModule) -> tvm.IRModule:
+def to_virtual_machine(mod: tvm.IRModule, is_gpu: bool = False) -> tvm.IRModule:
     """TVM's own last passes, with storage in size classes. `mod` must have its guards."""
     for step in (
         empty_constants.make_loadable,
@@ -25,7 +27,7 @@ def to_virtual_machine(mod: tvm.IRModule) -> tvm.IRModule:
         mod = step(mod)
     for name, func in mod.functions_items():
         if isinstance(func, relax.Function):
-            mod[name] = _SizeClasses().visit_expr(func)
+            mod[name] = _SizeClasses(GPU_CLASS_BITS if is_gpu else 0).visit_expr(func)
     for step in (
         transform.KillAfterLastUse(),
         transform.LowerRuntimeBuiltin(),
@@ -36,6 +38,16 @@ def to_virtual_machine(mod: tvm.IRModule) -> tvm.IRModule:
         mod = step(mod)
     _refuse_callbacks(mod["main"])
     return mod
+
+
+def only_launches(mod: tvm.IRModule) -> bool:
+    """Whether the host never reads a tensor, so that equal sizes always give the same launches."""
+    for value in (binding.value for binding in bindings_of(mod)):
+        if isinstance(value, relax.If):
+            return False
+        if isinstance(value, tvm.ir.Call) and op_name(value) not in ("call_tir", "reshape"):
+            return False
+    return True
 
 
 def shared_outputs(main: relax.Function) -> tuple[int, ...]:
@@ -65,11 +77,16 @@ def shared_outputs(main: relax.Function) -> tuple[int, ...]:
 
 @relax.expr_functor.mutator
 class _SizeClasses(relax.PyExprMutator):
-    """Rounds run-time sizes up to a power of two.
+    """Rounds run-time sizes up to a power of two, or to one of the steps between two.
 
     TVM's pool keeps a free list for each size, so ever-changing lengths would never reuse a buffer
-    and never release one. The spare part of a buffer is not touched, and so costs no memory.
+    and never release one. The spare part of a buffer is not touched, and so costs no memory
+    on a CPU.
     """
+
+    def __init__(self, step_bits: int) -> None:
+        super().__init__()
+        self._step_bits = step_bits
 
     def visit_call_(self, call: Expr) -> Expr:
         call = self.visit_expr_post_order(call)
@@ -79,7 +96,9 @@ class _SizeClasses(relax.PyExprMutator):
         if isinstance(size, tirx.IntImm):
             return call
         bits = as_expr(64) - cast(tirx.clz(tirx.max(size, as_expr(4096)) - 1), "int64")
-        rounded = relax.ShapeExpr([as_expr(1) << bits])
+        step = bits - (self._step_bits + 1)
+        finer = (((tirx.max(size, as_expr(4096)) - 1) >> step) + 1) << step
+        rounded = relax.ShapeExpr([finer if self._step_bits else as_expr(1) << bits])
         return tvm.ir.Call(call.op, [rounded, *call.args[1:]], call.attrs, call.ty_args)
 
 

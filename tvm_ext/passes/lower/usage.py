@@ -21,6 +21,8 @@ from tvm_ext.ir.tensors import (
 from tvm_ext.passes.graph import inputs_of, node_names
 
 ENTRY = -1  # the stage of the parameters; any other is the position of a binding
+# On a GPU a buffer of a run-time size is rounded up to one of 2**3 steps between two powers of two.
+GPU_CLASS_BITS = 3
 
 Factors = tuple[int, ...]  # symbolic sizes, by their numbers in `Usage.sizes`
 Total = dict[Factors, int]  # a sum of products, by their constant factors
@@ -42,7 +44,8 @@ class Tensor(NamedTuple):
 class Usage:
     """A stage starts at each binding that defines a symbol, and a size belongs to its last one."""
 
-    def __init__(self, func: relax.Function) -> None:
+    def __init__(self, func: relax.Function, is_gpu: bool = False) -> None:
+        self.is_gpu = is_gpu
         self.bindings = [binding for block in func.body.blocks for binding in block.bindings]
         self.names = node_names(self.bindings)
         self.sizes: list[Size] = []

@@ -41,6 +41,28 @@ def as_parameters(
     return mod, weights
 
 
+def returning(mod: tvm.IRModule, extra: Expr) -> tvm.IRModule:
+    """The module, whose `main` gives `extra` after its outputs."""
+    mod, main = mod.clone(), mod["main"]
+    result = main.body.body
+    is_tuple = isinstance(result.ty, relax.TupleType)
+    outputs = (
+        [relax.TupleGetItem(result, n) for n in range(len(result.ty.fields))]
+        if is_tuple
+        else [result]
+    )
+    body = relax.SeqExpr(main.body.blocks, relax.Tuple([*outputs, extra]))
+    ty = relax.TupleType([*(main.ret_ty.fields if is_tuple else [main.ret_ty]), extra.ty])
+    del mod["main"]
+    name, longer = (
+        tvm.ir.GlobalVar("main"),
+        relax.Function(main.params, body, ty, main.is_pure, main.attrs),
+    )
+    tvm_private.set_type(name, longer.ty)
+    mod[name] = longer
+    return relax.transform.Normalize()(mod)
+
+
 def _taking(
     func: relax.Function,
     own: dict[Expr, None],
