@@ -420,3 +420,13 @@ def quantised_layer(seed):
     if g.chance(0.5):
         g.QuantizeLinear(g.Relu(result), np.float32(2), levels(kinds[2], 60))
     return g
+
+
+def transpose(seed):
+    g = Case(seed)
+    shape = [g.pick([8, 9, 32, 40, 67]) for _ in range(2)]
+    shape[g.between(0, 1) : 0] = g.between(1, 3, g.between(0, 2))
+    order = [len(shape) - 1, *g.random.permutation(len(shape) - 1).tolist()]
+    result = g.Transpose(g.input(g.values(*shape), g.declared(shape, "abcd")), perm=order)
+    g.trailing_steps(result, [shape[axis] for axis in order])
+    return g

@@ -1,20 +1,28 @@
 """Puts `cuda/stand_in/` in the place of CUDA's driver and runtime, on a machine without them."""
 
-import subprocess
-from tvm_ext.support import files
 import ctypes
 import functools
 import os
+import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from tvm_ext.runtime import building
+from tvm_ext.support import files
 
 SOURCES = Path(__file__).with_name("cuda") / "stand_in"
 _DRIVER = "libcuda.so.1"
-_OPTIONS = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", "-O2", "-frounding-math", f"-Wl,-soname,{_DRIVER}"]
+_OPTIONS = [
+    "-std=c++17",
+    "-shared",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-O2",
+    "-frounding-math",
+    f"-Wl,-soname,{_DRIVER}",
+]
 
 
 @functools.cache
@@ -34,7 +42,9 @@ def install():
     if not path.exists():
         path.parent.mkdir(0o700, exist_ok=True)
         with files.atomic(path) as partial:
-            subprocess.run([building.compiler(), *_OPTIONS, SOURCES / "api.cc", "-o", partial], check=True)
+            subprocess.run(
+                [building.compiler(), *_OPTIONS, SOURCES / "api.cc", "-o", partial], check=True
+            )
     # It reads the PTX in what nvcc writes.
     flags = os.environ.get("NVCC_APPEND_FLAGS", "")
     os.environ["NVCC_APPEND_FLAGS"] = f"{flags} --compress-mode=none".strip()

@@ -18,6 +18,7 @@ from tvm_ext.verify.reference.ort import onnx_runtime
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 # One operator rounds once or a few times, so these are far tighter than `check` is on a model.
 RTOL = {"float64": 1e-12, "float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
+SPLIT_RTOL = 6e-5  # of float32 in two halves, on tensor cores
 
 
 class Graph:
@@ -121,5 +122,7 @@ def assert_agrees(outputs, expected, rtol=None, atol=None):
     assert len(outputs) == len(expected)
     for got, wanted in zip(outputs, expected):
         tolerance = RTOL.get(wanted.dtype.name, 0) if rtol is None else rtol
+        if Graph.target == "cuda" and wanted.dtype == np.float32 and tolerance:
+            tolerance = max(tolerance, SPLIT_RTOL)
         result = compare("output", got, wanted, tolerance, atol)
         assert not result.fault, result

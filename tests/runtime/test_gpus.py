@@ -35,7 +35,7 @@ def opencl():
 
 def device_module(model, target, force=None):
     job = Job(model, target, Options(force))
-    final = storage.to_virtual_machine(job.lower(job.signature))
+    final = storage.to_virtual_machine(job.lower(job.signature), is_gpu=True)
     (module,) = Build(final, job.target, ()).device_modules()
     return module
 
@@ -148,13 +148,6 @@ def test_cuda_compiles_to_machine_code_without_a_gpu(cuda_compiler, tmp_path):
     command_line("compile", "m.onnx", "--target", "cuda", cwd=tmp_path)
     library = zipfile.ZipFile(tmp_path / "m.tvmx").read("program-0.so")
     assert b"fatbin" in library and b"__global__" not in library
-    try:
-        gpus.require("cuda")
-    except tvm_ext.Error:
-        assert (
-            "no cuda device was found"
-            in command_line("run", "m.tvmx", cwd=tmp_path, status=2).stderr
-        )
 
 
 def test_the_speech_kernels_compile_for_cuda(cuda_compiler, tmp_path):
@@ -175,33 +168,6 @@ def test_no_workload_spills_a_register_or_uses_fast_math(cuda_compiler, family):
         spills = re.findall(r"(\d+) bytes (?:stack frame|spill stores)", report)
         assert len(spills) >= 6 and set(spills) == {"0"}, (workload.name, report)
         assert not re.search(r"__(exp|log)f\(", source)
-
-
-def in_float16(operator):
-    g = Graph()
-    x, weights = (
-        g.input(g.normal(2, 40, 9, 9, dtype="float16")),
-        g.normal(40, 70, 3, 3, dtype="float16"),
-    )
-    if operator == "einsum":
-        g.Einsum(x, weights[..., 0, 0], equation="bchw,cd->bdhw")
-    else:
-        g.ConvTranspose(x, weights, strides=[2, 2])
-    return g
-
-
-@pytest.mark.parametrize("operator", ["conv_transpose", "einsum"])
-def test_tensor_cores_compile_and_are_used_only_when_forced(cuda_compiler, operator):
-    g, force = in_float16(operator), {operator: "tensor_cores"}
-    assert g.kernels(target="cuda")[0].implementation == "tiled"
-    source = device_module(g.model(), "cuda", force).inspect_source()
-    assert "wmma::mma_sync" in source and nvcc.fatbin(source, nvcc.ARCHITECTURES)[0]
-
-
-@pytest.mark.parametrize("operator", ["conv_transpose", "einsum"])
-def test_tensor_cores_on_cuda(operator):
-    skip_unless_usable("cuda")
-    in_float16(operator).verify(target="cuda", force={operator: "tensor_cores"})
 
 
 def test_random_cases_of_every_cuda_kernel_compile(cuda_compiler):

@@ -22,7 +22,7 @@ def verify(request, monkeypatch, tmp_path, seed):
     machine = targets.machine(tvm_ext.target(["cuda", "opencl"][random.integers(2)]))
     threads = int(random.choice([64, 256, 256]))
     machine = dataclasses.replace(
-        machine, kind=request.param, threads=threads, shared_bytes=16 << 10
+        machine, kind=request.param, threads=threads, shared_bytes=16 << 10, oldest=0, newest=0
     )
     monkeypatch.setattr(targets, "machine", lambda target: machine)
     monkeypatch.setattr(Graph, "target", request.param)
@@ -57,3 +57,31 @@ def test_loss(seed, verify):
 @cases.seeds(6)
 def test_softmax(seed, verify):
     verify(cases.softmax, "softmax.online")
+
+
+@pytest.fixture(params=["opencl", "cuda"])
+def on_default_machine(request, monkeypatch, tmp_path, seed):
+    skip_unless_usable(request.param)
+    monkeypatch.setattr(Graph, "target", request.param)
+    random = np.random.default_rng([seed, 3])
+    return lambda make, kernel: Trial(monkeypatch, random, tmp_path, kernel).verify(make, seed)
+
+
+@cases.seeds(24)
+def test_tensor_cores(seed, monkeypatch, tmp_path):
+    skip_unless_usable("cuda")
+    monkeypatch.setattr(Graph, "target", "cuda")
+    operator = ["conv_transpose", "conv", "einsum"][seed % 3]
+    trial = Trial(
+        monkeypatch, np.random.default_rng([seed, 3]), tmp_path, f"{operator}.tensor_cores"
+    )
+    trial.verify(getattr(cases, operator), seed)
+
+
+@cases.seeds(16)
+def test_fused_kernels_and_transposes(seed, on_default_machine):
+    kernel = ["attention.online", "linear_loss.online", "normalisation.rows", "einsum.transpose"]
+    kernel = kernel[seed % 4]
+    on_default_machine(
+        getattr(cases, kernel.partition(".")[0]) if seed % 4 < 3 else cases.transpose, kernel
+    )

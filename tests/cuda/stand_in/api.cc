@@ -105,7 +105,8 @@ void require_limits(const Configuration& c, const Kernel& kernel) {
     if (!c.grid[n] || !c.block[n] || c.grid[n] > most_blocks[n] || c.block[n] > most_threads[n])
       fail(kInvalidValue, "the grid or the block is empty or too large");
   if (size_t(c.block[0]) * c.block[1] * c.block[2] > kernel.most_threads) fail(kInvalidValue, "too many threads");
-  if (c.dynamic_bytes > kernel.most_dynamic_bytes || kernel.shared_bytes + c.dynamic_bytes > most_shared_bytes())
+  size_t allowed = kernel.most_dynamic_bytes ? kernel.most_dynamic_bytes : (48 << 10) - kernel.shared_bytes;
+  if (c.dynamic_bytes > allowed || kernel.shared_bytes + c.dynamic_bytes > most_shared_bytes())
     fail(kInvalidValue, "too much shared memory");
 }
 

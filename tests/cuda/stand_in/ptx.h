@@ -21,7 +21,7 @@ struct Kernel {
   std::map<std::string, int> specials;  // such as %tid.x
   std::vector<std::pair<size_t, size_t>> parameters;  // offsets and sizes
   size_t parameter_bytes = 0, shared_bytes = 0, local_bytes = 0;
-  size_t most_threads = 1024, most_dynamic_bytes = 48 << 10;
+  size_t most_threads = 1024, most_dynamic_bytes = 0;
   int dynamic_register = -1;  // where dynamic shared memory starts
 };
 
