@@ -62,19 +62,20 @@ class Softmax:
         for (r, c), value in values.items():
             self.cells[rows[r] * PITCH + columns[c]] = value
         k.barrier()
-        top, start = k.variable(self._top.value), k.let(self.row * PITCH)
-        for turn in k.loop(SIDE // self._sharing):
-            column = k.let(self.lane * (SIDE // self._sharing) + turn)
-            self.cells[start + column] = value = k.let(score(column, self.cells[start + column]))
-            top.set(vector_math.at_least(top.value, value))
+        count, top = SIDE // self._sharing, k.variable(self._top.value)
+        first, held = k.let(self.lane * count), k.scratch(count, "float32")
+        start = k.let(self.row * PITCH + first)
+        for n in k.unrolled(count):
+            held[n] = score(first + n, self.cells[start + n])
+            top.set(vector_math.at_least(top.value, held[n]))
+        k.barrier()  # no thread needs it, but TVM would add one where it cannot
         (highest,) = k.reduce(self._thread, self._sharing, [top.value], vector_math.at_least)
         shift = k.let(vector_math.finite_or_zero(highest))
         decay = k.let(tirx.exp(self._top.value - shift))
         self._top.set(highest)
         self._total.set(self._total.value * decay)
-        for turn in k.loop(SIDE // self._sharing):
-            cell = k.let(start + self.lane * (SIDE // self._sharing) + turn)
-            self.cells[cell] = term = k.let(tirx.exp(self.cells[cell] - shift))
+        for n in k.unrolled(count):
+            self.cells[start + n] = term = k.let(tirx.exp(held[n] - shift))
             self._total.add(term)
         return decay
 
