@@ -23,13 +23,18 @@ def runner(path: Path, threads: int) -> Runner:
 
 
 def timer(
-    model: onnx.ModelProto, inputs: Inputs, device: str, threads: int, seconds: float
+    model: onnx.ModelProto,
+    inputs: Inputs,
+    device: str,
+    threads: int,
+    seconds: float,
+    tf32: bool = False,
 ) -> list[Callable[[], float]]:
     """A function that gives a run's median milliseconds on the device, if PyTorch has that."""
     if device == "cuda" and not torch.cuda.is_available():
         return []
     torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
     forward = _forward(model, device, threads)
     tensors = {name: torch.from_numpy(array).to(device) for name, array in inputs.items()}
 
@@ -70,6 +75,14 @@ def _call(node: onnx.NodeProto) -> Call:
     match node.op_type:
         case "ConvTranspose":
             return _conv_transpose(attributes)
+        case "Conv":
+            return _conv(attributes)
+        case "LeakyRelu":
+            return functools.partial(
+                functional.leaky_relu, negative_slope=attributes.get("alpha", 0.01)
+            )
+        case "Add" | "Div" | "Mul" | "Tanh":
+            return getattr(torch, node.op_type.lower())
         case "Einsum":
             return functools.partial(torch.einsum, attributes["equation"])
         case "NegativeLogLikelihoodLoss":
@@ -81,6 +94,18 @@ def _call(node: onnx.NodeProto) -> Call:
     raise ValueError(
         f"PyTorch is timed only on the built-in workloads, which have no {node.op_type}"
     )
+
+
+def _conv(attributes: dict[str, Any]) -> Call:
+    def call(x: Any, weights: Any, bias: Any = None) -> Any:
+        rank = x.ndim - 2
+        strides, dilations = attributes.get("strides", 1), attributes.get("dilations", 1)
+        pads, groups = attributes.get("pads", [0] * rank)[:rank], attributes.get("group", 1)
+        return getattr(functional, f"conv{rank}d")(
+            x, weights, bias, strides, pads, dilations, groups
+        )
+
+    return call
 
 
 def _conv_transpose(attributes: dict[str, Any]) -> Call:

@@ -1,79 +1,158 @@
-"""Checks every case of an unpacked bundle, then times its workloads beside PyTorch."""
+"""Checks every case of an unpacked bundle, times its workloads beside PyTorch, and sweeps tiles."""
 
 import argparse
+import functools
 import importlib.util
 import json
 import statistics
 import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import onnx
+
 import tvm_ext
 from tvm_ext.bench import workloads
+from tvm_ext.bundle import variants
 from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.options import records
 from tvm_ext.runtime import gpus
+from tvm_ext.support import tensor_files
 from tvm_ext.support.text import milliseconds, table
+from tvm_ext.verify.reference.compare import default_rtol
 from tvm_ext.verify.reference.evaluator import evaluator
 from tvm_ext.verify.reference.inputs import generate
 
 _EXTENSIONS = {"float16": "cl_khr_fp16", "float64": "cl_khr_fp64"}
-_ROUNDS, _ROUND_SECONDS = 5, 0.1
+_ROUNDS, _ROUND_SECONDS = 5, 0.05
+_SWEEP_DEADLINE = 420  # seconds into the run, after which no further workload is swept
+_MARGIN = 0.97  # as in tuning
+_RECORDS = "gpu-records.jsonl"
 
 
-def _passes(name: str, model: "tvm_ext.Model", **options: Any) -> bool:
-    try:
-        report = tvm_ext.check(model, locate=False, **options)
-        verdict = "" if report else str(report)
-    except tvm_ext.Error as error:
-        verdict = str(error)
-    print(f"{name}: {verdict or 'passed'}", file=sys.stderr if not verdict else sys.stdout)
-    return not verdict
+def _in_turns(timers: Sequence[Callable[[], float]]) -> list[float]:
+    return list(map(statistics.median, zip(*([t() for t in timers] for _ in range(_ROUNDS)))))
 
 
-def _times(
-    workload: workloads.Workload, model: "tvm_ext.Model", feeds: Any, device: str
-) -> list[float]:
-    """Ours and, if it has this device, PyTorch's, in turns and with the inputs in place."""
-    timers = [lambda: model.time(feeds, _ROUND_SECONDS)]
-    if device != "opencl" and importlib.util.find_spec("torch"):
+class _Run:
+    def __init__(self, folder: Path, device: str, is_timed: bool) -> None:
+        self._folder, self._device, self._is_timed = folder, device, is_timed
+        self.results: list[bool] = []
+        self.rows = [["", "form", "tvm-ext ms", "PyTorch ms", "speedup"]]
+        self.ratios: dict[tuple[str, str], list[float]] = defaultdict(list)
+
+    def checked(self, file: str, **options: Any) -> "tvm_ext.Model | None":
+        """The model, if it is right."""
+        try:
+            model = tvm_ext.load(self._folder / file)
+            report = tvm_ext.check(model, locate=False, **options)
+            verdict = "" if report else str(report)
+        except tvm_ext.Error as error:
+            verdict = str(error)
+        name = file.removesuffix(".tvmx")
+        print(f"{name}: {verdict or 'passed'}", file=sys.stdout if verdict else sys.stderr)
+        self.results.append(not verdict)
+        return None if verdict else model
+
+    def workload(self, workload: workloads.Workload, forms: Sequence[str]) -> None:
+        """Every form is held against the one result in float64, within its own tolerance."""
+        proto = workload.model()
+        feeds = generate(onnx_file.signature(proto), proto, {})
+        expected = evaluator(proto)(feeds)
+        for form in forms:
+            given, wanted = feeds, expected
+            if form == "float16":
+                given, wanted = dict(zip(feeds, _halved(feeds.values()))), _halved(expected)
+            rtol = None if form == "float32" else default_rtol(["float16"])
+            file = f"{workload.name}.{form}.tvmx"
+            model = self.checked(file, inputs=given, expected=wanted, rtol=rtol)
+            if model and self._is_timed:
+                peer = self._peer(variants.in_form(proto, form), given, model.threads, form)
+                self._time(workload.name, workload.family, form, model, given, peer)
+
+    def voice(self, name: str) -> None:
+        """PyTorch cannot run a whole voice's file."""
+        data = self._folder / name
+        if (model := self.checked(f"{name}.tvmx", expected=data, rtol=1e-3)) and self._is_timed:
+            feeds = tensor_files.read_any(data, [port.name for port in model.inputs], "input")
+            self._time(name, "voice", "float32", model, feeds, [])
+
+    def _peer(self, proto: onnx.ModelProto, feeds: Any, threads: int, form: str) -> list[Any]:
+        if self._device == "opencl" or not importlib.util.find_spec("torch"):
+            return []
         from tvm_ext.bench import pytorch
 
-        timers += pytorch.timer(workload.model(), feeds, device, model.threads, _ROUND_SECONDS)
-    return list(map(statistics.median, zip(*([t() for t in timers] for _ in range(_ROUNDS)))))
+        return pytorch.timer(proto, feeds, self._device, threads, _ROUND_SECONDS, form == "tf32")
+
+    def _time(
+        self, name: str, family: str, form: str, model: "tvm_ext.Model", feeds: Any, peer: list[Any]
+    ) -> None:
+        ours, *theirs = _in_turns([lambda: model.time(feeds, _ROUND_SECONDS), *peer])
+        compared = [milliseconds(theirs[0]), f"{theirs[0] / ours:.2f}x"] if theirs else ["-", "-"]
+        self.rows.append([name, form, milliseconds(ours), *compared])
+        self.ratios[family, form].extend(ms / ours for ms in theirs)
+
+    def sweep(self, workload: workloads.Workload, tiles: Sequence[Any], path: Path) -> list[str]:
+        """Adds each tile's time to the tuning records at `path`, and gives a row for the best."""
+        proto = variants.with_plain_weights(workload.model())
+        feeds = generate(onnx_file.signature(proto), proto, {})
+        expected = evaluator(proto)(feeds)
+        models = [self.checked(tile["file"], inputs=feeds, expected=expected) for tile in tiles]
+        if not all(models):
+            return [workload.name, "-", "-", "a tile is wrong"]
+        times = _in_turns([functools.partial(x.time, feeds, _ROUND_SECONDS) for x in models if x])
+        for n, (tile, ms) in enumerate(zip(tiles, times)):
+            status = "confirmed" if n == 0 or ms < _MARGIN * times[0] else "timed"
+            records.append(
+                path, records.Record(**tile["trial"], status=status, ms=ms, baseline_ms=times[0])
+            )
+        best = tiles[times.index(min(times))]["trial"]["choice"]
+        return [workload.name, milliseconds(times[0]), milliseconds(min(times)), json.dumps(best)]
+
+
+def _halved(arrays: Any) -> list[np.ndarray]:
+    return [x.astype(np.float16) if x.dtype == np.float32 else x for x in arrays]
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("python BUNDLE", description=__doc__)
     parser.add_argument("folder", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("started_in", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--no-bench", action="store_true", help="only check the results")
-    args = parser.parse_args()
+    args, start = parser.parse_args(), time.monotonic()
     listing = json.loads((args.folder / "bundle.json").read_text())
     device = listing["device"]
     found = {"name": "the CPU"} if device == "cpu" else gpus.describe(device)
     lacking = {x for x, name in _EXTENSIONS.items() if name not in found.get("extensions", name)}
     cases = [case["name"] for case in listing["cases"] if not lacking & set(case["dtypes"])]
-    results = [
-        _passes(x, tvm_ext.load(args.folder / f"{x}.tvmx"), expected=args.folder / x) for x in cases
-    ]
-    rows, ratios = [["", "tvm-ext ms", "PyTorch ms", "speedup"]], dict[str, list[float]]()
-    for workload in (
-        workloads.select("standard", listing["workloads"]) if listing["workloads"] else []
-    ):
-        proto, model = workload.model(), tvm_ext.load(args.folder / f"{workload.name}.tvmx")
-        feeds = generate(onnx_file.signature(proto), proto, {})
-        results.append(
-            _passes(workload.name, model, inputs=feeds, expected=evaluator(proto)(feeds))
-        )
-        if results[-1] and not args.no_bench:
-            ours, *peer = _times(workload, model, feeds, device)
-            compared = [milliseconds(peer[0]), f"{peer[0] / ours:.2f}x"] if peer else ["-", "-"]
-            rows.append([workload.name, milliseconds(ours), *compared])
-            ratios.setdefault(workload.family, []).extend(ms / ours for ms in peer)
-    print(table(rows) if rows[1:] else "nothing was timed")
-    for family, values in ratios.items():
-        if values:
-            print(f"{family}: geometric mean {statistics.geometric_mean(values):.2f}x")
-    skipped = len(listing["cases"]) - len(cases)
+    run = _Run(args.folder, device, not args.no_bench)
+    for name in cases:
+        run.checked(f"{name}.tvmx", expected=args.folder / name)
+    selected = workloads.select("standard", listing["workloads"]) if listing["workloads"] else []
+    for workload in selected:
+        run.workload(workload, listing["forms"])
+    for name in listing["voices"]:
+        run.voice(name)
+    print(table(run.rows, left=(0, 1)) if run.rows[1:] else "nothing was timed")
+    for (family, form), ratios in run.ratios.items():
+        if ratios:
+            print(f"{family}, {form}: geometric mean {statistics.geometric_mean(ratios):.2f}x")
+    rows, path = [["", "default ms", "best ms", "with the tile"]], args.started_in / _RECORDS
+    for workload in () if args.no_bench else selected:
+        if tiles := listing["sweeps"].get(workload.name):
+            is_late = time.monotonic() - start > _SWEEP_DEADLINE
+            rows.append(
+                [workload.name, "-", "-", "out of time"]
+                if is_late
+                else run.sweep(workload, tiles, path)
+            )
+    if rows[1:]:
+        print(f"{table(rows, left=(0, 3))}\nthe sweep's tuning records are in {path}")
+    skipped, results = len(listing["cases"]) - len(cases), run.results
     print(
         f"{sum(results)} of {len(results)} passed on {found['name']}; {skipped} need types it lacks"
     )

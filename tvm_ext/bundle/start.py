@@ -23,7 +23,7 @@ def main() -> int:
             for name, path in added.items()
         }
         settings["TVM_EXT_CACHE"] = f"{folder}/cache"
-        command = [sys.executable, "-m", "tvm_ext.bundle.run", folder, *sys.argv[1:]]
+        command = [sys.executable, "-m", "tvm_ext.bundle.run", folder, os.getcwd(), *sys.argv[1:]]
         return subprocess.call(command, env=os.environ | settings, cwd=folder)
 
 

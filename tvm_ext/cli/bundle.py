@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--only",
         default="",
         metavar="NAME,...",
-        help="workloads, families, or the starts of ONNX's test names, such as test_einsum",
+        help="workloads, families, piper, or the starts of ONNX's test names, such as test_einsum",
     )
 
 
