@@ -31,13 +31,20 @@ PATTERNS = [
     r"test_gpus.py::test_no_workload_spills.*\[(conv_transpose|einsum)",
     r"test_pytest_plugin.py::test_the_example_suite_under_xdist",
     r"test_textures.py::test_workload\[texture-[1-5]",
+    # nvcc takes seconds for each model. These run on OpenCL too, whose schedules CUDA shares.
+    r"^(?!.*(test_backend|test_random_gpu_cases)).*\[(.*-)?cuda",
+    r"test_running.py::test_(piper|explain_times)",
 ]
 
 # Tests with many alike cases. Of each, one case in so many always runs, on each kind of target.
 SAMPLED = {
     r"test_backend.py::test_node\[cpu": 16,
-    r"test_backend.py::test_node\[(opencl|cuda)": 60,
-    r"test_faults.py::test_answer\[(opencl|cuda)": 2,
+    r"test_backend.py::test_node\[opencl": 60,
+    r"test_backend.py::test_node\[cuda": 300,
+    r"test_random_gpu_cases.py::test_(conv|einsum|loss|softmax).*\[cuda": 4,
+    r"cuda/test_kernels.py::": 4,
+    r"test_running.py::test_an_unfit_machine": 2,
+    r"test_faults.py::test_answer\[opencl": 2,
     r"test_attention.py::test_random_forms": 4,
     r"test_backprop.py::test_matches_tensorflow": 3,
     r"test_chains.py::test_other_slices_of_a_product": 3,
