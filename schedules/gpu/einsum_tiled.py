@@ -78,7 +78,7 @@ class _Matrices:
                 and self._depth % _RUN == 0
             )
             is_wide = is_aligned and wide.count(self._k, self._io.inputs[tensor].dtype) > 1
-            line, run = (functools.partial(reader, side) for reader in (self._line, self._run))
+            line, run = functools.partial(self._line, side), functools.partial(self._run, side)
             found.append(Factor(totals[side], line, along_depth, run if is_wide else None))
         return found
 

@@ -7,7 +7,7 @@ ones are multiplied, and a step takes one barrier.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tvm_ext.schedules.dsl.builder import Lanes, Memory, constant, joined
@@ -72,7 +72,7 @@ class _Stage:
             if factor.along_depth:
                 row, group = item // tile.groups, item % tile.groups
             is_mine, index = within(item, span * tile.groups, THREADS), k.let(first + row)
-            reader = (factor.run or factor.line)(
+            reader: Callable = (factor.run or factor.line)(
                 index, both(is_mine, within(index, factor.total, span))
             )
             held = [k.variable(constant(0, "float32")) for _ in range(tile.format.group)]
