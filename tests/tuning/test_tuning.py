@@ -20,7 +20,7 @@ import tvm_ext
 from tvm_ext.options import records
 from tvm_ext.schedules.common import naive
 from tvm_ext.schedules.dsl.builder import Builder
-from tvm_ext.tuning import tuner
+from tvm_ext.tuning import layers, tuner
 
 
 @pytest.fixture
@@ -118,6 +118,13 @@ def test_identical_layers_are_tuned_once_and_the_largest_gets_most(remote, path)
     large = g.MatMul(g.MatMul(x, g.normal(200, 200), name="a"), g.normal(200, 200), name="b")
     result = tvm_ext.tune(g.model(small, large), device=remote, records=path, trials=5)
     assert [(x.nodes[1:], x.trials) for x in result.layers] == [([], 1), (["b"], 4)]
+
+
+def test_a_small_budget_is_not_spent_on_defaults_alone():
+    dearest_first = list(range(60))
+    assert layers.affordable(dearest_first, 48) == dearest_first[:8]
+    assert layers.affordable(dearest_first, 160) == dearest_first[:20]
+    assert layers.affordable(dearest_first, 1000) == dearest_first
 
 
 @pytest.mark.parametrize("device", ["local-opencl", "local-adreno"])

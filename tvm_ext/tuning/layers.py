@@ -27,6 +27,7 @@ from tvm_ext.tuning.profile import Profile
 
 _ALWAYS_TUNED = 8
 _COVERED = 0.9  # of the time of all layers
+_FEWEST_TRIALS = 8  # for each layer, of which the first only times the default
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,11 @@ def of(
     profile = functools.cache(lambda: profiler(signature))
     found = _collect(job, mod, shapes, profile)
     return found if len(found) <= _ALWAYS_TUNED else _costly(found, profile())
+
+
+def affordable(layers: list[Layer], trials: int) -> list[Layer]:
+    """The dearest of `of`'s layers, so few that their defaults do not use up the trials."""
+    return layers[: max(_ALWAYS_TUNED, trials // _FEWEST_TRIALS)]
 
 
 def _costly(layers: list[Layer], profile: Profile) -> list[Layer]:

@@ -118,6 +118,8 @@ def tune(
         )
         if not found:
             raise Error("the model has no layer with a choice of kernels")
+        if trials is not None:
+            found = layers.affordable(found, trials)
         searches = [Search(x, machine, search, [seed, n]) for n, x in enumerate(found)]
         campaign = Campaign(found, searches, target_key(remote.target), held, records)
         if campaign.has_broken_default:
