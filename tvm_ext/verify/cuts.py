@@ -39,7 +39,7 @@ def is_quantised(model: onnx.ModelProto) -> bool:
 
 def find(model: onnx.ModelProto, feeds: Inputs, reference: parts.Reference) -> Cuts:
     """Each such node gets exactly the reference's input, and ends its section if it can."""
-    nodes = parts.needed(model.graph.node, parts.output_names(model))
+    nodes = onnx_file.needed(model.graph.node, parts.output_names(model))
     random = {node.output[0] for node in nodes if onnx_file.is_random(node)}
     computed = parts.varying(nodes, {*feeds, *random})
     suspects = [node for node in nodes if _is_suspect(node) and computed.intersection(node.input)]

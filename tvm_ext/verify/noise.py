@@ -29,7 +29,7 @@ def drawn(model: onnx.ModelProto, feeds: Inputs, ours: Reference, reference: Ref
                 "a branch or a loop, where the reference cannot be given the same ones"
             )
     noise: dict[str, np.ndarray] = {}
-    for node in parts.needed(model.graph.node, parts.output_names(model)):
+    for node in onnx_file.needed(model.graph.node, parts.output_names(model)):
         if onnx_file.is_random(node):
             # One node's noise may decide the size of the next one's.
             fed = parts.intermediates(model, node.input, feeds, knowing(noise, reference))

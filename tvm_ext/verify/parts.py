@@ -7,23 +7,10 @@ import onnx
 from onnx import helper
 
 from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.frontend.onnx.onnx_file import needed, reads
 from tvm_ext.verify.reference import Inputs, Runner
 
 Reference = Callable[[onnx.ModelProto], Runner]
-
-
-def reads(*nodes: onnx.NodeProto) -> set[str]:
-    """A branch may read the tensors around it."""
-    return {name for x in nodes for name in (*x.input, *onnx_file.captured_names(x))} - {""}
-
-
-def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if wanted.intersection(node.output):
-            kept.append(node)
-            wanted |= reads(node)
-    return kept[::-1]
 
 
 def varying(nodes: Sequence[onnx.NodeProto], inputs: Iterable[str]) -> set[str]:

@@ -1,7 +1,7 @@
 """Opens an ONNX model and reads its signature. Nothing here needs TVM."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 import onnx.inliner
@@ -88,6 +88,20 @@ def free_names(graph: onnx.GraphProto) -> set[str]:
 
 def captured_names(node: onnx.NodeProto) -> list[str]:
     return sorted({name for x in node.attribute if x.HasField("g") for name in free_names(x.g)})
+
+
+def reads(*nodes: onnx.NodeProto) -> set[str]:
+    """A branch may read the tensors around it."""
+    return {name for x in nodes for name in (*x.input, *captured_names(x))} - {""}
+
+
+def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if wanted.intersection(node.output):
+            kept.append(node)
+            wanted |= reads(node)
+    return kept[::-1]
 
 
 def used_names(graph: onnx.GraphProto) -> set[str]:
