@@ -11,6 +11,7 @@ from tvm_ext.schedules.portable import (
     padding,
     scattering,
     sorting,
+    window,
 )
 from tvm_ext.strategies.table import Implementation
 
@@ -28,6 +29,7 @@ _KERNELS = {
     "sort": sorting.build,
     "spread": extremes.spread,
     "suppress": boxes.suppress,
+    "window": window.build,
 }
 IMPLEMENTATIONS = [
     Implementation(operator, "portable", build, target_kind="any", priority=10)
