@@ -1,0 +1,1 @@
+"""Rewrites a convolutional model as one step of a stream. Nothing here needs TVM."""

@@ -1,0 +1,370 @@
+"""How each operator streams: its part of the step, and the delay of its results."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from tvm_ext.frontend.onnx.ports import DOMAIN
+from tvm_ext.frontend.streaming.facts import FRAMES, Fact
+from tvm_ext.frontend.streaming.step import Obstacle, Step, Track
+from tvm_ext.ir import padding
+from tvm_ext.ir.streams import CLOCK, Timing
+
+_POINTWISE = """
+    Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast CastLike Ceil Celu Clip Cos Cosh Div Elu Equal
+    Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu
+    Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or Pow PRelu Reciprocal Relu Round Selu
+    Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Swish Tan Tanh ThresholdedRelu Where
+    Xor
+"""
+_REDUCTIONS = [f"Reduce{x}" for x in ("L1", "L2", "Max", "Mean", "Min", "Prod", "Sum", "SumSquare")]
+_TO_THE_END = 2**31 - 1  # a slice's end from here on stands for the axis's own
+_OVER_TIME = "normalises over time"
+
+# Why the commonest operators without a rule have none.
+REASONS = {
+    **dict.fromkeys(["InstanceNormalization", "GroupNormalization"], _OVER_TIME),
+    **dict.fromkeys(["GlobalAveragePool", "GlobalMaxPool"], "pools over all of time"),
+    **dict.fromkeys(["GRU", "LSTM", "RNN"], "is recurrent, so its context has no limit"),
+    "DynamicQuantizeLinear": "takes its scale from all of time",
+}
+
+
+class Layer(NamedTuple):
+    """A node that reads a streamed tensor, and the step that it is written into."""
+
+    node: onnx.NodeProto
+    step: Step
+
+    @property
+    def data(self) -> Track:
+        """The first input, for an operator that streams no other."""
+        if [n for n, name in enumerate(self.node.input) if name in self.step.tracks] != [0]:
+            raise Obstacle("combines positions from all of time")
+        return self.step.tracks[self.node.input[0]]
+
+    @property
+    def result(self) -> Fact:
+        return self.step.facts[self.node.output[0]]
+
+    @property
+    def rest(self) -> Sequence[str]:
+        return self.node.input[1:]
+
+    def timing(self, delay: int = 0, output: int = 0) -> Timing:
+        fact = self.step.facts[self.node.output[output]]
+        if len(axes := fact.growing_axes()) != 1:
+            raise Obstacle("has a result whose length does not follow the number of frames")
+        length, longer = fact.size(axes[0])[:2]
+        return Timing(axes[0], longer - length, length - (longer - length) * FRAMES, delay)
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        given = [helper.get_attribute_value(x) for x in self.node.attribute if x.name == name]
+        value = given[0] if given and given[0] not in ([], b"") else default
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    def values(self, position: int, attribute: str = "") -> list[Any]:
+        """An input that is constant, or an older operator set's attribute. Empty if absent."""
+        if not any(self.node.input[position : position + 1]):
+            return list(self.attribute(attribute, []))
+        value = self.step.facts[self.node.input[position]].constant
+        if value is None:
+            raise Obstacle(f"has an input {self.node.input[position]!r} that is not constant")
+        return list(value.ravel().tolist())
+
+    def avoids(self, axes: Sequence[int], reason: str) -> tuple[list[str], int]:
+        """Streams as it is, unless the data's time is among the axes that the node works along."""
+        data = self.data
+        if data.timing.axis in [axis % data.fact.rank for axis in axes]:
+            raise Obstacle(reason)
+        return self.step.copy(self.node, [data.name, *self.rest]), data.timing.delay
+
+
+Streamed = tuple[list[str], int]  # the results' names in the step, and their delay
+Rule = Callable[[Layer], Streamed]
+RULES: dict[str, Rule] = {}
+
+
+def _rule(*names: str) -> Callable[[Rule], Rule]:
+    def add(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, rule))
+        return rule
+
+    return add
+
+
+@_rule(*_POINTWISE.split(), "Concat")
+def pointwise(layer: Layer) -> Streamed:
+    """The operands that are early wait for the latest."""
+    step, from_end = layer.step, layer.timing().axis - layer.result.rank
+    tracks = {name: step.tracks[name] for name in layer.node.input if name in step.tracks}
+    for name in filter(None, layer.node.input[: 1 if layer.node.op_type == "CastLike" else None]):
+        fact = step.facts[name]
+        size = fact.size(from_end) if fact.rank >= -from_end else (1,)
+        if size != layer.result.size(from_end) and set(size) != {1}:
+            raise Obstacle(f"joins {name!r} with a tensor of another length in time")
+    if (
+        layer.node.op_type == "Concat"
+        and layer.attribute("axis") % layer.result.rank == layer.timing().axis
+    ):
+        raise Obstacle("joins tensors along time")
+    delay = max(track.timing.delay for track in tracks.values())
+    names = [step.delayed(tracks[x], delay).name if x in tracks else x for x in layer.node.input]
+    return step.copy(layer.node, names), delay
+
+
+@_rule("Transpose", "Unsqueeze")
+def moved(layer: Layer) -> Streamed:
+    return layer.avoids([], "")
+
+
+@_rule("Dropout")
+def dropout(layer: Layer) -> Streamed:
+    if any(layer.values(2)):
+        raise Obstacle("draws random numbers")
+    return layer.avoids([], "")
+
+
+@_rule("BatchNormalization")
+def batch_normalisation(layer: Layer) -> Streamed:
+    if layer.attribute("training_mode"):
+        raise Obstacle(_OVER_TIME)
+    return layer.avoids([1], "takes time for its channels")
+
+
+@_rule("LayerNormalization", "RMSNormalization")
+def layer_normalisation(layer: Layer) -> Streamed:
+    rank = layer.data.fact.rank
+    return layer.avoids(range(layer.attribute("axis", -1) % rank, rank), _OVER_TIME)
+
+
+@_rule("Softmax", "LogSoftmax")
+def softmax(layer: Layer) -> Streamed:
+    rank = layer.data.fact.rank
+    if layer.step.opset < 13:
+        return layer.avoids(range(layer.attribute("axis", 1) % rank, rank), _OVER_TIME)
+    return layer.avoids([layer.attribute("axis", -1)], _OVER_TIME)
+
+
+@_rule(*_REDUCTIONS)
+def reduction(layer: Layer) -> Streamed:
+    every = [] if layer.attribute("noop_with_empty_axes") else range(layer.data.fact.rank)
+    return layer.avoids(layer.values(1, "axes") or every, "reduces over all of time")
+
+
+@_rule("Split")
+def split(layer: Layer) -> Streamed:
+    return layer.avoids([layer.attribute("axis", 0)], "splits along time")
+
+
+@_rule("QuantizeLinear", "DequantizeLinear")
+def quantisation(layer: Layer) -> Streamed:
+    is_by_axis = math.prod(layer.step.facts[layer.rest[0]].shapes[0]) > 1
+    return layer.avoids([layer.attribute("axis", 1)] * is_by_axis, "has a scale for each frame")
+
+
+@_rule("MatMul")
+def product(layer: Layer) -> Streamed:
+    return layer.avoids([-1], "sums over all of time")
+
+
+@_rule("Gather")
+def gather(layer: Layer) -> Streamed:
+    table, indices = layer.node.input
+    if table in layer.step.tracks:
+        return layer.avoids([layer.attribute("axis", 0)], "picks positions from all of time")
+    track = layer.step.tracks[indices]
+    return layer.step.copy(layer.node, [table, track.name]), track.timing.delay
+
+
+@_rule("Reshape", "Flatten", "Squeeze")
+def reshape(layer: Layer) -> Streamed:
+    """The target is written again, since the model's may hold the whole length."""
+    step, data, result = layer.step, layer.data, layer.result
+    sizes = [data.fact.size(n) for n in range(data.fact.rank)]
+    if layer.node.op_type == "Squeeze" and layer.values(1, "axes"):
+        return layer.avoids([], "")
+    axis, old_axis = layer.timing().axis, data.timing.axis
+    if layer.node.op_type == "Squeeze" and sum(len(set(x)) > 1 for x in sizes) > 1:
+        raise Obstacle("names no axes, so its result's rank depends on the inputs' sizes")
+    if result.size(axis) != sizes[old_axis] or any(
+        math.prod(new[:axis]) != math.prod(old[:old_axis])
+        for new, old in zip(result.shapes, data.fact.shapes)
+    ):
+        raise Obstacle("merges time with another axis, or splits it")
+    shape, target = step.emit("Shape", data.name), []
+    for size in map(result.size, range(result.rank)):
+        if len(set(size)) == 1:
+            target.append(step.constant(size[:1]))
+        elif size in sizes:
+            target.append(step.emit("Gather", shape, step.constant([sizes.index(size)])))
+        else:
+            target.append(step.constant([-1]))
+    return [
+        step.emit("Reshape", data.name, step.emit("Concat", *target, axis=0))
+    ], data.timing.delay
+
+
+def _shifted(layer: Layer, by: int, masks: bool) -> tuple[Track, int]:
+    """The data, late enough to start `by` positions later, and its delay when it does."""
+    data = layer.data
+    late = layer.step.delayed(data, by + max(0, -layer.timing().extra))
+    if masks and late is data:
+        late = data._replace(name=layer.step.window(data, 0))
+    return late, late.timing.delay - by
+
+
+@_rule("Slice")
+def crop(layer: Layer) -> Streamed:
+    step, data, starts = layer.step, layer.data, layer.values(1, "starts")
+    axes = [x % data.fact.rank for x in layer.values(3, "axes") or range(len(starts))]
+    strides = layer.values(4) or [1] * len(starts)
+    if data.timing.axis not in axes:
+        layer.values(2, "ends")
+        return layer.avoids([], "")
+    at = axes.index(data.timing.axis)
+    given = step.facts[layer.rest[1]].values if layer.rest else [layer.attribute("ends")]
+    ends = np.array(given if given else [[0] * len(axes)], object)
+    is_fixed_end = ends[0, at] == ends[1 % len(ends), at] and 0 <= ends[0, at] < _TO_THE_END
+    if (
+        starts[at] < 0
+        or strides[at] != 1
+        or is_fixed_end
+        or layer.timing().rate != data.timing.rate
+    ):
+        raise Obstacle("does more along time than to cut a fixed length off each end")
+    late, delay = _shifted(layer, -starts[at], masks=False)
+    others = [n for n in range(len(axes)) if n != at]
+    if not others:
+        return [late.name], delay
+    if (ends[:, others] != ends[0, others]).any():
+        raise Obstacle("has ends that are not constant")
+    lists = {"starts": starts, "ends": ends[0], "axes": axes, "steps": strides}
+    lists = {name: [values[n] for n in others] for name, values in lists.items()}
+    if layer.rest:
+        return step.copy(layer.node, [late.name, *map(step.constant, lists.values())]), delay
+    return step.copy(layer.node, [late.name], **lists | {"steps": None}), delay
+
+
+@_rule("Pad")
+def pad(layer: Layer) -> Streamed:
+    step, data, mode = layer.step, layer.data, layer.attribute("mode", "constant")
+    rank, axis, given = data.fact.rank, data.timing.axis, layer.values(1, "pads")
+    pads = np.zeros((2, rank), np.int64)
+    pads[:, layer.values(3) or slice(None)] = np.reshape(given, (2, -1))
+    before, after = pads[:, axis].tolist()
+    pads[:, axis] = 0
+    fill = (layer.values(2) or [layer.attribute("value", 0)])[0]
+    if (mode, fill) == ("constant", 0) or before == after == 0:
+        late, delay = _shifted(layer, before, masks=max(before, after) > 0)
+        name = late.name
+    elif mode == "wrap" or min(before, after) < 0:
+        raise Obstacle(f"pads time in the mode {mode!r} with {before} and {after}")
+    else:
+        # A reflection reads as far inside the tensor as it writes outside.
+        reach = 2 if mode == "reflect" else 1
+        lag, kept = reach * before, reach * (before + after)
+        step.needs_length(data.timing, max(before, after) + 1 if mode == "reflect" else 1)
+        value = step.constant(fill, helper.tensor_dtype_to_np_dtype(data.fact.code))
+        inputs = (step.window(data, kept), CLOCK, step.timing_of(data), value)
+        name = step.emit("Border", *inputs, domain=DOMAIN, axis=axis, mode=mode, kept=kept, lag=lag)
+        delay = data.timing.delay + lag - before
+    if not pads.any():
+        return [name], delay
+    if layer.rest:
+        return step.copy(layer.node, [name, step.constant(pads.ravel()), *layer.rest[1:2]]), delay
+    return step.copy(layer.node, [name], pads=pads.ravel().tolist()), delay
+
+
+@_rule("Resize", "Upsample")
+def repeat(layer: Layer) -> Streamed:
+    """Only where each position is repeated a whole number of times."""
+    data, transform = layer.data, layer.attribute("coordinate_transformation_mode", "half_pixel")
+    form = (transform, layer.attribute("nearest_mode", "round_prefer_floor"))
+    repeats = layer.step.opset < 11 or form == ("asymmetric", "floor")
+    repeats = repeats or (form[0].endswith("half_pixel") and form[1].startswith("round"))
+    timing = layer.timing()
+    factor = timing.rate // data.timing.rate
+    scales = layer.values(1 if layer.step.opset < 11 else 2, "scales")
+    axes = [x % data.fact.rank for x in layer.attribute("axes", range(len(scales)))]
+    is_whole = dict(zip(axes, scales)).get(timing.axis) == factor
+    if layer.attribute("mode", "nearest") != "nearest" or not repeats or not is_whole:
+        raise Obstacle("does more along time than to repeat each position by a constant scale")
+    return layer.step.copy(layer.node, [data.name, *layer.rest]), data.timing.delay * factor
+
+
+class _Geometry(NamedTuple):
+    """A convolution's along time. `pads` are those of every axis, and `at` is time's among them."""
+
+    stride: int
+    span: int
+    pads: np.ndarray
+    at: int
+
+
+def _geometry(layer: Layer) -> _Geometry:
+    data, is_transposed = layer.data, layer.node.op_type == "ConvTranspose"
+    kernel, at = layer.step.facts[layer.rest[0]].shapes[0][2:], data.timing.axis - 2
+    if at < 0 or layer.attribute("output_shape"):
+        raise Obstacle("does not slide along time")
+    strides, dilations = (layer.attribute(x, [1] * len(kernel)) for x in ("strides", "dilations"))
+    extras = layer.attribute("output_padding", [0] * len(kernel))
+    pads = np.reshape(layer.attribute("pads", [0] * 2 * len(kernel)), (2, -1))
+    auto_pad = layer.attribute("auto_pad", "NOTSET")
+    for n, size in enumerate(kernel if auto_pad.startswith("SAME") else ()):
+        stride, upper = strides[n], auto_pad == "SAME_UPPER"
+        remainders = {x % stride for x in data.fact.size(2 + n)}
+        if is_transposed:
+            pads[:, n] = padding.crop(padding.span(size, dilations[n]) + extras[n] - stride, upper)
+        elif len(remainders) == 1:
+            pads[:, n] = padding.same_pads(remainders.pop(), size, stride, dilations[n], upper)
+        else:
+            raise Obstacle("has pads that depend on its input's size")
+    return _Geometry(strides[at], padding.span(kernel[at], dilations[at]), pads, at)
+
+
+def _context(layer: Layer, kept: int) -> str:
+    """The data after `kept` old positions.
+
+    An activation that the last layer could not absorb comes after the window, where this one can.
+    """
+    step, activation = layer.step, layer.step.activations.get(layer.node.input[0])
+    if activation is None:
+        return step.window(layer.data, kept)
+    return step.copy(activation, [step.window(step.tracks[activation.input[0]], kept)])[0]
+
+
+@_rule("Conv")
+def convolution(layer: Layer) -> Streamed:
+    data, (stride, span, pads, at) = layer.data, _geometry(layer)
+    if data.timing.rate % stride:
+        raise Obstacle(f"has the stride {stride}, which does not divide the length of a frame")
+    before, is_padded = int(pads[0, at]), pads[:, at].any()
+    # An output waits for the last position that it reads.
+    delay = -((stride + before - span - data.timing.delay) // stride)
+    delay = max(delay, 0, -layer.timing().extra)
+    kept = delay * stride + before - data.timing.delay
+    pads[:, at] = min(kept, 0), -((kept - span + stride) // stride * stride)
+    name = _context(layer, max(kept, 0)) if kept > 0 or is_padded else data.name
+    changes = {"pads": pads.ravel().tolist(), "auto_pad": None}
+    return layer.step.copy(layer.node, [name, *layer.rest], **changes), delay
+
+
+@_rule("ConvTranspose")
+def transposed_convolution(layer: Layer) -> Streamed:
+    data, (stride, span, pads, at) = layer.data, _geometry(layer)
+    # An output is complete once no later input can add to it.
+    soonest = data.timing.delay * stride + int(pads[0, at])
+    delay = max(soonest, 0, -layer.timing().extra)
+    lag = delay - soonest
+    kept = (span - 1 + lag) // stride
+    if kept * stride < lag:
+        kept += 1
+    extra = layer.attribute("output_padding", [0] * pads.shape[1])[at]
+    pads[:, at] = kept * stride - lag, span - stride + lag + extra
+    changes = {"pads": pads.ravel().tolist(), "auto_pad": None}
+    return layer.step.copy(layer.node, [_context(layer, kept), *layer.rest], **changes), delay

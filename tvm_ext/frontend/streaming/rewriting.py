@@ -1,0 +1,153 @@
+"""From a graph in which every layer slides along time to one step of its stream."""
+
+import collections
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from tvm_ext.errors import Error
+from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.frontend.streaming.facts import Facts
+from tvm_ext.frontend.streaming.layers import REASONS, RULES, Layer
+from tvm_ext.frontend.streaming.step import Obstacle, Step, Track
+from tvm_ext.ir.streams import CLOCK, Plan, Timing
+
+_KEEP_ZERO = ("LeakyRelu", "Relu", "Elu")
+# The input that may hold the whole length, since the operator's rule does without it.
+_LENGTH_INPUTS = {"Reshape": 1, "Slice": 2}
+
+
+class CannotStream(Error):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"the model cannot stream exactly: {cause}")
+
+    @classmethod
+    def at(cls, node: onnx.NodeProto, reason: object) -> "CannotStream":
+        return cls(f"node {onnx_file.node_name(node)!r} ({node.op_type}) {reason}")
+
+
+def step_of(model: onnx.ModelProto, time: str) -> tuple[onnx.ModelProto, Plan]:
+    """`time` is the symbolic size of the inputs that counts the frames."""
+    return _Rewriting(model, time).result()
+
+
+class _Rewriting:
+    def __init__(self, model: onnx.ModelProto, time: str) -> None:
+        self._model, self._ports = model, onnx_file.signature(model).inputs
+        self._facts = Facts(self._ports, time, onnx_file.opset(model))
+        self._step = Step(self._facts, onnx_file.opset(model))
+        self._readers = collections.Counter(x for node in model.graph.node for x in node.input)
+        # What is not streamed and yet depends on the length, with the node that first did.
+        self._lengths: dict[str, onnx.NodeProto] = {}
+        self._initializers: list[onnx.TensorProto] = []
+        self._slides = False
+        for port in self._ports:
+            axes = [n for n, size in enumerate(port.shape or ()) if size == time]
+            if len(axes) > 1:
+                raise CannotStream(f"input {port.name!r} has time on two axes")
+            if axes:
+                timing = Timing(axes[0], rate=1, extra=0, delay=0)
+                self._step.tracks[port.name] = Track(port.name, self._facts[port.name], timing)
+
+    def result(self) -> tuple[onnx.ModelProto, Plan]:
+        step, graph = self._step, self._model.graph
+        self._add_graph(graph)
+        for info in graph.output:
+            if info.name not in step.tracks:
+                raise CannotStream(f"its output {info.name!r} does not grow with the frames")
+        if not self._slides:
+            raise CannotStream("it has no convolution along a symbolic size")
+        tracks = [step.tracks[info.name] for info in graph.output]
+        inputs = [x for x in graph.input if x.name in {port.name for port in self._ports}]
+        inputs.append(helper.make_tensor_value_info(CLOCK, onnx.TensorProto.INT64, [2]))
+        inputs += [info for info, _ in step.states]
+        outputs = [*(track.name for track in tracks), *(name for _, name in step.states)]
+        tensors = [*self._initializers, *step.initializers]
+        axes = [
+            step.tracks[x.name].timing.axis if x.name in step.tracks else None for x in self._ports
+        ]
+        plan = Plan(tuple(axes), tuple(track.timing for track in tracks), step.least)
+        return submodel(self._model, step.nodes, inputs, outputs, tensors), plan
+
+    def _add_graph(self, graph: onnx.GraphProto) -> None:
+        for tensor in graph.initializer:
+            self._facts.add_initializer(tensor)
+            self._initializers.append(tensor)
+        for node in graph.node:
+            try:
+                self._add(node)
+            except Obstacle as obstacle:
+                raise CannotStream.at(node, obstacle) from None
+
+    def _add(self, node: onnx.NodeProto) -> None:
+        facts, step = self._facts, self._step
+        condition = facts.get(node.input[0]) if node.op_type == "If" else None
+        if condition and condition.constant is not None:
+            return self._add_branch(node, "then_branch" if condition.constant else "else_branch")
+        if onnx_file.is_random(node):
+            raise Obstacle("draws random numbers, which a stream would draw differently")
+        facts.add_results(node)
+        reads = onnx_file.reads(node)
+        if not reads.isdisjoint(step.tracks) and node.op_type != "Shape":
+            return self._add_layer(node)
+        known = [facts[name].constant if name in facts else None for name in node.output]
+        follows_time = any(name in step.tracks or name in self._lengths for name in reads)
+        if follows_time and all(value is not None for value in known):
+            self._initializers += map(onnx.numpy_helper.from_array, known, node.output)  # type: ignore[arg-type]
+            return None
+        step.nodes.append(onnx.NodeProto())
+        step.nodes[-1].CopyFrom(node)
+        step.nodes[-1].input[:] = [
+            step.tracks[x].name if x in step.tracks else x for x in node.input
+        ]
+        for name in node.output if follows_time else ():
+            values = facts[name].values if name in facts else None
+            if not values or not np.array_equal(*values[:2]):
+                self._lengths[name] = node
+        return None
+
+    def _add_branch(self, node: onnx.NodeProto, taken: str) -> None:
+        branch = next(x.g for x in node.attribute if x.name == taken)
+        self._add_graph(branch)
+        for inner, outer in zip(branch.output, node.output):
+            self._add(helper.make_node("Identity", [inner.name], [outer], node.name))
+
+    def _add_layer(self, node: onnx.NodeProto) -> None:
+        facts, step, op = self._facts, self._step, node.op_type
+        if op not in RULES or not onnx_file.is_standard(node.domain):
+            raise Obstacle(REASONS.get(op, "is not among the operators that stream"))
+        for position, name in enumerate(node.input):
+            if name in self._lengths and position != _LENGTH_INPUTS.get(op):
+                raise Obstacle(f"reads {name!r}, which depends on the whole length")
+        if not all(name in facts for name in (*node.input, *node.output) if name):
+            raise Obstacle("has tensors whose sizes cannot be related to the number of frames")
+        layer = Layer(node, step)
+        names, delay = RULES[op](layer)
+        for n, (name, result) in enumerate(zip(node.output, names)):
+            if name:
+                step.tracks[name] = Track(result, facts[name], layer.timing(delay, n))
+                step.needs_length(step.tracks[name].timing, 1)
+        self._slides |= op in ("Conv", "ConvTranspose")
+        if op in _KEEP_ZERO and self._readers[node.input[0]] > 1:
+            step.activations[node.output[0]] = node
+
+
+def submodel(
+    model: onnx.ModelProto,
+    nodes: Sequence[onnx.NodeProto],
+    inputs: Sequence[onnx.ValueInfoProto],
+    outputs: Sequence[str],
+    initializers: Sequence[onnx.TensorProto],
+) -> onnx.ModelProto:
+    """A model like `model`, of the nodes and the initializers that the outputs need."""
+    nodes = onnx_file.needed(nodes, outputs)
+    used = onnx_file.reads(*nodes)
+    infos = list(map(helper.make_empty_tensor_value_info, outputs))
+    graph = helper.make_graph(
+        nodes, "stream", inputs, infos, [x for x in initializers if x.name in used]
+    )
+    return helper.make_model(
+        graph, opset_imports=model.opset_import, ir_version=max(4, model.ir_version)
+    )
