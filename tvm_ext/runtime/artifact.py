@@ -25,7 +25,7 @@ from tvm_ext.support.files import PathLike, SharedFile, atomic, existing_file, t
 
 FORMAT = "tvm-ext model"
 VERSION = 2  # version 1 lacks "settings", and has each program's weights packed, in one member
-_MANIFEST, _SOURCE = "manifest.json", "source.onnx"
+_MANIFEST, _SOURCE, _INTERFACE = "manifest.json", "source.onnx", "interface.onnx"
 _MAX_MANIFEST_BYTES = 16 << 20
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -55,13 +55,17 @@ def member(blob: Blob) -> str:
 
 @dataclass
 class Contents:
-    """`target` and `source` let a later release rebuild the programs."""
+    """`target` and `source` let a later release rebuild the programs.
+
+    `interface` gives an ONNX model with the source's inputs, outputs and metadata, and no nodes.
+    """
 
     signature: Signature
     platform: Platform
     target: str
     programs: list[Program]
     source: Callable[[], Source] | None
+    interface: Callable[[], bytes] | None = None
 
 
 def versions() -> dict[str, str]:
@@ -120,6 +124,8 @@ def _write(contents: Contents, path: PathLike, with_source: bool) -> None:
             archive.writestr(pool.file_name(), threads)
         if source:
             archive.writestr(_SOURCE, source.model)
+        if contents.interface:
+            archive.writestr(_INTERFACE, contents.interface())
 
 
 def _described(entry: Entry) -> dict[str, Any]:
@@ -192,9 +198,9 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
     if _SOURCE in names:
         _read_through(Blob.of_file(functools.partial(archive.open, _SOURCE), ""))
     source = (lambda: Source(archive.read(_SOURCE), tensors)) if _SOURCE in names else None
-    return Contents(
-        _signature(manifest["signature"]), platform, manifest["target"], programs, source
-    )
+    interface = functools.partial(bytes, archive.read(_INTERFACE)) if _INTERFACE in names else None
+    signature = _signature(manifest["signature"])
+    return Contents(signature, platform, manifest["target"], programs, source, interface)
 
 
 def _signature(entry: dict[str, Any]) -> Signature:
