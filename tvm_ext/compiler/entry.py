@@ -11,6 +11,7 @@ from tvm_ext.compiler import cache as disk
 from tvm_ext.compiler import protos
 from tvm_ext.errors import Error, NeedsStaticSizes, Warnings
 from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.frontend.streaming import splitting
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Shapes, Signature
 from tvm_ext.options import Options
@@ -18,7 +19,7 @@ from tvm_ext.options.records import Sources
 from tvm_ext.runtime import gpus
 from tvm_ext.runtime.artifact import Contents, Source
 from tvm_ext.runtime.executor import Executor, InProcess
-from tvm_ext.runtime.model import Model
+from tvm_ext.runtime.model import Model, Streaming
 
 if TYPE_CHECKING:
     import tvm
@@ -109,12 +110,27 @@ class Order:
 
     def model(self, threads: int | None, executor: Executor) -> Model:
         signature = self._signature.pin(self._shapes)
-        contents = self._contents(signature)
-        contents.source = self._source
+        contents = self._with_source(self._contents(signature))
         if isinstance(executor, InProcess):
             _load_if_for_here(contents)
         specialise = None if signature.is_static else lambda x: self._contents(x).programs[0]
-        return Model(contents, executor, threads, self._memory_limit, specialise, self._shrunk)
+        streaming = functools.partial(self.streaming, executor) if self._source else None
+        limit = self._memory_limit
+        return Model(contents, executor, threads, limit, specialise, self._shrunk, streaming)
+
+    def streaming(self, executor: Executor, allows_front: bool) -> Streaming:
+        """The parts are compiled like the model, but with every size symbolic."""
+        front, step, plan = splitting.parts_of(self._model, allows_front)
+        target, options, _, linker = self._arguments
+
+        def compiled(part: Any) -> Model:
+            own = copy.copy(options)
+            elsewhere = _node_names(self._model) - _node_names(part)
+            own.force = {key: name for key, name in options.force.items() if key not in elsewhere}
+            order = Order(part, None, target, own, self._memory_limit, linker, self._caches_kernels)
+            return order.model(None, executor)
+
+        return Streaming(compiled(front) if front else None, compiled(step), plan)
 
     def _shrunk(self) -> Contents | None:
         """The model with the smallest work-groups that we write, unless it has those already."""
@@ -122,8 +138,11 @@ class Order:
             return None
         self._limits = self._limits | {"max_num_threads": _SMALLEST_GROUP}
         vars(self).pop("_job", None)
-        contents = self._contents(self._signature.pin(self._shapes))
+        return self._with_source(self._contents(self._signature.pin(self._shapes)))
+
+    def _with_source(self, contents: Contents) -> Contents:
         contents.source = self._source
+        contents.interface = self._source and functools.partial(protos.described, self._model)
         return contents
 
     def _contents(self, signature: Signature) -> Contents:
@@ -150,6 +169,10 @@ class Order:
             # Running what was linked saves generating the machine code a second time.
             return disk.fetch(entry) or contents
         return contents
+
+
+def _node_names(model: Any) -> set[str]:
+    return set(map(onnx_file.node_name, onnx_file.all_nodes(model.graph)))
 
 
 def _load_if_for_here(contents: Contents) -> None:

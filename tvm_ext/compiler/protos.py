@@ -5,17 +5,17 @@ import functools
 import hashlib
 import math
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError, Message
 
 from tvm_ext.errors import Error, cause
-from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.frontend.onnx import interface, onnx_file
 from tvm_ext.ir.signature import DTYPES
 from tvm_ext.runtime.artifact import Source, member
-from tvm_ext.runtime.model import Model, stored_source
+from tvm_ext.runtime.model import Model, contents_of
 from tvm_ext.runtime.weights import LARGE_BYTES, Blob
 
 
@@ -81,9 +81,32 @@ def stored(model: onnx.ModelProto) -> Source:
 
 def source_of(model: Model) -> onnx.ModelProto | None:
     """The ONNX model that `model` was compiled from, if it holds that."""
+    source = contents_of(model).source
+    return None if source is None else restored(source)
+
+
+def described(model: onnx.ModelProto) -> bytes:
+    """What a saved model keeps even without its source."""
+    bare = interface.declared(model)
+    del bare.graph.output[:]
+    bare.graph.output.extend(interface.inferred_outputs(interface.outline(model)))
+    return bare.SerializeToString()
+
+
+def interface_of(model: Model) -> onnx.ModelProto | None:
+    """The source without its weights' values, or else as much of it as `model` holds."""
+    contents = contents_of(model)
     try:
-        if (source := stored_source(model)) is None:
-            return None
+        if contents.source:
+            return onnx.load_from_string(contents.source().model)
+        return onnx.load_from_string(contents.interface()) if contents.interface else None
+    except (zipfile.BadZipFile, DecodeError) as error:
+        raise Error(f"the saved model's ONNX source is damaged: {cause(error)}") from None
+
+
+def restored(read: Callable[[], Source]) -> onnx.ModelProto:
+    try:
+        source = read()
         proto, blobs = onnx.load_from_string(source.model), {member(x): x for x in source.tensors}
         for tensor in _tensors(proto.graph):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tvm_ext.compiler.loading import load
 from tvm_ext.errors import Error, NeedsStaticSizes, cause
 from tvm_ext.frontend.mxnet import checkpoint
 from tvm_ext.frontend.mxnet.params import Bytes
 from tvm_ext.ir.signature import Port, Shapes, Signature, describe, dtype_called
-from tvm_ext.runtime.model import Model, load
+from tvm_ext.runtime.model import Model
 from tvm_ext.support.files import PathLike
 
 if TYPE_CHECKING:

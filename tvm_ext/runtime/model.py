@@ -3,24 +3,34 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 
 from tvm_ext.errors import Error
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Port, Signature
+from tvm_ext.ir.streams import Plan
 from tvm_ext.runtime import artifact, devices, forks
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused, SizeError
 from tvm_ext.runtime.program import Program
+from tvm_ext.runtime.stream import DEFAULT_FRAMES, Stepper, Stream, pieces
 from tvm_ext.support.files import PathLike
 
 Result = TypeVar("Result")
 
 _MAX_REMEMBERED_SIZES = 256
+
+
+class Streaming(NamedTuple):
+    """A model's parts for streaming. The outputs of `front` are the first inputs of `step`."""
+
+    front: "Model | None"
+    step: "Model"
+    plan: Plan
 
 
 class Model:
@@ -34,8 +44,10 @@ class Model:
         memory_limit: int | None = None,
         specialise: Callable[[Signature], Program] | None = None,
         shrink: Callable[[], artifact.Contents | None] | None = None,
+        streaming: Callable[[bool], Streaming] | None = None,
     ) -> None:
         """Not public: use `compile` or `load`."""
+        self._compile_streaming, self._streaming = streaming, list[Streaming]()
         self._contents, self._executor, self._specialise = contents, executor, specialise
         self._shrink = shrink
         self._memory_limit = host.chosen_memory_limit(memory_limit)
@@ -100,6 +112,42 @@ class Model:
             return executor.cuda.run_in_place(program, arguments, handle)
 
         return self._execute(inputs, run, seed, kept)
+
+    @overload
+    def stream(self) -> Stream: ...
+
+    @overload
+    def stream(
+        self, inputs: Mapping[str, Any], *, frames: int = ..., seed: int | None = None
+    ) -> Iterator[list[np.ndarray]]: ...
+
+    def stream(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        frames: int = DEFAULT_FRAMES,
+        seed: int | None = None,
+    ) -> Stream | Iterator[list[np.ndarray]]:
+        """A convolutional decoder's outputs in pieces, which join to what `run` gives.
+
+        Without inputs it returns a `Stream`, to which frames are pushed as they arrive. With them
+        it runs the model's front, if it has one, and returns an iterator that decodes `frames` at
+        a time. The first call compiles the model for streaming.
+        """
+        if not isinstance(frames, Integral) or frames < 1:
+            raise Error(f"frames must be a positive integer, not {frames!r}")
+        front, step, plan = streaming_of(self, allows_front=inputs is not None)
+
+        def run(part: Model, feeds: Mapping[str, Any], seed: int | None = None) -> list[Any]:
+            part._threads = self._threads
+            return part.run(feeds, seed=seed)
+
+        stepper = Stepper(plan, step._contents.signature, functools.partial(run, step))
+        if inputs is None:
+            return Stream(stepper)
+        if front:
+            inputs = dict(zip(front.outputs, run(front, inputs, seed)))
+        return pieces(stepper, inputs, int(frames))
 
     def time(self, inputs: Mapping[str, Any], seconds: float = 0.3) -> float:
         """The median milliseconds of a run, over about `seconds`. Transfers do not count."""
@@ -221,17 +269,16 @@ def target_of(model: Model) -> str:
     return model._contents.target
 
 
-def stored_source(model: Model) -> artifact.Source | None:
-    """The ONNX model that `model` was compiled from, if it holds that."""
-    source = model._contents.source
-    return None if source is None else source()
+def contents_of(model: Model) -> artifact.Contents:
+    return model._contents
 
 
-def load(
-    path: PathLike, *, threads: int | None = None, memory_limit: int | None = None, gpu: int = 0
-) -> Model:
-    """Opens a file that `Model.save` wrote, without loading the compiler.
-
-    The file holds native code: load only what you trust. The options are those of `compile`.
-    """
-    return Model(artifact.read(path), InProcess(gpu), threads, memory_limit)
+def streaming_of(model: Model, allows_front: bool) -> Streaming:
+    """Compiles the parts on first use."""
+    if model._compile_streaming is None:
+        raise Error("only a model that was compiled from ONNX, or loaded here, can stream")
+    with model._lock:
+        # Without a front the compile fails again, and names the node that is in the way.
+        if not model._streaming or (model._streaming[0].front and not allows_front):
+            model._streaming[:] = [model._compile_streaming(allows_front)]
+        return model._streaming[0]

@@ -1,0 +1,135 @@
+"""Streams join to what ONNX Runtime gives for the whole input."""
+
+import cases
+import decoders
+import numpy as np
+import pytest
+from decoders import weights
+from graphs import Graph, assert_agrees
+
+import tvm_ext
+from tvm_ext.frontend.streaming.splitting import parts_of
+
+
+def joined(pieces):
+    return [np.concatenate(parts, axis=-1) for parts in zip(*pieces)]
+
+
+def pushed(model, feeds, axis, cuts):
+    stream, ((name, frames),) = model.stream(), feeds.items()
+    return [*(stream.push({name: x}) for x in np.split(frames, cuts, axis)), stream.finish()]
+
+
+@pytest.fixture(scope="module")
+def decoder():
+    return decoders.decoder().compile()
+
+
+@pytest.mark.parametrize("length", [1, 2, 23])
+def test_pieces_of_any_size_join_to_the_whole(decoder, length):
+    g = decoders.decoder(length)
+    expected = g.peer()
+    for frames in (1, 5, 64):
+        assert_agrees(joined(decoder.stream(g.feeds, frames=frames)), expected)
+        assert_agrees(joined(pushed(decoder, g.feeds, 1, range(frames, length, frames))), expected)
+
+
+def test_sound_comes_as_soon_as_its_context_has(decoder):
+    # The context is 2 frames of 4 samples, and then 2 + 3 + 2 + 1 samples.
+    pieces = pushed(decoder, decoders.decoder(8).feeds, 1, range(1, 8))
+    assert [piece.shape[1] for (piece,) in pieces] == [0, 0, 0, 0, 4, 4, 4, 4, 16]
+
+
+def test_streams_of_one_model_are_independent(decoder):
+    g, first, second = decoders.decoder(), decoder.stream(), decoder.stream()
+    pieces = []
+    for frames in np.array_split(g.feeds["mel"], 3, axis=1):
+        pieces.append(first.push({"mel": frames}))
+        second.push({"mel": np.full_like(frames, np.nan)})
+    assert_agrees(joined([*pieces, first.finish()]), g.peer())
+
+
+def test_a_refused_push_changes_nothing(decoder):
+    g, stream = decoders.decoder(), decoder.stream()
+    mel = g.feeds["mel"]
+    with pytest.raises(tvm_ext.Error, match="has 0 frames"):
+        stream.finish()
+    pieces = [stream.push({"mel": mel[:, :9]})]
+    for wrong in ({"mell": mel}, {"mel": mel[:1]}, {"mel": mel[0]}, {"mel": mel.astype(float)}):
+        with pytest.raises(tvm_ext.Error, match="'mel'"):
+            stream.push(wrong)
+    pieces += [stream.push({"mel": mel[:, 9:]}), stream.finish()]
+    assert_agrees(joined(pieces), g.peer())
+    with pytest.raises(tvm_ext.Error, match="is finished"):
+        stream.push({"mel": mel})
+
+
+@pytest.mark.parametrize("seed", range(cases.scaled(16)))
+def test_random_decoders(seed):
+    g = decoders.random_decoder(seed)
+    model, expected = g.compile(), g.expected()
+    cuts = np.unique(g.random.integers(1, 60, 12))
+    assert_agrees(joined(pushed(model, g.feeds, 2, cuts)), expected, rtol=1e-4)
+    assert_agrees(joined(model.stream(g.feeds, frames=1 + seed % 7)), expected, rtol=1e-4)
+
+
+def test_on_a_gpu(each_target):
+    g = decoders.decoder()
+    assert_agrees(joined(g.compile().stream(g.feeds, frames=7)), g.peer())
+
+
+def test_codes_a_speaker_and_two_outputs():
+    g = Graph()
+    codes = g.input(g.random.integers(100, 109, (1, 20)), [1, "frames"])
+    x = g.Transpose(g.Gather(g.normal(9, 4), g.Sub(codes, 100)), perm=[0, 2, 1])
+    x = g.Add(x, g.Tanh(g.input(g.normal(1, 4, 1))))
+    image = g.Conv(g.Unsqueeze(x, [1]), weights(g, 2, 1, 3, 3), pads=[1, 1, 1, 1])
+    outputs = decoders.upsampled(g, x), image
+    assert_agrees(joined(g.compile(*outputs).stream(g.feeds, frames=6)), g.peer(*outputs))
+
+
+def test_a_saved_voice_runs_its_front_once(tmp_path):
+    g = decoders.voice()
+    g.compile().save(tmp_path / "voice.tvmx")
+    model = tvm_ext.load(tmp_path / "voice.tvmx")
+    pieces = list(model.stream(g.feeds, frames=8, seed=3))
+    assert len(pieces) == 5
+    assert_agrees(joined(pieces), model.run(g.feeds, seed=3))
+    with pytest.raises(tvm_ext.Error, match=r"node 'attention' .Softmax. normalises over time"):
+        model.stream()
+    model.save(tmp_path / "bare.tvmx", source=False)
+    with pytest.raises(tvm_ext.Error, match="without its source"):
+        tvm_ext.load(tmp_path / "bare.tvmx").stream(g.feeds)
+
+
+def length_of(g, x):
+    return g.Gather(g.Shape(x), [2])
+
+
+OBSTACLES = {
+    "normalises over time": lambda g, x: g.InstanceNormalization(
+        x, g.normal(4), g.normal(4), name="bad"
+    ),
+    "reduces over": lambda g, x: g.Sub(x, g.ReduceMean(x, [-1], name="bad")),
+    "whole length": lambda g, x: g.Div(x, g.Cast(length_of(g, x), to=1), name="bad"),
+    "cut a fixed length": lambda g, x: g.Slice(x, [0], [10**6], [2], name="bad"),
+    "along time than to cut": lambda g, x: g.Slice(x, [-1], [-(2**63)], [2], [-1], name="bad"),
+    "merges time": lambda g, x: g.Reshape(x, [1, 1, -1], name="bad"),
+    "stride 3": lambda g, x: g.Conv(x, g.normal(4, 4, 3), strides=[3], name="bad"),
+    "random": lambda g, x: g.Add(x, g.RandomNormalLike(x, name="bad")),
+    "to repeat": lambda g, x: g.Resize(x, "", np.float32([1, 1, 2]), mode="linear", name="bad"),
+    "not among": lambda g, x: g.CumSum(x, 2, name="bad"),
+    # To a multiple of 4000, which any two short probes would take for a constant difference.
+    "depends on the whole": lambda g, x: g.Pad(
+        x, g.Concat([0] * 5, g.Mod(g.Neg(length_of(g, x)), [4000]), axis=0), name="bad"
+    ),
+}
+
+
+@pytest.mark.parametrize("reason", OBSTACLES)
+def test_what_cannot_stream_is_refused_by_its_node(reason):
+    g = Graph()
+    OBSTACLES[reason](g, decoders.upsampled(g, g.input(g.normal(1, 4, 9), [1, 4, "frames"])))
+    for allows_front in (False, True):
+        with pytest.raises(tvm_ext.Error, match=f"cannot stream exactly: node 'bad' .*{reason}"):
+            parts_of(g.model(), allows_front)

@@ -1,0 +1,29 @@
+"""`load`, which reaches for the compiler only if the model is later asked to stream."""
+
+from tvm_ext.errors import Error
+from tvm_ext.runtime import artifact
+from tvm_ext.runtime.executor import InProcess
+from tvm_ext.runtime.model import Model, Streaming
+from tvm_ext.support.files import PathLike
+
+
+def load(
+    path: PathLike, *, threads: int | None = None, memory_limit: int | None = None, gpu: int = 0
+) -> Model:
+    """Opens a file that `Model.save` wrote, without loading the compiler.
+
+    The file holds native code: load only what you trust. The options are those of `compile`.
+    """
+    contents, executor = artifact.read(path), InProcess(gpu)
+
+    def streaming(allows_front: bool) -> Streaming:
+        from tvm_ext.compiler import entry, protos
+        from tvm_ext.options import Options
+
+        if contents.source is None:
+            raise Error(f"{path}: was saved without its source, from which a stream is compiled")
+        proto = protos.restored(contents.source)
+        order = entry.Order(proto, None, contents.target, Options(), memory_limit, (), cache=True)
+        return order.streaming(executor, allows_front)
+
+    return Model(contents, executor, threads, memory_limit, streaming=streaming)
