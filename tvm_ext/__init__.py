@@ -15,9 +15,12 @@ os.environ.setdefault("TVM_BIND_THREADS", "0")
 __all__ = [
     "Error",
     "Implementation",
+    "InferenceSession",
     "Model",
     "Predictor",
     "Remote",
+    "SessionOptions",
+    "Stream",
     "backend",
     "check",
     "compile",
@@ -38,6 +41,7 @@ __all__ = [
 if TYPE_CHECKING:
     from tvm_ext import backend, relay
     from tvm_ext.compiler.entry import compile
+    from tvm_ext.compiler.loading import load
     from tvm_ext.explain.explaining import memory_scopes
     from tvm_ext.frontend.mxnet.convert import from_mxnet
     from tvm_ext.frontend.mxnet.params import load_ndarray_file
@@ -46,7 +50,10 @@ if TYPE_CHECKING:
     from tvm_ext.mxnet.predictor import Predictor
     from tvm_ext.passes.pipeline import pipeline
     from tvm_ext.rpc.config import device
-    from tvm_ext.runtime.model import Model, load
+    from tvm_ext.runtime.model import Model
+    from tvm_ext.runtime.stream import Stream
+    from tvm_ext.session.inference import InferenceSession
+    from tvm_ext.session.settings import SessionOptions
     from tvm_ext.strategies import Implementation, register
     from tvm_ext.tuning.tuner import tune
     from tvm_ext.verify.checking import check
@@ -55,16 +62,19 @@ if TYPE_CHECKING:
 # Each name is imported on first use, so that a process that only loads never gets the compiler.
 _HOMES = {
     "Implementation": "strategies",
+    "InferenceSession": "session.inference",
     "Model": "runtime.model",
     "Predictor": "mxnet.predictor",
     "Remote": "verify.remote",
+    "SessionOptions": "session.settings",
+    "Stream": "runtime.stream",
     "check": "verify.checking",
     "compile": "compiler.entry",
     "connect": "verify.remote",
     "device": "rpc.config",
     "from_mxnet": "frontend.mxnet.convert",
     "from_onnx": "frontend.onnx.entry",
-    "load": "runtime.model",
+    "load": "compiler.loading",
     "load_ndarray_file": "frontend.mxnet.params",
     "memory_scopes": "explain.explaining",
     "pipeline": "passes.pipeline",

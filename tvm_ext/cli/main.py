@@ -7,7 +7,6 @@ import logging
 import math
 import os
 import sys
-import time
 import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -15,6 +14,7 @@ from typing import Any, NoReturn
 import tvm_ext
 from tvm_ext.cli import bench, bundle, check, compile, convert, devices, explain, run, serve, tune
 from tvm_ext.errors import Error, InternalError, cause
+from tvm_ext.support.progress import Elapsed
 
 MISMATCH, BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 1, 2, 3, 130
 
@@ -90,19 +90,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-class _Elapsed(logging.Formatter):
-    def __init__(self) -> None:
-        super().__init__()
-        self._start = time.time()
-
-    def format(self, record: logging.LogRecord) -> str:
-        prefix = f"[{record.created - self._start:5.1f} s]"
-        return f"{prefix if record.levelno < logging.WARNING else 'warning:'} {record.getMessage()}"
-
-
 def _show_progress(level: int) -> None:
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Elapsed())
+    handler.setFormatter(Elapsed())
     _log.handlers, _log.propagate = [handler], False
     _log.setLevel(level)
     warnings.showwarning = lambda message, *where, **options: _log.warning("%s", message)

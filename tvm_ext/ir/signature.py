@@ -122,6 +122,16 @@ class Signature:
                     raise Error(problem)
         return {symbol: value for symbol, (value, _) in bound.items()}
 
+    def untied(self) -> "Signature":
+        """This signature with a name of its own for each symbolic size."""
+
+        def renamed(port: Port) -> Port:
+            sizes = enumerate(port.shape or ())
+            shape = tuple(f"{port.name}[{n}]" if isinstance(x, str) else x for n, x in sizes)
+            return dataclasses.replace(port, shape=port.shape and shape)
+
+        return Signature(tuple(map(renamed, self.inputs)), self.outputs)
+
     def pin(self, shapes: Shapes) -> "Signature":
         """This signature with `shapes` fixed, in every input that shares their symbolic sizes."""
         values = self.bind(shapes)
