@@ -16,6 +16,7 @@ from tvm_ext.schedules.portable import (
 from tvm_ext.strategies.table import Implementation
 
 _KERNELS = {
+    "cut": window.cut,
     "bits": scattering.bits,
     "compact": scattering.compact,
     "determinant": determinant.build,
@@ -29,7 +30,7 @@ _KERNELS = {
     "sort": sorting.build,
     "spread": extremes.spread,
     "suppress": boxes.suppress,
-    "window": window.build,
+    "window": window.join,
 }
 IMPLEMENTATIONS = [
     Implementation(operator, "portable", build, target_kind="any", priority=10)

@@ -88,6 +88,9 @@ def random_decoder(seed):
         before = draw(0, 4)
         return g.Add(g.Conv(g.Elu(x), weights(g, 4, 4, 5), pads=[before, 4 - before]), x)
 
+    def branches(x):
+        return g.Add(g.Add(residual(x), residual(residual(x))), g.Relu(residual(x)))
+
     def gated(x):
         first, second = g.Split(g.Concat(x, residual(x), axis=1), [4, 4], outputs=2, axis=1)
         return g.Mul(g.Mul(g.Tanh(first), g.Sigmoid(second)), g.normal(4, 1))
@@ -106,6 +109,7 @@ def random_decoder(seed):
         padded,
         cropped,
         residual,
+        branches,
         gated,
         by_frame,
     ]

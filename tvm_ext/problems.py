@@ -27,6 +27,13 @@ class TensorSpec:
     dtype: str
 
 
+@dataclass(frozen=True)
+class Longer(TensorSpec):
+    """An epilogue's operand whose last axis is longer than the result's. Only a stream has them."""
+
+    first: int  # the position that goes with the result's first
+
+
 # Value 0 is the program's input and value i the result of step i - 1.
 Reference = tuple[Literal["value", "operand", "constant"], float]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from tvm_ext.problems import Elementwise
+from tvm_ext.problems import Elementwise, Longer
 from tvm_ext.schedules.dsl import vector_math
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, like, width_of
 from tvm_ext.schedules.dsl.index import Expr, Index, row_major_strides
@@ -142,8 +142,9 @@ class Epilogue:
         self, value: Expr, lanes: Lanes, offsets: Sequence[Index], strides: Sequence[Index]
     ) -> Expr:
         """`offsets` locate the first lane in each operand, and `strides` step to the next."""
+        firsts = [x.first if isinstance(x, Longer) else 0 for x in self._program.operands]
         operands = [
-            self._k.let(memory.load(offset, lanes, stride))
-            for memory, offset, stride in zip(self.operands, offsets, strides)
+            self._k.let(memory.load(offset + first if first else offset, lanes, stride))
+            for memory, offset, first, stride in zip(self.operands, offsets, firsts, strides)
         ]
         return evaluate(self._k, self._program, value, operands)

@@ -1,4 +1,4 @@
-"""Joins a layer's new positions to those that it kept from the last step of a stream."""
+"""The copies in a stream's step: new positions are joined to old ones, and parts are cut out."""
 
 from tvm import tirx
 
@@ -12,11 +12,17 @@ from tvm_ext.schedules.gpu.builder import builder_for
 _CHUNK = 1024
 
 
-def build(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
+def _width_and_chunk(machine: Machine, dtype: str) -> tuple[int, int]:
+    if machine.is_gpu:
+        return 1, 1
+    return machine.lanes(dtype) if dtype == "float32" else 1, _CHUNK
+
+
+def join(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
     """From the data, the clock, the timing's rate, extra and delay, and the state if there is one.
 
     The joined row is the state and then the data, with zeros where the data's tensor has no
-    positions. The output is its start or, with the parameter "last", its end.
+    positions. The output is all of it or, with the parameter "last", its end.
     """
     k, axis, dtype = builder_for(machine), problem["axis"], problem.output.dtype
     data, clock, timing, *states = (k.parameter("input", spec) for spec in problem.inputs)
@@ -26,8 +32,7 @@ def build(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc
     kept = k.let(k.size(problem.inputs[3].shape[axis]) * inner) if states else 0
     fresh, length = k.let(count * inner), k.let(sizes[axis] * inner)
     shift = k.let(kept + fresh - length) if problem["last"] else 0
-    is_vectorised = not machine.is_gpu and dtype == "float32"
-    width, chunk = machine.lanes(dtype) if is_vectorised else 1, 1 if machine.is_gpu else _CHUNK
+    width, chunk = _width_and_chunk(machine, dtype)
     zero_type = {"bfloat16": "float32", "bool": "uint8"}.get(dtype, dtype)
 
     # Time is outermost, since a convolution also gives each thread one stretch of it.
@@ -48,4 +53,21 @@ def build(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc
                 if source:
                     value = source[0].load(source[1] + begin + at, lanes)
                 output.store(row * length + begin + at - shift, value, lanes)
+    return k.finish()
+
+
+def cut(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
+    """The positions along "axis" from "first" on, as many as the output has."""
+    k, axis = builder_for(machine), problem["axis"]
+    data, output = k.parameter("input", problem.inputs[0]), k.parameter("output", problem.output)
+    sizes = k.sizes(problem.output.shape)
+    rows, inner = k.let(product(sizes[:axis])), k.let(product(sizes[axis + 1 :]))
+    length, whole = k.let(sizes[axis] * inner), k.size(problem.inputs[0].shape[axis]) * inner
+    width, chunk = _width_and_chunk(machine, problem.output.dtype)
+    extents = [k.let(ceil_div(length, chunk)), rows]
+    for item in k.each(product(extents)):
+        part, row = k.unravel(item, extents)
+        source = k.let(row * whole + problem["first"] * inner + part * chunk)
+        for at, lanes in k.vectors(k.piece(length, chunk, part * chunk), width):
+            output.store(row * length + part * chunk + at, data.load(source + at, lanes), lanes)
     return k.finish()

@@ -5,7 +5,7 @@ import decoders
 import numpy as np
 import pytest
 from decoders import weights
-from graphs import Graph, assert_agrees
+from graphs import Graph, assert_agrees, kernels
 
 import tvm_ext
 from tvm_ext.frontend.streaming.splitting import parts_of
@@ -133,3 +133,18 @@ def test_what_cannot_stream_is_refused_by_its_node(reason):
     for allows_front in (False, True):
         with pytest.raises(tvm_ext.Error, match=f"cannot stream exactly: node 'bad' .*{reason}"):
             parts_of(g.model(), allows_front)
+
+
+def test_residual_branches_copy_each_tensor_once():
+    g = Graph()
+    x = g.input(g.normal(1, 8, 50), [1, 8, "frames"])
+
+    def residual(x, taps):
+        return g.Add(g.Conv(g.LeakyRelu(x), weights(g, 8, 8, taps), pads=[taps // 2] * 2), x)
+
+    first, second, third = (residual(residual(x, taps), taps) for taps in (3, 5, 7))
+    g.Add(g.Add(first, second), third)
+    used = [note.operator for note in kernels(parts_of(g.model(), False).step)]
+    # Each of the four tensors has a kernel for its window and one for its state.
+    assert sorted(used) == ["conv"] * 6 + ["window"] * 8
+    assert_agrees(joined(g.compile().stream(g.feeds, frames=17)), g.peer())

@@ -87,6 +87,8 @@ class Facts(dict[str, Fact]):
     def add_results(self, node: onnx.NodeProto) -> None:
         if not onnx_file.is_standard(node.domain) or not all(x in self for x in node.input if x):
             return
+        if all(x in self for x in node.output if x):
+            return
         inputs = {name: self[name] for name in node.input if name}
         inferred = [self._inferred(node, inputs, n) for n in range(len(self._probes))]
         for name in node.output:

@@ -113,6 +113,8 @@ def pointwise(layer: Layer) -> Streamed:
     ):
         raise Obstacle("joins tensors along time")
     delay = max(track.timing.delay for track in tracks.values())
+    for track in tracks.values():
+        step.found.lateness.update(dict.fromkeys(track.sources, delay - track.timing.delay))
     names = [step.delayed(tracks[x], delay).name if x in tracks else x for x in layer.node.input]
     return step.copy(layer.node, names), delay
 
@@ -327,15 +329,16 @@ def _geometry(layer: Layer) -> _Geometry:
     return _Geometry(strides[at], padding.span(kernel[at], dilations[at]), pads, at)
 
 
-def _context(layer: Layer, kept: int) -> str:
-    """The data after `kept` old positions.
+def _context(layer: Layer, least: int) -> tuple[str, int]:
+    """The data after at least so many old positions, and their number.
 
     An activation that the last layer could not absorb comes after the window, where this one can.
     """
     step, activation = layer.step, layer.step.activations.get(layer.node.input[0])
     if activation is None:
-        return step.window(layer.data, kept)
-    return step.copy(activation, [step.window(step.tracks[activation.input[0]], kept)])[0]
+        return step.shared_window(layer.data, least)
+    window, kept = step.shared_window(step.tracks[activation.input[0]], least)
+    return step.copy(activation, [window])[0], kept
 
 
 @_rule("Conv")
@@ -346,10 +349,10 @@ def convolution(layer: Layer) -> Streamed:
     before, is_padded = int(pads[0, at]), pads[:, at].any()
     # An output waits for the last position that it reads.
     delay = -((stride + before - span - data.timing.delay) // stride)
-    delay = max(delay, 0, -layer.timing().extra)
-    kept = delay * stride + before - data.timing.delay
-    pads[:, at] = min(kept, 0), -((kept - span + stride) // stride * stride)
-    name = _context(layer, max(kept, 0)) if kept > 0 or is_padded else data.name
+    delay = max(delay, 0, -layer.timing().extra) + layer.step.known.lateness[layer.node.output[0]]
+    read = delay * stride + before - data.timing.delay
+    name, kept = _context(layer, max(read, 0)) if read > 0 or is_padded else (data.name, 0)
+    pads[:, at] = read - kept, -((read - span + stride) // stride * stride)
     changes = {"pads": pads.ravel().tolist(), "auto_pad": None}
     return layer.step.copy(layer.node, [name, *layer.rest], **changes), delay
 
@@ -361,10 +364,8 @@ def transposed_convolution(layer: Layer) -> Streamed:
     soonest = data.timing.delay * stride + int(pads[0, at])
     delay = max(soonest, 0, -layer.timing().extra)
     lag = delay - soonest
-    kept = (span - 1 + lag) // stride
-    if kept * stride < lag:
-        kept += 1
+    name, kept = _context(layer, max((span - 1 + lag) // stride, -(-lag // stride)))
     extra = layer.attribute("output_padding", [0] * pads.shape[1])[at]
     pads[:, at] = kept * stride - lag, span - stride + lag + extra
     changes = {"pads": pads.ravel().tolist(), "auto_pad": None}
-    return layer.step.copy(layer.node, [_context(layer, kept), *layer.rest], **changes), delay
+    return layer.step.copy(layer.node, [name, *layer.rest], **changes), delay

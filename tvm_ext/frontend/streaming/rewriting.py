@@ -10,8 +10,8 @@ from onnx import helper
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.frontend.streaming.facts import Facts
-from tvm_ext.frontend.streaming.layers import REASONS, RULES, Layer
-from tvm_ext.frontend.streaming.step import Obstacle, Step, Track
+from tvm_ext.frontend.streaming.layers import REASONS, RULES, Layer, pointwise
+from tvm_ext.frontend.streaming.step import Needs, Obstacle, Step, Track
 from tvm_ext.ir.streams import CLOCK, Plan, Timing
 
 _KEEP_ZERO = ("LeakyRelu", "Relu", "Elu")
@@ -30,14 +30,20 @@ class CannotStream(Error):
 
 def step_of(model: onnx.ModelProto, time: str) -> tuple[onnx.ModelProto, Plan]:
     """`time` is the symbolic size of the inputs that counts the frames."""
-    return _Rewriting(model, time).result()
+    facts = Facts(onnx_file.signature(model).inputs, time, onnx_file.opset(model))
+
+    def draft(lateness: collections.Counter[str], kept: collections.Counter[str]) -> _Rewriting:
+        return _Rewriting(model, time, Step(facts, onnx_file.opset(model), Needs(lateness, kept)))
+
+    # The windows' lengths depend on the delays, so it takes a draft to settle each.
+    lateness = draft(collections.Counter(), collections.Counter()).found.lateness
+    return draft(lateness, draft(lateness, collections.Counter()).found.kept).result()
 
 
 class _Rewriting:
-    def __init__(self, model: onnx.ModelProto, time: str) -> None:
+    def __init__(self, model: onnx.ModelProto, time: str, step: Step) -> None:
         self._model, self._ports = model, onnx_file.signature(model).inputs
-        self._facts = Facts(self._ports, time, onnx_file.opset(model))
-        self._step = Step(self._facts, onnx_file.opset(model))
+        self._facts, self._step, self.found = step.facts, step, step.found
         self._readers = collections.Counter(x for node in model.graph.node for x in node.input)
         # What is not streamed and yet depends on the length, with the node that first did.
         self._lengths: dict[str, onnx.NodeProto] = {}
@@ -49,11 +55,11 @@ class _Rewriting:
                 raise CannotStream(f"input {port.name!r} has time on two axes")
             if axes:
                 timing = Timing(axes[0], rate=1, extra=0, delay=0)
-                self._step.tracks[port.name] = Track(port.name, self._facts[port.name], timing)
+                step.tracks[port.name] = Track(port.name, port.name, step.facts[port.name], timing)
+        self._add_graph(model.graph)
 
     def result(self) -> tuple[onnx.ModelProto, Plan]:
         step, graph = self._step, self._model.graph
-        self._add_graph(graph)
         for info in graph.output:
             if info.name not in step.tracks:
                 raise CannotStream(f"its output {info.name!r} does not grow with the frames")
@@ -127,11 +133,20 @@ class _Rewriting:
         names, delay = RULES[op](layer)
         for n, (name, result) in enumerate(zip(node.output, names)):
             if name:
-                step.tracks[name] = Track(result, facts[name], layer.timing(delay, n))
+                timing, sources = layer.timing(delay, n), self._sources(node)
+                step.tracks[name] = Track(result, name, facts[name], timing, sources)
                 step.needs_length(step.tracks[name].timing, 1)
         self._slides |= op in ("Conv", "ConvTranspose")
         if op in _KEEP_ZERO and self._readers[node.input[0]] > 1:
             step.activations[node.output[0]] = node
+
+    def _sources(self, node: onnx.NodeProto) -> frozenset[str]:
+        if self._readers[node.output[0]] != 1:
+            return frozenset()
+        if RULES[node.op_type] is pointwise:
+            tracks = [self._step.tracks[x] for x in node.input if x in self._step.tracks]
+            return frozenset(source for track in tracks for source in track.sources)
+        return frozenset(node.output[:1] if node.op_type == "Conv" else ())
 
 
 def submodel(

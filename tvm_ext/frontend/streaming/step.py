@@ -1,5 +1,6 @@
 """The graph of one step, as it is written: its nodes, its states and its streamed tensors."""
 
+import collections
 import dataclasses
 import itertools
 from collections.abc import Sequence
@@ -21,11 +22,24 @@ class Obstacle(Error):
 
 
 class Track(NamedTuple):
-    """A streamed tensor of the step, with what is known of it in a whole run."""
+    """A streamed tensor of the step, with what is known of it in a whole run.
+
+    `origin` names it in every draft of the step. `sources` are the convolutions that could give it
+    later at no cost, since nothing else waits for them.
+    """
 
     name: str
+    origin: str
     fact: Fact
     timing: Timing
+    sources: frozenset[str] = frozenset()
+
+
+class Needs(NamedTuple):
+    """What one draft of a step learns for the next, to save it copies."""
+
+    lateness: collections.Counter[str]  # by a convolution's result: how much too early it came
+    kept: collections.Counter[str]  # by a track's origin: the most old positions that are read
 
 
 class Step:
@@ -34,8 +48,9 @@ class Step:
     So no step computes a position that an end right after it would have changed.
     """
 
-    def __init__(self, facts: Facts, opset: int) -> None:
-        self.facts, self.opset = facts, opset
+    def __init__(self, facts: Facts, opset: int, known: Needs) -> None:
+        self.facts, self.opset, self.known = facts, opset, known
+        self.found = Needs(collections.Counter(), collections.Counter())
         self.nodes: list[onnx.NodeProto] = []
         self.initializers: list[onnx.TensorProto] = []
         self.states: list[tuple[onnx.ValueInfoProto, str]] = []  # each with its next value
@@ -43,7 +58,7 @@ class Step:
         self.activations: dict[str, onnx.NodeProto] = {}  # see `layers.convolution`
         self.least = 1
         self._numbers = itertools.count()
-        self._windows: dict[tuple[str, int, bool], str] = {}
+        self._windows: dict[tuple[str, int], str] = {}
 
     def fresh(self) -> str:
         return f"tvm_ext.{next(self._numbers)}"
@@ -71,12 +86,15 @@ class Step:
     def needs_length(self, timing: Timing, length: int) -> None:
         self.least = max(self.least, -((timing.extra - length) // timing.rate))
 
-    def window(self, track: Track, kept: int, whole: bool = True) -> str:
-        """The track after its last `kept` positions, with zeros beyond the tensor's ends.
+    def shared_window(self, track: Track, least: int) -> tuple[str, int]:
+        """The one window that all of a track's readers use, and how many old positions it has."""
+        self.found.kept[track.origin] = max(self.found.kept[track.origin], least)
+        kept = max(self.known.kept[track.origin], least)
+        return self.window(track, kept), kept
 
-        Unless it is `whole`, it is cut to the track's own length, and so is the track made late.
-        """
-        key, axis = (track.name, kept, whole), track.timing.axis
+    def window(self, track: Track, kept: int) -> str:
+        """The track after its last `kept` positions, with zeros beyond the tensor's ends."""
+        key, axis = (track.name, kept), track.timing.axis
         if key in self._windows:
             return self._windows[key]
         inputs, outputs = [track.name, CLOCK, self.timing_of(track)], [self.fresh()]
@@ -89,12 +107,15 @@ class Step:
             outputs.append(self.fresh())
             state = helper.make_tensor_value_info(inputs[-1], track.fact.code, dims)
             self.states.append((state, outputs[-1]))
-        options = {"domain": DOMAIN, "axis": axis, "whole": int(whole)}
-        self.nodes.append(helper.make_node("Window", inputs, outputs, **options))  # type: ignore[arg-type]
+        self.nodes.append(helper.make_node("Window", inputs, outputs, domain=DOMAIN, axis=axis))
         return self._windows.setdefault(key, outputs[0])
 
     def delayed(self, track: Track, delay: int) -> Track:
         if delay <= track.timing.delay:
             return track
-        name = self.window(track, delay - track.timing.delay, whole=False)
-        return Track(name, track.fact, dataclasses.replace(track.timing, delay=delay))
+        lag = delay - track.timing.delay
+        window, kept = self.shared_window(track, lag)
+        where = {"axis": track.timing.axis, "kept": kept, "first": kept - lag}
+        name = self.emit("Cut", window, domain=DOMAIN, **where)
+        timing = dataclasses.replace(track.timing, delay=delay)
+        return Track(name, f"{track.origin} by {lag}", track.fact, timing)

@@ -67,6 +67,9 @@ def _group(graph: Graph, chooser: Chooser, var: Var, found: Match, claimed: set[
     may_quantise = isinstance(problem, ChannelsLast)
     after = neighbours.epilogue(graph, var, claimed, may_quantise)
     changes["epilogue"], group.operands = neighbours.program(graph, after, found.names)
+    if _reads_longer_operands(problem, selections[-1].implementation):
+        program = changes["epilogue"], group.operands
+        changes["epilogue"], group.operands = neighbours.through_cuts(graph, *program, found.names)
     members = list(after.members)
     if may_quantise and (cast := neighbours.cast_to_bytes(graph, after)) is not None:
         changes["dtype"] = dtype_of(cast)
@@ -75,3 +78,9 @@ def _group(graph: Graph, chooser: Chooser, var: Var, found: Match, claimed: set[
     claimed.update(members)
     group.members += members
     return group
+
+
+def _reads_longer_operands(problem: Problem, entry: table.Implementation) -> bool:
+    """Our convolutions for a CPU do, but for the pointwise ones, which become products."""
+    is_ours = entry.target_kind == "llvm" and entry.priority < table.USERS_PRIORITY
+    return is_ours and isinstance(problem, Convolution) and max(problem.kernel) > 1

@@ -5,9 +5,10 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from tvm_ext.ir import primitives
 from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim, value_of
 from tvm_ext.passes.graph import Graph, Var
-from tvm_ext.problems import Elementwise, Reference, Step, TensorSpec, accumulator_dtype
+from tvm_ext.problems import Elementwise, Longer, Reference, Step, TensorSpec, accumulator_dtype
 from tvm_ext.schedules.common.elementwise import CHEAP, COSTLY, PERIODIC, ROUND
 
 _MAX_STEPS = 16
@@ -135,3 +136,17 @@ def program(graph: Graph, region: Region, names: SizeNames) -> tuple[Elementwise
         for x in operands
     )
     return Elementwise(tuple(steps), tuple(specs)), operands
+
+
+def through_cuts(
+    graph: Graph, steps: Elementwise, operands: Sequence[Expr], names: SizeNames
+) -> tuple[Elementwise, list[Expr]]:
+    """The same program, reading in place what a stream would cut from a tensor's last axis."""
+    specs, tensors = list(steps.operands), list(operands)
+    for n, operand in enumerate(operands):
+        operator, given = primitives.parse(graph.value(operand)) or ("", ())
+        parameters = dict(given)
+        if operator == "cut" and parameters["axis"] == len(specs[n].shape) - 1:
+            tensors[n] = graph.value(operand).args[1]
+            specs[n] = Longer(names.shape(dims_of(tensors[n])), specs[n].dtype, parameters["first"])
+    return Elementwise(steps.steps, tuple(specs)), tensors

@@ -8,12 +8,13 @@ from tvm_ext.frontend.onnx.node import Node
 from tvm_ext.frontend.onnx.ports import DOMAIN
 from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.ir import primitives
+from tvm_ext.ir.computed import simplified
 from tvm_ext.ir.tensors import Expr, as_expr, dims_of, dtype_of
 
 
 @operator("Window", domain=DOMAIN, folds=False)
 def window(node: Node) -> list[Expr]:
-    """The state followed by the data, or as much of that as the data's length; and the next state.
+    """The state followed by the data, and the next state.
 
     It takes the data, the clock, the timing and, unless it only masks, the state.
     """
@@ -25,11 +26,22 @@ def window(node: Node) -> list[Expr]:
         return [*dims[:axis], length, *dims[axis + 1 :]]
 
     tensors = [data, clock, timing, *(node.conform(x, sized(kept), "state") for x in states)]
-    lengths = [dims[axis] + kept * node.integer("whole", 0), *[kept] * len(states)]
+    lengths = [dims[axis] + kept, *[kept] * len(states)]
     return [
         primitives.call(node.builder, "window", tensors, sized(length), dtype, axis=axis, last=n)
         for n, length in enumerate(lengths)
     ]
+
+
+@operator("Cut", domain=DOMAIN, folds=False)
+def cut(node: Node) -> Expr:
+    """As many positions of a window as it has new ones, after `kept` old ones, from `first` on."""
+    axis, kept, first = (node.integer(name, 0) for name in ("axis", "kept", "first"))
+    data = node.required(0, "window")
+    dims = [simplified(size - kept) if n == axis else size for n, size in enumerate(dims_of(data))]
+    return primitives.call(
+        node.builder, "cut", [data], dims, dtype_of(data), axis=axis, first=first
+    )
 
 
 @operator("Border", domain=DOMAIN, folds=False)
