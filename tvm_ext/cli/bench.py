@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from tvm_ext.bench.engines import DEFAULT_PEERS, ENGINES, OURS
-from tvm_ext.cli import options
+from tvm_ext.cli import bench_stream, options
 from tvm_ext.cli.output import Outcome
 from tvm_ext.errors import Error, choices
+from tvm_ext.ir.streams import DEFAULT_FRAMES
 from tvm_ext.support.text import milliseconds, table
 
 _log = logging.getLogger(__name__)
@@ -36,6 +37,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     suite.add_argument(
         "--models", dest="suite", action="store_const", const="models", help="time whole models"
+    )
+    suite.add_argument(
+        "--stream",
+        type=options.positive,
+        nargs="?",
+        const=DEFAULT_FRAMES,
+        metavar="FRAMES",
+        help="time a stream beside the whole run, of the model or of two built-in decoders",
     )
     parser.add_argument(
         "--only",
@@ -68,6 +77,8 @@ def execute(args: argparse.Namespace) -> Outcome:
     from tvm_ext.hardware import host
     from tvm_ext.verify.reference import inputs as generated
 
+    if args.stream:
+        return bench_stream.execute(args)
     remote = options.remote(args)
     if remote and args.peers:
         raise Error("peers run only on this machine, so --peers cannot go with --device")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 # A step's input after the model's own: the frames before this step, and the frames in all.
 CLOCK = "tvm_ext.clock"
 ENDLESS = 1 << 40  # the frames in all, while the end is not known
+DEFAULT_FRAMES = 64  # in a piece
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,12 @@ import numpy as np
 from tvm_ext.errors import Error
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Port, Signature
-from tvm_ext.ir.streams import Plan
+from tvm_ext.ir.streams import DEFAULT_FRAMES, Plan
 from tvm_ext.runtime import artifact, devices, forks
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused, SizeError
 from tvm_ext.runtime.program import Program
-from tvm_ext.runtime.stream import DEFAULT_FRAMES, Stepper, Stream, pieces
+from tvm_ext.runtime.stream import Stepper, Stream, pieces
 from tvm_ext.support.files import PathLike
 
 Result = TypeVar("Result")

@@ -9,8 +9,6 @@ from tvm_ext.errors import Error
 from tvm_ext.ir.signature import Signature, describe, dtype_called
 from tvm_ext.ir.streams import ENDLESS, Plan
 
-DEFAULT_FRAMES = 64
-
 
 class Stepper(NamedTuple):
     """A compiled step. `run` takes every input of `signature`."""
