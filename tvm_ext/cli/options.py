@@ -129,18 +129,25 @@ def build(args: argparse.Namespace, source: Any, **options: Any) -> "tvm_ext.Mod
     return tvm_ext.compile(source, args.target or "cpu", **choosing(args), **options)
 
 
-def compiled_model(args: argparse.Namespace) -> "tvm_ext.Model | None":
-    """The model loaded, if the file is a compiled one."""
+def is_compiled(args: argparse.Namespace) -> bool:
+    """Whether the model is a compiled file. Options for compiling are then refused."""
     path = existing_file(args.model)
     if path.suffix != ".tvmx" and not zipfile.is_zipfile(path):
-        return None
+        return False
     for name in ("target", "force", "plugin", "records", "no_winograd", "precision"):
         if getattr(args, name):
             raise Error(
                 f"{path}: is compiled already, so --{name.replace('_', '-')} does not apply"
             )
+    return True
+
+
+def compiled_model(args: argparse.Namespace) -> "tvm_ext.Model | None":
+    """The model loaded, if the file is a compiled one."""
+    if not is_compiled(args):
+        return None
     device = remote(args)
-    return (device.load if device else tvm_ext.load)(path, threads=args.threads)
+    return (device.load if device else tvm_ext.load)(args.model, threads=args.threads)
 
 
 def given_inputs(args: argparse.Namespace, names: Sequence[str]) -> dict[str, np.ndarray]:

@@ -1,5 +1,7 @@
 """`load`, which reaches for the compiler only if the model is later asked to stream."""
 
+from collections.abc import Sequence
+
 from tvm_ext.errors import Error
 from tvm_ext.runtime import artifact
 from tvm_ext.runtime.executor import InProcess
@@ -14,8 +16,17 @@ def load(
 
     The file holds native code: load only what you trust. The options are those of `compile`.
     """
-    contents, executor = artifact.read(path), InProcess(gpu)
+    return model_of(artifact.read(path), path, InProcess(gpu), threads, memory_limit)
 
+
+def model_of(
+    contents: artifact.Contents,
+    path: PathLike,
+    executor: InProcess,
+    threads: int | None = None,
+    memory_limit: int | None = None,
+    linker: Sequence[str] = (),
+) -> Model:
     def streaming(allows_front: bool) -> Streaming:
         from tvm_ext.compiler import entry, protos
         from tvm_ext.options import Options
@@ -23,7 +34,9 @@ def load(
         if contents.source is None:
             raise Error(f"{path}: was saved without its source, from which a stream is compiled")
         proto = protos.restored(contents.source)
-        order = entry.Order(proto, None, contents.target, Options(), memory_limit, (), cache=True)
+        order = entry.Order(
+            proto, None, contents.target, Options(), memory_limit, linker, cache=True
+        )
         return order.streaming(executor, allows_front)
 
     return Model(contents, executor, threads, memory_limit, streaming=streaming)

@@ -8,8 +8,6 @@ import subprocess
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import tvm_ffi
-
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import host
 from tvm_ext.runtime import library
@@ -38,12 +36,16 @@ def library_name(stem: str, sources: Iterable[Path]) -> str:
     return f"{stem}-{digest.hexdigest()[:16]}.so"
 
 
-def build(source: Path, path: Path, purpose: str, options: Sequence[str]) -> None:
-    """Writes a shared library. `purpose` names it in errors."""
-    program = compiler()
+def build(
+    source: Path, path: Path, purpose: str, options: Sequence[str], chosen: Sequence[str] = ()
+) -> None:
+    """Writes a shared library. `purpose` names it in errors, and `chosen` is another compiler."""
+    program = shutil.which(chosen[0]) if chosen else compiler()
+    if chosen and program is None:
+        raise Error(f"the compiler {chosen[0]!r} was not found: install it, or set its path")
     if program is None:
         raise Error(f"{purpose} is built on first use and needs a C++ compiler: install g++")
-    folders = [library.package_folder(), Path(tvm_ffi.__file__).parent]
+    folders = library.package_folders()
     flags = ["-std=c++17", "-shared", "-fPIC", "-fvisibility=hidden", *options]
     flags += [
         f"-{flag}{x / part}" for x in folders for flag, part in (("I", "include"), ("L", "lib"))
@@ -51,7 +53,7 @@ def build(source: Path, path: Path, purpose: str, options: Sequence[str]) -> Non
     with files.writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
     with files.atomic(path) as partial:
-        command = [program, *flags, str(source), "-o", str(partial)]
+        command = [program, *chosen[1:], *flags, str(source), "-o", str(partial)]
         done = subprocess.run([*command, "-ltvm_runtime", "-ltvm_ffi", "-ldl"], capture_output=True)
         if done.returncode:
             output = Exception(done.stderr.decode(errors="replace"))

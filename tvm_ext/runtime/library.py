@@ -25,6 +25,11 @@ def package_folder() -> Path:
     return Path(spec.origin).parent
 
 
+def package_folders() -> list[Path]:
+    """Those of TVM and of its FFI, each with an `include` and a `lib`."""
+    return [package_folder(), Path(tvm_ffi.__file__).parent]
+
+
 @functools.cache
 def load() -> None:
     # The second has sorting and RPC.

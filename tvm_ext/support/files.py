@@ -76,6 +76,18 @@ def atomic(path: PathLike) -> Iterator[Path]:
             temporary.unlink()
 
 
+@contextmanager
+def staging_folder(path: Path) -> Iterator[Path]:
+    """An empty folder on the same disk as `path`, from which finished files can be moved there."""
+    temporary = (path if path.is_dir() else path.parent) / f".{uuid.uuid4().hex}.partial"
+    try:
+        with writing(path):
+            temporary.mkdir()
+            yield temporary
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
 class SharedFile(io.FileIO):
     """For reading. It keeps its own position, since a forked child shares the system's."""
 
