@@ -1,0 +1,1 @@
+"""Writes a model as a library for C and C++ programs."""

@@ -1,0 +1,123 @@
+// An exported model: its manifest, its settings, and its parts.
+
+#pragma once
+
+#include <deque>
+
+#include "stream.h"
+
+namespace tvmx {
+
+constexpr int kFormatVersion = 1;
+
+// Reports whatever goes wrong in `load` as a fault of the folder.
+template <typename Load>
+auto Loading(const path& folder, Load load) {
+  try {
+    return load();
+  } catch (const ffi::Error& error) {
+    Fail(TVMX_BAD_MODEL, folder.string(), ": cannot be loaded: ", error.message());
+  } catch (const std::logic_error& error) {
+    Fail(TVMX_BAD_MODEL, folder.string(), ": is damaged: ", error.what());
+  }
+}
+
+// Ports as the caller sees them. It points into the signature.
+struct Described : tvmx_list {
+  std::vector<tvmx_tensor> entries;
+
+  explicit Described(const Signature& signature) {
+    for (const Port& port : signature.ports) {
+      int rank = port.has_rank ? port.shape.size() : -1;
+      entries.push_back({port.name.c_str(), port.type.code, rank, port.shape.data(), nullptr, 0});
+    }
+    count = entries.size();
+    tensors = entries.data();
+  }
+};
+
+class Model {
+  const path folder_;
+  const Json manifest_;
+
+ public:
+  const std::shared_ptr<Lease> lease = std::make_shared<Lease>();
+  const Signature inputs{manifest_["inputs"]}, outputs{manifest_["outputs"]};
+  const Described described_inputs{inputs}, described_outputs{outputs};
+
+  explicit Model(const path& folder)
+      : folder_(std::filesystem::absolute(folder)), manifest_(Manifest(folder)) {
+    for (const Json& entry : manifest_["programs"].Items()) programs_.emplace_back(folder_, entry);
+  }
+
+  Settings settings() {
+    std::lock_guard lock(mutex_);
+    return settings_;
+  }
+
+  template <typename Value>
+  void Set(Value Settings::*setting, Value value) {
+    std::lock_guard lock(mutex_);
+    settings_.*setting = value;
+  }
+
+  Tensors Run(const tvmx_tensor* given, size_t count) {
+    Tensors tensors = inputs.Accept(given, count);
+    return ProgramFor(tensors).Run(tensors, settings());
+  }
+
+  // The parts hold weights of their own, so they are loaded on first use.
+  Streaming& streaming() {
+    std::lock_guard lock(loading_);
+    if (manifest_["stream"].IsNull()) {
+      Fail(TVMX_BAD_ARGUMENT, "the model cannot stream: export it with --stream");
+    }
+    if (!streaming_) Loading(folder_, [&] { streaming_.emplace(folder_, manifest_["stream"]); });
+    return *streaming_;
+  }
+
+ private:
+  static Json Manifest(const path& folder) {
+    std::ifstream file(folder / "manifest.json");
+    if (!file) Fail(TVMX_BAD_MODEL, folder.string(), ": is not a model: it has no manifest.json");
+    Json manifest{ffi::json::Parse(std::string(std::istreambuf_iterator<char>(file), {}))};
+    auto refuse = [&](const auto&... parts) {
+      Fail(TVMX_BAD_MODEL, folder.string(), ": ", parts...);
+    };
+    if (manifest["format"].Text() != "tvm-ext export") refuse("is not an exported model");
+    if (int64_t version = manifest["version"].Number(); version > kFormatVersion) {
+      refuse("has format version ", version, ", and this library reads up to ", kFormatVersion);
+    }
+    if (std::string needed = manifest["architecture"].Text(); needed != TVMX_ARCHITECTURE) {
+      refuse("was compiled for ", needed, ", and this machine is ", TVMX_ARCHITECTURE);
+    }
+    if (std::string needed = manifest["tvm"].Text(); needed != TVMX_TVM) {
+      refuse("was compiled with TVM ", needed, ", and this library has ", TVMX_TVM);
+    }
+    std::map<std::string, bool> features = Features();
+    for (const std::string& name : manifest["features"].Texts()) {
+      if (!features[name]) refuse("was compiled for a CPU with ", name, ", which this one lacks");
+    }
+    return manifest;
+  }
+
+  // A model that cannot keep its sizes symbolic has a program for each set of them.
+  Program& ProgramFor(const Tensors& tensors) {
+    for (size_t n = 0; n + 1 < programs_.size(); ++n) {
+      try {
+        programs_[n].signature.Bind(tensors);
+        return programs_[n];
+      } catch (const Failure&) {
+        // The last program reports the misfit.
+      }
+    }
+    return programs_.at(programs_.size() - 1);
+  }
+
+  std::deque<Program> programs_;
+  std::optional<Streaming> streaming_;
+  std::mutex mutex_, loading_;
+  Settings settings_{DefaultThreads(), DefaultMemoryLimit(), std::nullopt};
+};
+
+}  // namespace tvmx

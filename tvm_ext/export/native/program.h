@@ -1,0 +1,235 @@
+// One compiled library with its weights, as runtime/program.py and runtime/vm.py drive it.
+
+#pragma once
+
+#include <dlfcn.h>
+#include <tvm/ffi/extra/module.h>
+#include <tvm/ffi/function.h>
+
+#include <mutex>
+#include <random>
+
+#include "../../runtime/native/pool.cc"
+#include "machine.h"
+#include "signature.h"
+
+namespace tvmx {
+
+struct Settings {
+  int threads;
+  int64_t memory_limit;
+  std::optional<uint64_t> seed;
+};
+
+// While it lives, this thread's kernels use that many threads of the pool.
+struct Threads {
+  explicit Threads(int count) { tvm_ext_pool_enter(count); }
+  ~Threads() { tvm_ext_pool_leave(); }
+};
+
+// When the last holder is gone, TVM's pools free all that is not in use.
+struct Lease {
+  ~Lease() { ffi::Function::GetGlobalRequired("vm.builtin.memory_manager.clear")(); }
+};
+
+inline ffi::Any Call(const ffi::Function& function, const Tensors& tensors) {
+  std::vector<ffi::AnyView> arguments(tensors.begin(), tensors.end());
+  ffi::Any result;
+  function.CallPacked(arguments.data(), arguments.size(), &result);
+  return result;
+}
+
+inline void RequireSize(const path& file, size_t bytes) {
+  std::error_code error;
+  size_t found = std::filesystem::file_size(file, error);
+  if (error) Fail(TVMX_BAD_MODEL, file.string(), ": ", error.message());
+  if (found == bytes) return;
+  Fail(TVMX_BAD_MODEL, file.string(), ": is damaged: it has ", found, " bytes, not ", bytes);
+}
+
+// The system loads a file once, and TVM keeps a pointer to its module in it, so models share that.
+inline std::shared_ptr<ffi::Module> LoadLibrary(const path& file) {
+  static std::mutex mutex;
+  static std::map<path, std::weak_ptr<ffi::Module>> loaded;  // by name, which is a digest
+  static bool is_prepared = false;
+  std::lock_guard lock(mutex);
+  if (!is_prepared) {
+    // Kernels look TVM's functions up globally, even in a program that loaded us privately.
+    for (const char* name : {"libtvm_ffi.so", "libtvm_runtime.so"}) {
+      dlopen(name, RTLD_NOW | RTLD_GLOBAL | RTLD_NOLOAD);
+    }
+    if (tvm_ext_pool_install(DefaultThreads())) Fail(TVMX_INTERNAL, "TVM refused the thread pool");
+    is_prepared = true;
+  }
+  std::shared_ptr<ffi::Module> library = loaded[file.filename()].lock();
+  if (!library) library = std::make_shared<ffi::Module>(ffi::Module::LoadFromFile(file.string()));
+  loaded[file.filename()] = library;
+  return library;
+}
+
+// Reads the stored weights, and has the library's own kernels pack them.
+class Packer {
+ public:
+  Packer(const path& folder, const Json& entries, ffi::Module library)
+      : folder_(folder), entries_(entries.Items()), library_(library) {}
+
+  // They lie side by side in one block, so that it can have huge pages.
+  Tensors Arguments(const Sizes& numbers) const {
+    std::vector<size_t> starts{0};
+    for (int64_t number : numbers) {
+      size_t bytes = BytesOf(Shape(number), ElementType(number));
+      if (bytes == SIZE_MAX) Fail(TVMX_BAD_MODEL, "a weight has an impossible shape");
+      starts.push_back(starts.back() + (bytes / kCacheLine + 1) * kCacheLine);
+    }
+    std::shared_ptr<char> block = Allocate(starts.back());
+    Tensors arguments;
+    for (int64_t number : numbers) {
+      char* place = block.get() + starts[arguments.size()];
+      arguments.push_back(Made(number, Over(place, Shape(number), ElementType(number), block)));
+    }
+    return arguments;
+  }
+
+ private:
+  Sizes Shape(int64_t number) const { return entries_.at(number)["shape"].Numbers(); }
+  Type ElementType(int64_t number) const { return TypeCalled(entries_.at(number)["dtype"].Text()); }
+
+  Tensor Made(int64_t number, Tensor target) const {
+    const Json& entry = entries_.at(number);
+    if (!entry["stored"].IsNull()) {
+      path file = folder_ / entry["stored"].Text();
+      RequireSize(file, BytesOf(target));
+      if (std::ifstream(file, std::ios::binary).read(DataOf(target), BytesOf(target))) return target;
+      Fail(TVMX_BAD_MODEL, file.string(), ": cannot be read");
+    }
+    Tensors tensors;
+    for (int64_t input : entry["inputs"].Numbers()) {
+      if (input >= number) Fail(TVMX_BAD_MODEL, "a weight is made from one that comes later");
+      tensors.push_back(Made(input, Empty(Shape(input), ElementType(input))));
+    }
+    tensors.push_back(target);
+    Call(library_->GetFunction(entry["kernel"].Text(), true).value(), tensors);
+    return target;
+  }
+
+  path folder_;
+  std::vector<Json> entries_;
+  ffi::Module library_;
+};
+
+class Program {
+ public:
+  const Signature signature;
+
+  Program(const path& folder, const Json& entry)
+      : signature(entry["inputs"]),
+        checked_(entry["checked_nodes"].Texts()),
+        settings_(entry["settings"].Texts()),
+        copied_(entry["copied_outputs"].Numbers()) {
+    path file = folder / entry["library"].Text();
+    RequireSize(file, entry["library_bytes"].Number());
+    library_ = LoadLibrary(file);
+    footprint_ = (*library_)->GetFunction("tvm_ext_footprint", true).value();
+    Threads alone(1);
+    weights_ = Packer(folder, entry["tensors"], *library_).Arguments(entry["weights"].Numbers());
+  }
+
+  Tensors Run(const Tensors& inputs, const Settings& settings) {
+    Admit(inputs, settings.memory_limit);
+    Tensors arguments = inputs;
+    for (const std::string& name : settings_) {
+      arguments.push_back(Vector({name == "tvm_ext.seed" ? Seed(settings) : settings.memory_limit}));
+    }
+    arguments.insert(arguments.end(), weights_.begin(), weights_.end());
+    // A machine whose run failed is not used again.
+    ffi::Function main = IdleMachine();
+    Tensors outputs;
+    try {
+      Threads threads(settings.threads);
+      outputs = AsTensors(Call(main, arguments));
+    } catch (const ffi::Error& error) {
+      Explain(error.message(), inputs);
+    }
+    for (int64_t number : copied_) outputs.at(number) = Copy(outputs.at(number));
+    std::lock_guard lock(mutex_);
+    idle_.push_back(main);
+    return outputs;
+  }
+
+ private:
+  // Refuses the inputs before anything is allocated. runtime/vm.py explains the footprint.
+  void Admit(const Tensors& inputs, int64_t memory_limit) const {
+    Sizes sizes;
+    for (const Bound& size : signature.Bind(inputs)) sizes.push_back(size.value);
+    sizes.push_back(0);
+    Tensor result = Zeros({4}, TypeOf(TVMX_FLOAT64));
+    footprint_(Vector(sizes), result);
+    auto* values = reinterpret_cast<const double*>(DataOf(result));
+    double least_extent = values[0], bytes = values[1], failed_check = values[2];
+    if (least_extent < 0) {
+      Refuse(inputs, "the inputs are too small: a tensor in the model would have a negative size");
+    }
+    if (failed_check >= 0) {
+      Refuse(inputs, "node '" + checked_.at(failed_check) +
+                         "' would be given tensors whose sizes do not fit together");
+    }
+    if (bytes > memory_limit) {
+      Fail(TVMX_OUT_OF_MEMORY, "a run on ", signature.Describe(inputs), " needs ", bytes / (1 << 20),
+           " MiB, over the memory limit of ", memory_limit / double{1 << 20}, " MiB");
+    }
+  }
+
+  [[noreturn]] void Refuse(const Tensors& inputs, const std::string& reason) const {
+    Fail(TVMX_BAD_INPUT, "cannot run on ", signature.Describe(inputs), ": ", reason);
+  }
+
+  // TVM gives only text: see runtime/failures.py.
+  [[noreturn]] void Explain(const std::string& message, const Tensors& inputs) const {
+    size_t node = std::min(message.find("node '"), message.find("node \""));
+    std::string line = message.substr(node == message.npos ? 0 : node);
+    line = line.substr(0, line.find('\n'));
+    if (line.find("memory limit") != line.npos || line.find("bad_alloc") != line.npos) {
+      Fail(TVMX_OUT_OF_MEMORY, line);
+    }
+    Refuse(inputs, line);
+  }
+
+  static int64_t Seed(const Settings& settings) {
+    if (settings.seed) return *settings.seed;
+    std::random_device entropy;
+    return std::uniform_int_distribution<uint64_t>()(entropy);
+  }
+
+  static Tensors AsTensors(const ffi::Any& result) {
+    if (std::optional<Tensor> single = result.as<Tensor>()) return {*single};
+    auto several = result.cast<ffi::Array<Tensor>>();
+    return {several.begin(), several.end()};
+  }
+
+  // The `main` of a virtual machine, which keeps that machine alive.
+  ffi::Function IdleMachine() {
+    constexpr int kPooled = 2;  // TVM's allocator type
+    std::lock_guard lock(mutex_);
+    if (!idle_.empty()) {
+      ffi::Function main = idle_.back();
+      idle_.pop_back();
+      return main;
+    }
+    auto machine = (*library_)->GetFunction("vm_load_executable").value()().cast<ffi::Module>();
+    machine->GetFunction("vm_initialization").value()(int{kDLCPU}, 0, kPooled);
+    ffi::Function main = machine->GetFunction("main").value();
+    return ffi::Function::FromPacked([machine, main](ffi::PackedArgs arguments, ffi::Any* result) {
+      main.CallPacked(arguments, result);
+    });
+  }
+
+  std::shared_ptr<ffi::Module> library_;
+  std::vector<std::string> checked_, settings_;
+  Sizes copied_;
+  ffi::Function footprint_;
+  Tensors weights_;
+  std::mutex mutex_;
+  std::vector<ffi::Function> idle_;
+};
+
+}  // namespace tvmx

@@ -1,0 +1,155 @@
+// Runs a model's step again and again, as runtime/stream.py does. ir/streams.py has the terms.
+
+#pragma once
+
+#include "program.h"
+
+namespace tvmx {
+
+constexpr int64_t kEndless = int64_t{1} << 40, kDefaultFrames = 64;
+
+struct Timing {
+  int64_t axis, rate, extra, delay;
+
+  // The positions that exist, among those of a step of `count` frames.
+  Tensor RealPart(const Tensor& tensor, int64_t before, int64_t count, int64_t total) const {
+    int64_t first = rate * before - delay, start = std::max<int64_t>(0, -first);
+    int64_t stop = std::min(rate * count, rate * total + extra - first);
+    return Cut(tensor, axis, start, std::max<int64_t>(0, stop - start));
+  }
+};
+
+// A model's parts for streaming. The outputs of `front` are the first inputs of `step`.
+struct Streaming {
+  std::optional<Program> front;
+  Program step;
+  Signature pushed;  // the step's inputs before its clock and its states
+  Sizes axes;        // -1 for an input without an axis of time
+  std::vector<Timing> outputs;
+  int64_t least, flush;
+
+  Streaming(const path& folder, const Json& entry)
+      : step(folder, entry["step"]),
+        axes(entry["axes"].Numbers()),
+        least(entry["least"].Number()),
+        flush(entry["flush"].Number()) {
+    if (!entry["front"].IsNull()) front.emplace(folder, entry["front"]);
+    for (size_t n = 0; n < axes.size(); ++n) pushed.ports.push_back(step.signature.ports.at(n));
+    for (const Json& output : entry["outputs"].Items()) {
+      outputs.push_back({output["axis"].Number(), output["rate"].Number(), output["extra"].Number(),
+                         output["delay"].Number()});
+    }
+  }
+};
+
+class Stream {
+ public:
+  // For frames that are pushed.
+  explicit Stream(Streaming& parts) : parts_(parts) {}
+
+  // For whole inputs, which it owns from here on.
+  Stream(Streaming& parts, Tensors whole, int64_t piece)
+      : parts_(parts), whole_(std::move(whole)), piece_(piece) {
+    parts_.pushed.Bind(whole_);
+    RequireLength(Count(whole_));
+  }
+
+  Tensors Push(const tvmx_tensor* given, size_t count, const Settings& settings) {
+    RequirePushable();
+    Tensors inputs = parts_.pushed.Accept(given, count);
+    parts_.pushed.Bind(inputs);
+    if (!Count(inputs)) Fail(TVMX_BAD_INPUT, "a push needs at least one frame");
+    Tensors last = Frames(inputs, Count(inputs) - 1, 1);
+    for (size_t n = 0; n < last_.size(); ++n) {
+      if (ShapeOf(last[n]) == ShapeOf(last_[n])) continue;
+      Fail(TVMX_BAD_INPUT, "input '", parts_.pushed.ports[n].name, "' has shape ",
+           Listed(inputs[n].shape()), ", but only its number of frames may change within a stream");
+    }
+    Tensors pieces = Step(inputs, kEndless, settings);
+    last_ = last;
+    return pieces;
+  }
+
+  Tensors Finish(const Settings& settings) {
+    RequirePushable();
+    RequireLength(frames_);
+    Tensors pieces = Step(Frames(last_, 0, std::max<int64_t>(1, parts_.flush)), frames_, settings);
+    has_ended_ = true;
+    return pieces;
+  }
+
+  // The next piece that is not empty, or none after the last.
+  std::optional<Tensors> Next(const Settings& settings) {
+    if (!piece_) Fail(TVMX_BAD_ARGUMENT, "tvmx_stream_next needs a stream of tvmx_stream_start");
+    int64_t total = Count(whole_), end = total + parts_.flush;
+    while (frames_ < end) {
+      Tensors inputs = Frames(whole_, frames_, std::min(piece_, end - frames_));
+      Tensors pieces = Step(inputs, total, settings);
+      for (const Tensor& piece : pieces) {
+        if (BytesOf(piece)) return pieces;
+      }
+    }
+    return std::nullopt;
+  }
+
+ private:
+  void RequirePushable() const {
+    if (piece_) Fail(TVMX_BAD_ARGUMENT, "this stream has its whole inputs: use tvmx_stream_next");
+    if (has_ended_) Fail(TVMX_BAD_ARGUMENT, "the stream is finished: open another");
+  }
+
+  void RequireLength(int64_t frames) const {
+    if (frames >= parts_.least) return;
+    Fail(TVMX_BAD_INPUT, "the stream has ", frames, " frames, and the model needs ", parts_.least);
+  }
+
+  int64_t Count(const Tensors& inputs) const {
+    size_t n = 0;
+    while (parts_.axes.at(n) < 0) ++n;
+    return inputs.at(n).shape()[parts_.axes[n]];
+  }
+
+  Tensors Frames(const Tensors& inputs, int64_t first, int64_t count) const {
+    Tensors frames;
+    for (size_t n = 0; n < inputs.size(); ++n) {
+      int64_t axis = parts_.axes[n];
+      frames.push_back(axis < 0 ? Copy(inputs[n]) : Cut(inputs[n], axis, first, count));
+    }
+    return frames;
+  }
+
+  Tensors Step(const Tensors& inputs, int64_t total, const Settings& settings) {
+    Tensors arguments = inputs, states = frames_ ? states_ : FirstStates(inputs), pieces;
+    arguments.push_back(Vector({frames_, total}));
+    arguments.insert(arguments.end(), states.begin(), states.end());
+    Tensors results = parts_.step.Run(arguments, settings);
+    for (const Timing& timing : parts_.outputs) {
+      pieces.push_back(timing.RealPart(results.at(pieces.size()), frames_, Count(inputs), total));
+    }
+    states_.assign(results.begin() + pieces.size(), results.end());
+    frames_ += Count(inputs);
+    return pieces;
+  }
+
+  Tensors FirstStates(const Tensors& inputs) const {
+    std::vector<Bound> bound = parts_.pushed.Bind(inputs);
+    const std::vector<Port>& ports = parts_.step.signature.ports;
+    Tensors states;
+    for (size_t n = inputs.size() + 1; n < ports.size(); ++n) {
+      Sizes shape = ports[n].shape;
+      for (size_t axis = 0; axis < shape.size(); ++axis) {
+        const Bound* size = Signature::Find(bound, ports[n].words[axis]);
+        if (size && shape[axis] < 0) shape[axis] = size->value;
+      }
+      states.push_back(Zeros(shape, ports[n].type));
+    }
+    return states;
+  }
+
+  Streaming& parts_;
+  Tensors whole_, states_, last_;  // `last_` is the inputs' last frame
+  int64_t piece_ = 0, frames_ = 0;
+  bool has_ended_ = false;
+};
+
+}  // namespace tvmx

@@ -1,0 +1,163 @@
+// Failures, element types, and tensors in this process's memory.
+
+#pragma once
+
+#include <sys/mman.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/dtype.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "../project/tvmx.h"
+
+namespace tvmx {
+
+namespace ffi = tvm::ffi;
+using ffi::Tensor;
+using Sizes = std::vector<int64_t>;
+using Tensors = std::vector<Tensor>;
+
+struct Failure {
+  tvmx_status status;
+  std::string message;
+};
+
+template <typename... Parts>
+[[noreturn]] void Fail(tvmx_status status, const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw Failure{status, message.str()};
+}
+
+template <typename Items>
+std::string Listed(const Items& items) {
+  std::ostringstream text;
+  const char* separator = "";
+  for (const auto& item : items) text << std::exchange(separator, ", ") << item;
+  return "[" + text.str() + "]";
+}
+
+struct Type {
+  tvmx_type code;
+  const char* name;
+  size_t size;
+
+  DLDataType ForTvm() const { return ffi::StringToDLDataType(name); }
+};
+
+constexpr Type kUnknown{TVMX_UNKNOWN, "unknown", 0};
+constexpr Type kTypes[] = {
+    {TVMX_FLOAT32, "float32", 4},   {TVMX_FLOAT64, "float64", 8}, {TVMX_FLOAT16, "float16", 2},
+    {TVMX_BFLOAT16, "bfloat16", 2}, {TVMX_INT8, "int8", 1},       {TVMX_INT16, "int16", 2},
+    {TVMX_INT32, "int32", 4},       {TVMX_INT64, "int64", 8},     {TVMX_UINT8, "uint8", 1},
+    {TVMX_UINT16, "uint16", 2},     {TVMX_UINT32, "uint32", 4},   {TVMX_UINT64, "uint64", 8},
+    {TVMX_BOOL, "bool", 1}};
+
+inline Type TypeOf(tvmx_type code) {
+  for (const Type& type : kTypes) {
+    if (type.code == code) return type;
+  }
+  return kUnknown;
+}
+
+inline Type TypeCalled(const std::string& name) {
+  for (const Type& type : kTypes) {
+    if (name == type.name) return type;
+  }
+  return kUnknown;
+}
+
+inline Type TypeOf(const Tensor& tensor) {
+  return TypeCalled(ffi::DLDataTypeToString(tensor.dtype()));
+}
+
+inline Sizes ShapeOf(const Tensor& tensor) { return {tensor.shape().begin(), tensor.shape().end()}; }
+
+inline char* DataOf(const Tensor& tensor) {
+  return static_cast<char*>(tensor.data_ptr()) + tensor.GetDLTensorPtr()->byte_offset;
+}
+
+inline size_t BytesOf(const Tensor& tensor) { return ffi::GetDataSize(*tensor.GetDLTensorPtr()); }
+
+// SIZE_MAX if a size is negative, or the product overflows.
+inline size_t BytesOf(const Sizes& shape, const Type& type) {
+  size_t bytes = type.size;
+  for (int64_t size : shape) {
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) return SIZE_MAX;
+  }
+  return bytes;
+}
+
+constexpr size_t kCacheLine = 64, kHugePage = size_t{2} << 20;
+
+inline std::shared_ptr<char> Allocate(size_t bytes) {
+  void* memory = nullptr;
+  bool is_large = bytes >= 2 * kHugePage;
+  if (posix_memalign(&memory, is_large ? kHugePage : kCacheLine, std::max(bytes, kCacheLine))) {
+    throw std::bad_alloc();
+  }
+  if (is_large) madvise(memory, bytes, MADV_HUGEPAGE);
+  return {static_cast<char*>(memory), std::free};
+}
+
+// A tensor at `data`, which keeps `owner` alive.
+inline Tensor Over(const void* data, const Sizes& shape, const Type& type,
+                   std::shared_ptr<char> owner = nullptr) {
+  struct Borrowing {
+    void* data;
+    std::shared_ptr<char> owner;
+    void AllocData(DLTensor* tensor) { tensor->data = data; }
+    void FreeData(DLTensor*) {}
+  };
+  return Tensor::FromNDAlloc(Borrowing{const_cast<void*>(data), std::move(owner)},
+                             ffi::ShapeView(shape.data(), shape.size()), type.ForTvm(),
+                             {kDLCPU, 0});
+}
+
+inline Tensor Empty(const Sizes& shape, const Type& type) {
+  std::shared_ptr<char> memory = Allocate(BytesOf(shape, type));
+  return Over(memory.get(), shape, type, memory);
+}
+
+inline Tensor Zeros(const Sizes& shape, const Type& type) {
+  Tensor tensor = Empty(shape, type);
+  std::memset(DataOf(tensor), 0, BytesOf(tensor));
+  return tensor;
+}
+
+inline Tensor Copy(const void* data, const Sizes& shape, const Type& type) {
+  Tensor tensor = Empty(shape, type);
+  if (size_t bytes = BytesOf(tensor)) std::memcpy(DataOf(tensor), data, bytes);
+  return tensor;
+}
+
+inline Tensor Copy(const Tensor& tensor) {
+  return Copy(DataOf(tensor), ShapeOf(tensor), TypeOf(tensor));
+}
+
+inline Tensor Vector(const Sizes& values) {
+  return Copy(values.data(), {static_cast<int64_t>(values.size())}, TypeOf(TVMX_INT64));
+}
+
+// A copy of `count` positions along `axis`. Those past the end repeat the last.
+inline Tensor Cut(const Tensor& tensor, int axis, int64_t first, int64_t count) {
+  Sizes shape = ShapeOf(tensor);
+  int64_t length = std::exchange(shape[axis], count);
+  Tensor cut = Empty(shape, TypeOf(tensor));
+  size_t step = BytesOf({shape.begin() + axis + 1, shape.end()}, TypeOf(tensor));
+  int64_t inside = std::clamp<int64_t>(length - first, 0, count);
+  const char* row = DataOf(tensor);
+  for (char *to = DataOf(cut), *end = to + BytesOf(cut); to < end; row += length * step) {
+    if (inside) to = std::copy_n(row + first * step, inside * step, to);
+    for (int64_t n = inside; n < count; ++n) to = std::copy_n(row + (length - 1) * step, step, to);
+  }
+  return cut;
+}
+
+}  // namespace tvmx
