@@ -12,7 +12,19 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import tvm_ext
-from tvm_ext.cli import bench, bundle, check, compile, convert, devices, explain, run, serve, tune
+from tvm_ext.cli import (
+    bench,
+    bundle,
+    check,
+    compile,
+    convert,
+    devices,
+    explain,
+    export,
+    run,
+    serve,
+    tune,
+)
 from tvm_ext.errors import Error, InternalError, cause
 from tvm_ext.support.progress import Elapsed
 
@@ -20,6 +32,7 @@ MISMATCH, BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 1, 2, 3, 130
 
 _COMMANDS = {
     "compile": compile,
+    "export": export,
     "convert": convert,
     "run": run,
     "check": check,

@@ -1,0 +1,96 @@
+"""The folder that `tvmx_open` reads. docs/c-library.md describes the format."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from tvm_ext.compiler import protos
+from tvm_ext.export.toolchain import tvm_series
+from tvm_ext.frontend.onnx import interface
+from tvm_ext.ir.signature import Port, Signature
+from tvm_ext.runtime.model import Model, Streaming, contents_of
+from tvm_ext.runtime.program import Program
+from tvm_ext.runtime.weights import Entry
+
+FORMAT, VERSION = "tvm-ext export", 1
+MANIFEST = "manifest.json"
+
+
+def write(folder: Path, model: Model, streaming: Streaming | None) -> None:
+    contents = contents_of(model)
+    folder.mkdir()
+    # The library takes the first program that fits, so those for fixed sizes come first.
+    programs = sorted(contents.programs, key=lambda x: not x.signature.is_static)
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "tvm": tvm_series(),
+        "architecture": contents.platform.architecture,
+        "features": contents.platform.features,
+        "inputs": _inputs(programs[0].signature if len(programs) == 1 else contents.signature),
+        "outputs": [dataclasses.asdict(port) for port in _outputs(model)],
+        "programs": [_program(folder, program) for program in programs],
+        "stream": streaming and _stream(folder, streaming),
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=1, ensure_ascii=False), "utf-8")
+
+
+def _inputs(signature: Signature) -> list[dict[str, Any]]:
+    return [dataclasses.asdict(port) for port in signature.inputs]
+
+
+def _outputs(model: Model) -> list[Port]:
+    """As far as the model declares them, or inference finds them."""
+    source = protos.interface_of(model)
+    if source is None:
+        return [Port(name, "unknown", None) for name in model.outputs]
+    return [_port(info) for info in interface.inferred_outputs(interface.outline(source))]
+
+
+def _port(info: onnx.ValueInfoProto) -> Port:
+    code, shape = info.type.tensor_type.elem_type, interface.shape_of(info.type)
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(code).name if code else "unknown"
+    sizes = None if shape is None else tuple("?" if size is None else size for size in shape)
+    return Port(info.name, dtype, sizes)
+
+
+def _program(folder: Path, program: Program) -> dict[str, Any]:
+    binary = program.binary()
+    library = f"program-{hashlib.sha256(binary).hexdigest()[:32]}.so"
+    (folder / library).write_bytes(binary)
+    return {
+        "library": library,
+        "library_bytes": len(binary),
+        "inputs": _inputs(program.signature),
+        "copied_outputs": program.copied,
+        "checked_nodes": program.checked,
+        "settings": program.settings,
+        "tensors": [_tensor(folder, entry) for entry in program.weights.entries],
+        "weights": list(program.weights.arguments),
+    }
+
+
+def _tensor(folder: Path, entry: Entry) -> dict[str, Any]:
+    stored = None
+    if entry.blob:
+        stored = f"tensor-{entry.blob.digest}.bin"
+        with (folder / stored).open("wb") as file:
+            file.writelines(entry.blob.chunks())
+    origin = {"stored": stored, "kernel": entry.kernel, "inputs": entry.inputs}
+    return {"dtype": entry.dtype, "shape": entry.shape, **origin}
+
+
+def _stream(folder: Path, streaming: Streaming) -> dict[str, Any]:
+    front, step, plan = streaming
+    return {
+        "front": front and _program(folder, contents_of(front).programs[0]),
+        "step": _program(folder, contents_of(step).programs[0]),
+        "axes": [-1 if axis is None else axis for axis in plan.axes],
+        "outputs": [dataclasses.asdict(timing) for timing in plan.outputs],
+        "least": plan.least,
+        "flush": plan.flush,
+    }
