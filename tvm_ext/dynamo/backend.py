@@ -1,0 +1,81 @@
+"""`torch.compile(backend="tvm_ext")`, which PyTorch finds through an entry point."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+
+from tvm_ext.dynamo import operators, splicing, whole
+from tvm_ext.dynamo.writer import Unsupported
+from tvm_ext.errors import Error, choices
+
+_OPTIONS = ("force", "records", "winograd", "memory_limit", "cache")
+_GRADIENTS = "it needs gradients: call it under torch.no_grad() or torch.inference_mode()"
+
+
+class Backend:
+    __name__ = "tvm_ext"
+
+    def __init__(self) -> None:
+        self._reasons: set[str] = set()
+
+    def __call__(
+        self,
+        module: fx.GraphModule,
+        examples: Sequence[Any],
+        options: Mapping[str, Any] | None = None,
+        mode: str | None = None,
+    ) -> Callable[..., Any]:
+        """`options` are keywords of `tvm_ext.compile`. Inductor's modes make no difference."""
+        for name in (x for x in options or () if x not in _OPTIONS):
+            raise Error(f"the option {name!r} is not supported: {choices(name, _OPTIONS)}")
+        try:
+            if _records_gradients(module):
+                raise Unsupported(_GRADIENTS)
+            lower = aot_autograd(
+                fw_compiler=_refuse_training,
+                inference_compiler=functools.partial(_compile, options=options or {}),
+                decompositions=operators.decompositions(),
+            )
+            return lower(whole.protected(module), examples)
+        except Unsupported as reason:
+            self._warn(str(reason))
+            return module.forward
+
+    def _warn(self, reason: str) -> None:
+        if reason not in self._reasons:
+            self._reasons.add(reason)
+            warnings.warn(f"tvm-ext leaves a graph to PyTorch, since {reason}", stacklevel=1)
+
+    def reset(self) -> None:
+        """`torch.compiler.reset` calls it."""
+        self._reasons.clear()
+
+
+def _records_gradients(module: fx.GraphModule) -> bool:
+    computed = (node for node in module.graph.nodes if node.op != "placeholder")
+    values = (node.meta.get("example_value") for node in computed)
+    return torch.is_grad_enabled() and any(getattr(x, "grad_fn", None) for x in values)
+
+
+def _refuse_training(module: fx.GraphModule, examples: Sequence[Any]) -> None:
+    raise Unsupported(_GRADIENTS)
+
+
+def _compile(
+    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]
+) -> Callable[[list[Any]], Any]:
+    forward = splicing.spliced(module, options).forward
+
+    def boxed(arguments: list[Any]) -> Any:
+        return forward(*arguments)
+
+    boxed._boxed_call = True  # type: ignore[attr-defined]
+    return boxed
+
+
+backend = Backend()

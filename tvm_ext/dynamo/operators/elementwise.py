@@ -1,0 +1,195 @@
+"""Arithmetic, comparisons and activations, with PyTorch's promotion of types."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tvm_ext.dynamo.operators.registry import converts, working_type
+from tvm_ext.dynamo.writer import Value, Writer, static
+
+_UNARY = """
+    Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Mish Neg Reciprocal Relu Sigmoid Sin
+    Sinh Sqrt Tan Tanh HardSwish
+"""
+_COMPARISONS = {
+    "eq": "Equal",
+    "lt": "Less",
+    "le": "LessOrEqual",
+    "gt": "Greater",
+    "ge": "GreaterOrEqual",
+}
+
+
+class _Arithmetic:
+    """Writes nodes whose operands all have the result's working type."""
+
+    def __init__(self, w: Writer) -> None:
+        self.w, self.dtype = w, working_type(w.result.dtype)
+
+    def __call__(self, kind: str, *operands: Any, **attributes: Any) -> str:
+        return self.w.op(kind, *map(self.name, operands), **attributes)
+
+    def name(self, operand: Any) -> str:
+        return operand if isinstance(operand, str) else self.w.number(operand, self.dtype)
+
+    def where(self, condition: str, first: Any, second: Any) -> str:
+        return self.w.op("Where", condition, self.name(first), self.name(second))
+
+    def scaled(self, x: Any, factor: Any) -> Any:
+        return x if isinstance(factor, int | float) and factor == 1 else self("Mul", x, factor)
+
+
+def _formula(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Registers a function of an `_Arithmetic` and the arguments."""
+
+    def register(formula: Callable[..., Any]) -> Callable[..., Any]:
+        @converts(names)
+        def convert(w: Writer, *arguments: Any) -> str:
+            f = _Arithmetic(w)
+            name = f.name(formula(f, *arguments))
+            return name if f.dtype == w.result.dtype else w.cast(name, w.result.dtype)
+
+        return formula
+
+    return register
+
+
+for _kind in _UNARY.split():
+    _formula(_kind.lower())(lambda f, x, kind=_kind: f(kind, x))
+for _kind in ("Ceil", "Floor", "Round"):
+    _formula(_kind.lower())(lambda f, x, kind=_kind: f(kind, x) if f.dtype.is_floating_point else x)
+
+_formula("add.Tensor add.Scalar")(lambda f, x, y, alpha: f("Add", x, f.scaled(y, alpha)))
+_formula("sub.Tensor sub.Scalar")(lambda f, x, y, alpha: f("Sub", x, f.scaled(y, alpha)))
+_formula("mul.Tensor mul.Scalar")(lambda f, x, y: f("Mul", x, y))
+_formula("div.Tensor div.Scalar")(lambda f, x, y: f("Div", x, y))
+_formula("maximum")(lambda f, x, y: f("Max", x, y))
+_formula("minimum")(lambda f, x, y: f("Min", x, y))
+_formula("fmod.Tensor fmod.Scalar")(lambda f, x, y: f("Mod", x, y, fmod=1))
+_formula("log2")(lambda f, x: f("Div", f("Log", x), math.log(2)))
+_formula("log10")(lambda f, x: f("Div", f("Log", x), math.log(10)))
+_formula("rsqrt")(lambda f, x: f("Reciprocal", f("Sqrt", x)))
+_formula("silu")(lambda f, x: f("Mul", x, f("Sigmoid", x)))
+_formula("gelu")(lambda f, x, approximate: f("Gelu", x, approximate=approximate))
+_formula("leaky_relu")(lambda f, x, slope: f("LeakyRelu", x, alpha=float(slope)))
+_formula("hardsigmoid")(lambda f, x: f("HardSigmoid", x, alpha=1 / 6, beta=0.5))
+_formula("_prelu_kernel")(lambda f, x, slope: f("PRelu", x, slope))
+
+
+@_formula("sign")
+def _sign(f: _Arithmetic, x: Value) -> str:
+    """PyTorch gives 0 for NaN, and ONNX gives NaN."""
+    return f.where(f("Greater", x, 0), 1, f.where(f("Less", x, 0), -1, 0))
+
+
+@_formula("trunc")
+def _truncate(f: _Arithmetic, x: Any) -> Any:
+    if not f.dtype.is_floating_point:
+        return x
+    return f.where(f("Less", x, 0), f("Ceil", x), f("Floor", x))
+
+
+@_formula("remainder.Tensor remainder.Scalar")
+def _remainder(f: _Arithmetic, x: Any, y: Any) -> str:
+    if not f.dtype.is_floating_point:
+        return f("Mod", x, y)
+    rest = f("Mod", x, y, fmod=1)
+    has_other_sign = f("Less", f("Mul", f("Sign", rest), f("Sign", y)), 0)
+    return f.where(has_other_sign, f("Add", rest, y), rest)
+
+
+@_formula("div.Tensor_mode div.Scalar_mode")
+def _divide(f: _Arithmetic, x: Any, y: Any, rounding: str | None) -> Any:
+    quotient = f("Div", x, y)
+    if rounding != "floor":
+        return _truncate(f, quotient) if rounding else quotient
+    if not f.dtype.is_floating_point:
+        return f("Div", f("Sub", x, f("Mod", x, y)), y)
+    # The rounded quotient may be a whole number that the exact one lies just under.
+    exact = f("Round", f("Div", f("Sub", x, f("Mod", x, y, fmod=1)), y))
+    is_under = f("Less", f("Mul", f("Sign", f("Mod", x, y, fmod=1)), f("Sign", y)), 0)
+    return f.where(f("Equal", y, 0), quotient, f.where(is_under, f("Sub", exact, 1), exact))
+
+
+_formula("floor_divide")(lambda f, x, y: _divide(f, x, y, "floor"))
+
+
+@_formula("pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar")
+def _power(f: _Arithmetic, x: Any, exponent: Any) -> str:
+    if isinstance(exponent, float) and exponent == 0.5:
+        return f("Sqrt", x)
+    return f("Pow", x, exponent)
+
+
+@_formula("clamp clamp.Tensor hardtanh")
+def _clamp(f: _Arithmetic, x: Any, low: Any, high: Any) -> Any:
+    x = x if low is None else f("Max", x, low)
+    return x if high is None else f("Min", x, high)
+
+
+@_formula("log1p")
+def _log1p(f: _Arithmetic, x: Value) -> str:
+    """Scaling by what the sum lost keeps the digits of a small `x`."""
+    total = f("Add", x, 1)
+    corrected = f("Mul", f("Log", total), f("Div", x, f("Sub", total, 1)))
+    return f.where(f("Equal", total, 1), x, f.where(f("Greater", x, 1), f("Log", total), corrected))
+
+
+@_formula("expm1")
+def _expm1(f: _Arithmetic, x: Value) -> str:
+    near_zero = f("Mul", f("Tanh", f("Mul", x, 0.5)), f("Add", f("Exp", x), 1))
+    return f.where(f("Less", f("Abs", x), 1), near_zero, f("Sub", f("Exp", x), 1))
+
+
+@_formula("elu")
+def _elu(f: _Arithmetic, x: Value, alpha: Any, scale: Any, input_scale: Any) -> Any:
+    is_plain = static(input_scale) == 1
+    inner = x if is_plain else f.where(f("Greater", x, 0), x, f("Mul", x, input_scale))
+    return f.scaled(f("Elu", inner, alpha=float(alpha)), scale)
+
+
+@_formula("softplus")
+def _softplus(f: _Arithmetic, x: Value, beta: Any, threshold: Any) -> str:
+    inner = f.scaled(x, beta)
+    return f.where(f("Greater", inner, threshold), x, f.scaled(f("Softplus", inner), 1 / beta))
+
+
+@converts("where.self")
+def _where(w: Writer, condition: Value, x: Value, y: Value) -> str:
+    choices = (w.number(value, w.result.dtype) for value in (x, y))
+    return w.op("Where", w.number(condition, torch.bool), *choices)
+
+
+def _compare(w: Writer, kind: str, x: Value, y: Any) -> str:
+    if isinstance(y, Value):
+        dtype = torch.result_type(x.fake, y.fake)
+    else:
+        dtype = torch.result_type(x.fake, y.node.pytype() if hasattr(y, "node") else y)
+    dtype = torch.int32 if dtype == torch.bool else dtype
+    return w.op(kind, w.number(x, dtype), w.number(y, dtype))
+
+
+for _name, _kind in _COMPARISONS.items():
+    converts(f"{_name}.Tensor {_name}.Scalar")(lambda w, x, y, kind=_kind: _compare(w, kind, x, y))
+converts("ne.Tensor ne.Scalar")(lambda w, x, y: w.op("Not", _compare(w, "Equal", x, y)))
+
+
+def _bitwise(w: Writer, kind: str, *operands: Any) -> str:
+    dtype = w.result.dtype
+    names = (w.number(operand, dtype) for operand in operands)
+    return w.op(kind if dtype == torch.bool else f"Bitwise{kind}", *names)
+
+
+for _kind in ("And", "Or", "Xor"):
+    converts("logical_{0} bitwise_{0}.Tensor bitwise_{0}.Scalar".format(_kind.lower()))(
+        lambda w, x, y, kind=_kind: _bitwise(w, kind, x, y)
+    )
+converts("logical_not bitwise_not")(lambda w, x: _bitwise(w, "Not", x))
+converts("isnan")(lambda w, x: w.op("IsNaN", w.number(x, _floating(x))))
+converts("isinf")(lambda w, x: w.op("IsInf", w.number(x, _floating(x))))
+
+
+def _floating(x: Value) -> Any:
+    return x.dtype if x.dtype.is_floating_point else torch.float32

@@ -1,0 +1,97 @@
+"""Reading and writing at indices."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tvm_ext.dynamo import tensors
+from tvm_ext.dynamo.operators.registry import converts
+from tvm_ext.dynamo.writer import Unsupported, Value, Writer, is_same
+
+_FAR_OUTSIDE = -(2**62)
+
+
+def _from_the_start(w: Writer, indices: Value) -> str:
+    """PyTorch refuses a negative index here, and ONNX would count it from the end."""
+    name = w.number(indices)
+    return w.op("Where", w.op("Less", name, w.number(0)), w.number(_FAR_OUTSIDE), name)
+
+
+@converts("embedding")
+def _embedding(w: Writer, table: Value, indices: Value, *_: Any) -> str:
+    return w.op("Gather", table, _from_the_start(w, indices))
+
+
+@converts("index_select")
+def _index_select(w: Writer, x: Value, axis: int, indices: Value) -> str:
+    return w.reshape(w.op("Gather", x, _from_the_start(w, indices), axis=axis), w.result.shape)
+
+
+@converts("gather")
+def _gather(w: Writer, x: Value, axis: int, indices: Value, _: bool) -> str:
+    return w.op("GatherElements", x, _from_the_start(w, indices), axis=axis)
+
+
+def _scatter(w: Writer, x: Value, axis: int, indices: Value, source: Any, how: str = "none") -> str:
+    values = w.number(source, x.dtype)
+    if not isinstance(source, Value) or not source.rank:
+        values = w.expand(values, indices.shape)
+    elif not all(map(is_same, source.shape, indices.shape)):  # the source may be larger
+        values = w.op("Slice", values, w.vector([0] * source.rank), w.vector(indices.shape))
+    positions = _from_the_start(w, indices)
+    return w.op("ScatterElements", x, positions, values, axis=axis, reduction=how)
+
+
+converts("scatter.src scatter.value")(_scatter)
+converts("scatter_add")(lambda *arguments: _scatter(*arguments, how="add"))
+
+
+class _Advanced:
+    """An index with a tensor or None for each of the first axes, as GatherND wants it."""
+
+    def __init__(self, w: Writer, x: Value, indices: Sequence[Value | None]) -> None:
+        given = {axis: index for axis, index in enumerate(indices) if index is not None}
+        if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+            raise Unsupported("it indexes with a mask")
+        common = list(torch.broadcast_shapes(*(index.fake.shape for index in given.values())))
+        rest = [axis for axis in range(x.rank) if axis not in given]
+        self.order = [*given, *rest]  # of the axes of `x`
+        self.shape = [*common, *(x.shape[axis] for axis in rest)]  # of what is picked
+        columns = [w.expand(w.number(index), common) for index in given.values()]
+        last = w.vector([-1])
+        self.positions = w.op("Concat", *(w.op("Unsqueeze", c, last) for c in columns), axis=-1)
+        # The indices' axes take the place of adjacent indexed axes, and otherwise come first.
+        is_adjacent = max(given) - min(given) == len(given) - 1
+        before, axes = min(given) if is_adjacent else 0, range(len(self.shape))
+        own = len(common)
+        self.placed = [*axes[own : own + before], *axes[:own], *axes[own + before :]]
+
+
+@converts("index.Tensor _unsafe_index.Tensor")
+def _index(w: Writer, x: Value, indices: Sequence[Value | None]) -> str:
+    (axis, first), *others = [(n, index) for n, index in enumerate(indices) if index is not None]
+    if not others and first.dtype in (torch.int32, torch.int64):
+        return w.op("Gather", x, first, axis=axis)
+    index = _Advanced(w, x, indices)
+    return w.transpose(w.op("GatherND", w.transpose(x, index.order), index.positions), index.placed)
+
+
+@converts("index_put _unsafe_index_put")
+def _index_put(w: Writer, x: Value, indices: Sequence[Any], source: Value, adds: bool) -> str:
+    mask, values = indices[0], w.number(source, x.dtype)
+    if len(indices) == 1 and mask.dtype == torch.bool and not source.rank and not adds:
+        return w.op("Where", w.reshape(mask, mask.shape + [1] * (x.rank - mask.rank)), values, x)
+    index = _Advanced(w, x, indices)
+    placed = w.expand(values, [index.shape[axis] for axis in index.placed])
+    updates = w.transpose(placed, tensors.inverse(index.placed))
+    data, how = w.transpose(x, index.order), "add" if adds else "none"
+    written = w.op("ScatterND", data, index.positions, updates, reduction=how)
+    return w.transpose(written, tensors.inverse(index.order))
+
+
+@converts("_assert_async.msg")
+def _assert(w: Writer, condition: Value, message: str) -> str:
+    """ONNX has no assertion, but an index out of range fails with the name of its node."""
+    w.title, holds = message, w.reshape(w.number(condition, torch.bool), [1])
+    return w.reshape(w.op("Gather", holds, w.cast(w.op("Not", holds), torch.int64)), [])

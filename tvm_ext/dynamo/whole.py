@@ -1,0 +1,109 @@
+"""Hides some functions from PyTorch's tracing, which would break them into small operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+_LIBRARY = torch.library.Library("tvm_ext", "DEF")
+
+
+def _operator(schema: str, function: Callable[..., Tensor]) -> Any:
+    """On the tracer's fake tensors, PyTorch's own function gives the result's shape and strides."""
+    name = _LIBRARY.define(f"{schema} -> Tensor")
+    _LIBRARY.impl(name, function, "CPU")
+    torch.library.register_fake(f"tvm_ext::{name}", function, lib=_LIBRARY)
+    return getattr(torch.ops.tvm_ext, name).default
+
+
+def _cross_entropy(
+    scores: Tensor, labels: Tensor, weight: Tensor | None, ignore: int, how: str, smoothing: float
+) -> Tensor:
+    return functional.cross_entropy(scores, labels, weight, None, ignore, None, how, smoothing)
+
+
+def _interpolate(x: Tensor, size: Any, scale: Any, mode: str, corners: bool | None) -> Tensor:
+    return functional.interpolate(x, size, scale, mode, corners)
+
+
+EINSUM = _operator("einsum(str equation, Tensor[] operands)", torch.einsum)
+CROSS_ENTROPY = _operator(
+    "cross_entropy(Tensor scores, Tensor labels, Tensor? weight, int ignore, str how,"
+    " float smoothing)",
+    _cross_entropy,
+)
+INTERPOLATE = _operator(
+    "interpolate(Tensor x, SymInt[]? size, float[]? scale, str mode, bool? corners)", _interpolate
+)
+
+
+def _whole_einsum(*arguments: Any) -> Tensor:
+    equation, *operands = arguments
+    if not isinstance(equation, str):  # the form with lists of labels
+        return torch.einsum(*arguments)
+    return EINSUM(equation, list(operands[0]) if not torch.is_tensor(operands[0]) else operands)
+
+
+def _whole_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    if size_average is not None or reduce is not None:  # the older way to choose a reduction
+        reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
+    return CROSS_ENTROPY(input, target, weight, ignore_index, reduction, label_smoothing)
+
+
+def _whole_interpolate(
+    input: Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Tensor:
+    def per_axis(value: Any) -> list[Any] | None:
+        if value is None:
+            return None
+        return list(value) if isinstance(value, list | tuple) else [value] * (input.ndim - 2)
+
+    sizes, scales = per_axis(size), per_axis(scale_factor)
+    is_plain = not (recompute_scale_factor or antialias) and input.is_floating_point()
+    # With other factors, ONNX and PyTorch round a position in different ways.
+    is_whole = all(isinstance(x, int | float) and x == int(x) for x in scales or ())
+    if is_plain and is_whole and ("linear" in mode or (mode == "nearest" and scales)):
+        return INTERPOLATE(input, sizes, scales, mode, align_corners)
+    return functional.interpolate(
+        input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
+    )
+
+
+_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
+    torch.einsum: _whole_einsum,
+    functional.cross_entropy: _whole_cross_entropy,
+    functional.interpolate: _whole_interpolate,
+}
+
+
+def protected(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy, since the module itself runs if we cannot compile it."""
+    if torch.is_autocast_enabled("cpu") or any(map(_starts_autocast, module.graph.nodes)):
+        return module  # autocast would pass our operators by, and leave them other types
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    for node in graph.nodes:
+        if node.op == "call_function" and node.target in _REPLACEMENTS:
+            node.target = _REPLACEMENTS[node.target]
+    return fx.GraphModule(module, graph)
+
+
+def _starts_autocast(node: fx.Node) -> bool:
+    return node.target is torch.amp.autocast_mode._enter_autocast
