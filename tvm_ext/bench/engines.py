@@ -2,7 +2,9 @@
 
 import os
 import sys
+import tempfile
 import threading
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,7 +95,37 @@ ENGINES = {
 DEFAULT_PEERS = ("onnxruntime", "openvino", "pytorch")
 
 
+def _module(backend: str | None, freezes: bool = False) -> Engine:
+    """Its model is the name of a PyTorch module."""
+
+    def opened(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
+        from tvm_ext.bench import torch_models
+
+        with tempfile.TemporaryDirectory() as empty, warnings.catch_warnings():
+            os.environ.update(TORCHINDUCTOR_CACHE_DIR=empty, TVM_EXT_CACHE_BYTES="0")
+            # Inductor reads this one on import, and not from a call's options.
+            os.environ["TORCHINDUCTOR_FREEZING"] = str(int(freezes))
+            warnings.filterwarnings("error", "tvm-ext leaves")
+            run = torch_models.runner(path.name, threads, backend)
+            run(inputs)
+        return run
+
+    return Engine("torch", opened)
+
+
+BACKEND, EAGER = "backend", "eager"
+TORCH_PEERS = ("inductor", EAGER)
+# A frozen graph takes its weights as constants, and misses later changes to them.
+TORCH_ENGINES = {
+    BACKEND: _module("tvm_ext"),
+    "inductor": _module("inductor"),
+    "inductor-frozen": _module("inductor", freezes=True),
+    EAGER: _module(None),
+}
+EVERY_ENGINE = ENGINES | TORCH_ENGINES
+
+
 def hide_other_packages(name: str) -> None:
     """tvm_ffi would import PyTorch, and OpenVINO would report its use over the network."""
-    for module in {"torch", "openvino_telemetry"} - {ENGINES[name].module}:
+    for module in {"torch", "openvino_telemetry"} - {EVERY_ENGINE[name].module}:
         sys.modules[module] = None  # type: ignore[assignment]

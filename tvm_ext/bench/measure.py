@@ -79,7 +79,7 @@ class _Worker:
 
 
 @contextlib.contextmanager
-def _worker(engine: str) -> Iterator[_Worker]:
+def worker(engine: str) -> Iterator[_Worker]:
     command = [sys.executable, "-m", "tvm_ext.bench.worker", engine]
     pipe, quiet = subprocess.PIPE, subprocess.DEVNULL
     process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=quiet, text=True)
@@ -104,12 +104,12 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
             return figures
         checked, rtol = compiled.run(inputs), default_rtol(onnx_file.element_types(model))
         is_repeatable = not (report.sections or noise.is_random(model) or cuts.is_quantised(model))
-        workers = {name: running.enter_context(_worker(name)) for name in figures}
-        for name, worker in workers.items():
-            with _recording_fault(figures[name]):
+        workers = {name: running.enter_context(worker(name)) for name in figures}
+        for name, engine in workers.items():
+            with recording_fault(figures[name]):
                 opened = paths["m.tvmx" if name == OURS else "m.onnx"]
                 figures[name].file_bytes = Path(opened).stat().st_size
-                figures[name].compile_seconds += worker.ask(
+                figures[name].compile_seconds += engine.ask(
                     "open",
                     model=opened,
                     inputs=paths["in.npz"],
@@ -118,19 +118,26 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
                     target=settings.target,
                 )["seconds"]
                 if is_repeatable:
-                    _require_agreement(paths["out.npz"], checked, min(0.1, rtol * _PEER_SLACK))
+                    require_agreement(paths["out.npz"], checked, min(0.1, rtol * _PEER_SLACK))
                 else:
                     _require_likeness(paths["out.npz"], checked)
-        for _ in range(settings.rounds):
-            for name, worker in workers.items():
-                if not figures[name].fault:
-                    with _recording_fault(figures[name]):
-                        reply = worker.ask("time", seconds=_ROUND_SECONDS, callers=settings.callers)
-                        figures[name].rounds_ms.append(reply["ms"])
-                        figures[name].peak_bytes = reply["peak_bytes"]
+        take_turns(workers, figures, settings)
+    return figures
+
+
+def take_turns(
+    workers: Mapping[str, _Worker], figures: Mapping[str, Figures], settings: Settings
+) -> None:
+    """Times each engine that has no fault."""
+    for _ in range(settings.rounds):
+        for name, engine in workers.items():
+            if not figures[name].fault:
+                with recording_fault(figures[name]):
+                    reply = engine.ask("time", seconds=_ROUND_SECONDS, callers=settings.callers)
+                    figures[name].rounds_ms.append(reply["ms"])
+                    figures[name].peak_bytes = reply["peak_bytes"]
     for result in figures.values():
         result.ms = None if result.fault else statistics.median(result.rounds_ms)
-    return figures
 
 
 def on_device(
@@ -160,14 +167,14 @@ def _compile(model: onnx.ModelProto, inputs: Inputs, settings: Settings, path: P
 
 
 @contextlib.contextmanager
-def _recording_fault(figures: Figures) -> Iterator[None]:
+def recording_fault(figures: Figures) -> Iterator[None]:
     try:
         yield
     except Error as error:
         figures.fault = str(error)
 
 
-def _require_agreement(path: str, checked: Sequence[np.ndarray], rtol: float) -> None:
+def require_agreement(path: str, checked: Sequence[np.ndarray], rtol: float) -> None:
     outputs = tensor_files.read(path)
     for n, expected in enumerate(checked):
         assert isinstance(outputs, dict)

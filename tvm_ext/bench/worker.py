@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from tvm_ext.bench.engines import ENGINES, hide_other_packages
+from tvm_ext.bench.engines import EVERY_ENGINE, hide_other_packages
 from tvm_ext.errors import cause
 from tvm_ext.support import tensor_files
 from tvm_ext.verify.reference import Inputs, Runner
@@ -36,7 +36,7 @@ class _Session:
         arrays = tensor_files.read(inputs)
         assert isinstance(arrays, dict)
         self._inputs, start = arrays, time.perf_counter()
-        self._run = ENGINES[self._name].open(Path(model), arrays, threads, target)
+        self._run = EVERY_ENGINE[self._name].open(Path(model), arrays, threads, target)
         seconds = time.perf_counter() - start
         tensor_files.write(outputs, {str(n): x for n, x in enumerate(self._run(arrays))})
         return {"seconds": seconds}
@@ -92,7 +92,7 @@ def serve(name: str) -> None:
     os.dup2(2, 1)  # engines print as they like
     hide_other_packages(name)
     with contextlib.suppress(ImportError):  # `open` reports it
-        importlib.import_module(ENGINES[name].module)
+        importlib.import_module(EVERY_ENGINE[name].module)
     for line in sys.stdin:
         command, arguments = json.loads(line)
         try:

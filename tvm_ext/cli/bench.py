@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from tvm_ext.bench.engines import DEFAULT_PEERS, ENGINES, OURS
+from tvm_ext.bench.engines import BACKEND, DEFAULT_PEERS, ENGINES, OURS, TORCH_ENGINES, TORCH_PEERS
 from tvm_ext.cli import bench_stream, options
 from tvm_ext.cli.output import Outcome
 from tvm_ext.errors import Error, choices
@@ -24,6 +24,7 @@ _COSTS = {
     "file MB": ("file_bytes", 1e6, 1),
 }
 Result = dict[str, Any]
+Measured = tuple[str, str, Any, Any]  # a name, a family, the inputs, and the figures by engine
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     suite = parser.add_mutually_exclusive_group()
     suite.add_argument(
         "--suite",
-        choices=["standard", "varied", "random", "models", "published"],
+        choices=["standard", "varied", "random", "models", "published", "torch"],
         default="standard",
-        help="random draws 30 shapes a family, from --seed; published downloads or exports",
+        help="random draws 30 shapes a family, from --seed; published downloads or exports; "
+        "torch times torch.compile",
     )
     suite.add_argument(
         "--models", dest="suite", action="store_const", const="models", help="time whole models"
@@ -73,9 +75,7 @@ def _names(text: str) -> list[str]:
 
 def execute(args: argparse.Namespace) -> Outcome:
     from tvm_ext.bench import measure
-    from tvm_ext.frontend.onnx import onnx_file
     from tvm_ext.hardware import host
-    from tvm_ext.verify.reference import inputs as generated
 
     if args.stream:
         return bench_stream.execute(args)
@@ -96,15 +96,8 @@ def execute(args: argparse.Namespace) -> Outcome:
     )
     options.load_plugins(args)
     results: list[Result] = []
-    for name, family, model, prescribed in _models(args):
-        signature = onnx_file.signature(model)
-        given = prescribed or options.given_inputs(args, [port.name for port in signature.inputs])
-        inputs = generated.generate(signature, model, dict(args.shape), given, args.seed)
-        signature.arrays(inputs)
-        if remote:
-            figures = measure.on_device(model, inputs, settings, remote)
-        else:
-            figures = measure.measure(model, inputs, settings)
+    measured = _torch_figures if args.suite == "torch" else _figures
+    for name, family, inputs, figures in measured(args, settings):
         results.append(
             {
                 "name": name,
@@ -124,6 +117,36 @@ def execute(args: argparse.Namespace) -> Outcome:
         "geometric_means": {} if args.model else _geometric_means(results),
     }
     return Outcome(data, _report(data), not any(x["engines"][OURS]["fault"] for x in results))
+
+
+def _figures(args: argparse.Namespace, settings: Any) -> Iterator[Measured]:
+    from tvm_ext.bench import measure
+    from tvm_ext.frontend.onnx import onnx_file
+    from tvm_ext.verify.reference import inputs as generated
+
+    for name, family, model, prescribed in _models(args):
+        signature = onnx_file.signature(model)
+        given = prescribed or options.given_inputs(args, [port.name for port in signature.inputs])
+        inputs = generated.generate(signature, model, dict(args.shape), given, args.seed)
+        signature.arrays(inputs)
+        if remote := options.remote(args):
+            yield name, family, inputs, measure.on_device(model, inputs, settings, remote)
+        else:
+            yield name, family, inputs, measure.measure(model, inputs, settings)
+
+
+def _torch_figures(args: argparse.Namespace, settings: Any) -> Iterator[Measured]:
+    from tvm_ext.bench.torch_backend import WORKLOADS, figures_of
+
+    if args.model or args.device or args.target:
+        raise Error(
+            "--suite torch times its own modules on this CPU: leave out the model or target"
+        )
+    for name in args.only or WORKLOADS:
+        if name not in WORKLOADS:
+            raise Error(f"no workload of this suite is called {name!r}: {choices(name, WORKLOADS)}")
+        _log.info("%s", name)
+        yield name, "torch", WORKLOADS[name].inputs(), figures_of(WORKLOADS[name], settings)
 
 
 def _models(args: argparse.Namespace) -> Iterator[tuple[str, str, Any, dict[str, Any]]]:
@@ -155,17 +178,19 @@ def _models(args: argparse.Namespace) -> Iterator[tuple[str, str, Any, dict[str,
 
 
 def _peer_versions(args: argparse.Namespace) -> dict[str, str]:
-    versions, known = {}, [name for name in ENGINES if name != OURS]
+    engines = TORCH_ENGINES if args.suite == "torch" else ENGINES
+    versions, known = {}, [name for name in engines if name not in (OURS, BACKEND)]
     # PyTorch reads no ONNX, and so has no whole model.
     usual = [x for x in DEFAULT_PEERS if x != "pytorch" or args.suite not in _WHOLE_MODELS]
+    usual = list(TORCH_PEERS) if args.suite == "torch" else usual
     for name in usual if args.peers is None else args.peers:
         if name not in known:
             raise Error(f"no peer is called {name!r}: {choices(name, known)}")
-        distributions = importlib.metadata.packages_distributions().get(ENGINES[name].module)
+        distributions = importlib.metadata.packages_distributions().get(engines[name].module)
         if distributions:
             versions[name] = importlib.metadata.version(distributions[0])
         elif args.peers:
-            raise Error(f"the peer {name} is not installed: pip install {ENGINES[name].module}")
+            raise Error(f"the peer {name} is not installed: pip install {engines[name].module}")
     return versions
 
 

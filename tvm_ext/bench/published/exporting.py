@@ -26,7 +26,7 @@ def export(source: Exported, example: Inputs, path: Path) -> None:
         torch.manual_seed(0)
         module = getattr(networks, source.network)().eval()
         if not source.trained:
-            _draw_weights(module, arguments)
+            draw_weights(module, arguments)
         if source.legacy:
             options = {"dynamo": False, "opset_version": _LEGACY_OPSET, "dynamic_axes": source.axes}
         else:
@@ -45,7 +45,7 @@ def export(source: Exported, example: Inputs, path: Path) -> None:
         )
 
 
-def _draw_weights(module: nn.Module, arguments: Sequence[torch.Tensor]) -> None:
+def draw_weights(module: nn.Module, arguments: Sequence[torch.Tensor]) -> None:
     """Scales each layer to outputs of unit spread: with the defaults a deep model gives zeros."""
 
     def rescale(layer: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
