@@ -38,7 +38,7 @@ class Backend:
                 raise Unsupported(_GRADIENTS)
             lower = aot_autograd(
                 fw_compiler=_refuse_training,
-                inference_compiler=functools.partial(_compile, options=options or {}),
+                inference_compiler=functools.partial(_compile, examples, options or {}),
                 decompositions=operators.decompositions(),
             )
             return lower(whole.protected(module), examples)
@@ -67,9 +67,9 @@ def _refuse_training(module: fx.GraphModule, examples: Sequence[Any]) -> None:
 
 
 def _compile(
-    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]
+    examples: Sequence[Any], options: Mapping[str, Any], module: fx.GraphModule, fakes: Any
 ) -> Callable[[list[Any]], Any]:
-    forward = splicing.spliced(module, options).forward
+    forward = splicing.spliced(module, examples, options).forward
 
     def boxed(arguments: list[Any]) -> Any:
         return forward(*arguments)

@@ -7,30 +7,33 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
 
-import tvm_ext
-from tvm_ext.dynamo import tensors, translating
-from tvm_ext.dynamo.writer import Unsupported
+from tvm_ext.dynamo import translating
+from tvm_ext.dynamo.operators.registry import aten
+from tvm_ext.dynamo.running import Runner
+from tvm_ext.dynamo.writer import Unsupported, is_same
 from tvm_ext.errors import Error, InternalError
-from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.support import progress
 
 # These change nothing, and PyTorch or the model's own checks cover what they assert.
 _HARMLESS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for_size")
+_PACKING = (aten.convolution.default, aten._native_batch_norm_legit_no_training.default)
+_STATIC_INPUT = "_dynamo_static_input_type"
 
 
-def spliced(module: fx.GraphModule, options: Mapping[str, Any]) -> fx.GraphModule:
+def spliced(
+    module: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any]
+) -> fx.GraphModule:
+    """`examples` are the real arguments of the call that is being compiled."""
     kept, results = _parted(module.graph)
     graph, copies = fx.Graph(), {}
     for node in (x for x in module.graph.nodes if x.op == "placeholder"):
         copies[node] = graph.node_copy(node)
     if results:
-        model, sources = translating.translate(module, results)
-        run = _runner(model, sources, results, options)
-        call = graph.call_function(run, tuple(copies[node] for node in sources))
+        translation = translating.translate(module, results)
+        run = _runner(translation, results, dict(zip(copies, examples)), options)
+        call = graph.call_function(run, tuple(copies[node] for node in translation.sources))
         for n, node in enumerate(results):
             copies[node] = graph.call_function(operator.getitem, (call, n))
     for node in (x for x in module.graph.nodes if x in kept and x not in copies):
@@ -43,7 +46,7 @@ def _parted(graph: fx.Graph) -> tuple[set[fx.Node], list[fx.Node]]:
     kept, results, due = set[fx.Node](), set[fx.Node](), [graph.output_node()]
     for node in graph.nodes:
         has_effect = node.op == "call_function" and node.is_impure(impure_random=False)
-        if node.target is torch.ops.aten._assert_async.msg:
+        if node.target is aten._assert_async.msg:
             # As a result that nobody reads, it is still computed.
             node.meta["val"] = node.args[0].meta["val"].new_empty((), dtype=torch.bool)
             results.add(node)
@@ -68,36 +71,37 @@ def _is_free(node: fx.Node) -> bool:
 
 
 def _runner(
-    proto: Any, sources: Sequence[fx.Node], results: Sequence[fx.Node], options: Mapping[str, Any]
+    translation: translating.Translation,
+    results: Sequence[fx.Node],
+    examples: Mapping[fx.Node, Any],
+    options: Mapping[str, Any],
 ) -> Callable[..., list[Any]]:
+    weights = {node: examples[node] for node in _packed(results, examples)}
     try:
-        with progress.on_a_terminal():
-            model = tvm_ext.compile(proto, **options)
+        runner = Runner(translation, results, weights, options)
     except InternalError:
         raise
     except Error as error:
         raise Unsupported(f"it cannot be compiled: {error}") from None
-    readers = {node.name: _reader(node.meta["val"]) for node in sources}
-    orders = [tensors.inverse(tensors.memory_order(node.meta["val"])) for node in results]
-    is_random, threads = any(map(onnx_file.is_random, proto.graph.node)), 0
 
-    def run(*arguments: Any) -> list[Any]:
-        nonlocal threads
-        if threads != torch.get_num_threads():
-            model.threads = threads = torch.get_num_threads()
-        feeds = {name: read(value) for (name, read), value in zip(readers.items(), arguments)}
-        # Drawn from PyTorch's generator, so that `torch.manual_seed` repeats a run.
-        seed = int(torch.randint(2**62, ())) if is_random else None
-        outputs = model.run(feeds, seed=seed)
-        return [tensors.to_tensor(x.transpose(order)) for x, order in zip(outputs, orders)]
+    def run_tvm_ext(*arguments: Any) -> list[Any]:
+        return runner.run(arguments)
 
-    return run
+    return run_tvm_ext
 
 
-def _reader(fake: Any) -> Callable[[Any], Any]:
-    if not torch.is_tensor(fake):
-        return np.int64
-    order = tensors.memory_order(fake)
-    if order == sorted(order):
-        return tensors.to_array
-    return lambda tensor: tensors.to_array(tensor).transpose(order)
+def _packed(results: Sequence[fx.Node], examples: Mapping[fx.Node, Any]) -> list[fx.Node]:
+    """The parameters and buffers from which convolutions and batch norms get their weights."""
+    found = set[fx.Node]()
+    for layer in (x for x in translating.needed(results) if x.target in _PACKING):
+        for operand in (x for x in layer.args[1:] if isinstance(x, fx.Node)):
+            origins = [x for x in translating.needed([operand]) if x.op == "placeholder"]
+            if all(x in examples and _is_weight(x.meta["val"], examples[x]) for x in origins):
+                found.update(origins)
+    return [node for node in examples if node in found]
+
+
+def _is_weight(fake: Any, example: Any) -> bool:
+    # PyTorch marks a module's parameters and buffers with this attribute.
+    is_owned = isinstance(example, torch.nn.Parameter) or hasattr(example, _STATIC_INPUT)
+    return is_owned and is_same(fake.shape, example.shape) and fake.dtype == example.dtype

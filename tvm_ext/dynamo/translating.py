@@ -31,10 +31,10 @@ def translate(module: fx.GraphModule, results: Sequence[fx.Node]) -> Translation
 
 
 def _written(module: fx.GraphModule, results: Sequence[fx.Node]) -> Translation:
-    needed, w = _needed(results), Writer()
+    used, w = needed(results), Writer()
     values: dict[fx.Node, Any] = {}
     given = [node for node in module.graph.nodes if node.op == "placeholder"]
-    sources = [node for node in given if node in needed]
+    sources = [node for node in given if node in used]
     for node in sources:
         fake = _checked(node)
         order = tensors.memory_order(fake)
@@ -47,7 +47,7 @@ def _written(module: fx.GraphModule, results: Sequence[fx.Node]) -> Translation:
             w.define(size, node.name)
             sources.append(node)
     for node in module.graph.nodes:
-        if node in needed and node not in values:
+        if node in used and node not in values:
             values[node] = _converted(w, module, node, values)
     for n, node in enumerate(results):
         name, fake = values[node]
@@ -64,7 +64,7 @@ def is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
 
 
-def _needed(results: Sequence[fx.Node]) -> set[fx.Node]:
+def needed(results: Sequence[fx.Node]) -> set[fx.Node]:
     """Numbers are left out: each is written from its formula, where it is used."""
     found, due = set[fx.Node](), list(results)
     while due:

@@ -81,6 +81,13 @@ def onnx_type(dtype: Any) -> int:
     return helper.np_dtype_to_tensor_dtype(numpy_type(dtype))
 
 
+def _refuse_rounded(attributes: dict[str, Any]) -> None:
+    """ONNX keeps an attribute as a float32."""
+    for value in attributes.values():
+        if isinstance(value, float) and float(np.float32(value)) != value:
+            raise Unsupported(f"it is in float64, and its coefficient {value} would be rounded")
+
+
 class Writer:
     """`title` names the nodes that are written, and `result` is the fake tensor that they give."""
 
@@ -113,6 +120,9 @@ class Writer:
         title = f"{self.title}.{len(self.graph.node)}"
         outputs = [f"{title}:{n}" for n in range(count)]
         attributes = {key: static(value) for key, value in named.items()}
+        first = self.result[0] if isinstance(self.result, list | tuple) else self.result
+        if getattr(first, "dtype", None) == torch.float64:
+            _refuse_rounded(attributes)
         self.graph.node.append(helper.make_node(kind, names, outputs, title, **attributes))
         return outputs
 
