@@ -1,11 +1,13 @@
 """Runs Python and the command line in processes of their own."""
 
+import re
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)  # of code, in a page
 
 
 def execute(*command, status=0, **options):

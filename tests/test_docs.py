@@ -9,11 +9,10 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from processes import ROOT, execute
+from processes import BLOCK, ROOT, execute
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
 def prose(page):
