@@ -9,7 +9,7 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-import tvm_ext
+from tvm_ext.compiler import entry
 from tvm_ext.errors import Error, choices
 from tvm_ext.frontend.onnx import ports
 from tvm_ext.frontend.onnx.onnx_file import read
@@ -42,7 +42,7 @@ class _WithContainers(base.BackendRep):
         self._adapter = adapter = ports.Adapter(model)
         self._outputs = base.namedtupledict("Outputs", [*adapter.outputs])
         self._compiled = functools.cache(
-            lambda kinds: tvm_ext.compile(adapter.model(kinds), **options)
+            lambda kinds: entry.compile(adapter.model(kinds), **options)
         )
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -83,7 +83,7 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.
     options |= {key: kwargs[key] for key in _OPTIONS if key in kwargs}
     if ports.has_containers(model := read(model)):
         return _WithContainers(model, options)
-    return Prepared(tvm_ext.compile(model, **options))
+    return Prepared(entry.compile(model, **options))
 
 
 def run_model(

@@ -10,19 +10,20 @@ from torch import nn
 from torch.nn import functional as F
 
 import tvm_ext
+from tvm_ext.compiler import entry
 from tvm_ext.runtime.model import Model
 
 
 @pytest.fixture
 def compiled(monkeypatch):
     """The ONNX models that the backend compiles."""
-    models, original = [], tvm_ext.compile
+    models, original = [], entry.compile
 
     def recording(proto, **options):
         models.append(proto)
         return original(proto, **options)
 
-    monkeypatch.setattr(tvm_ext, "compile", recording)
+    monkeypatch.setattr(entry, "compile", recording)
     return models
 
 

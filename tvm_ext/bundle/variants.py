@@ -46,7 +46,8 @@ def swept(
     from tvm_ext.tuning import layers
 
     job = Job(model, target)
-    found = layers.of(job, {port.name: port.shape or () for port in job.signature.inputs}, True)
+    shapes = {port.name: [*map(int, port.shape or ())] for port in job.signature.inputs}
+    found = layers.of(job, shapes, True)
     if len(found) != 1:
         return
     problem, entry = found[0].problem, found[0].implementations[0]

@@ -17,10 +17,11 @@ import xxhash
 from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
-import tvm_ext
+from tvm_ext.compiler import entry
 from tvm_ext.dynamo import tensors
 from tvm_ext.dynamo.translating import Translation
 from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.runtime.model import Model
 from tvm_ext.support import progress
 
 _log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class Runner:
             known = {x.name: self._readers[x.name](value) for x, value in weights.items()}
         self._current, self._threads = self._compiled(known), 0
 
-    def _compiled(self, known: Mapping[str, np.ndarray]) -> tuple["tvm_ext.Model", dict[str, int]]:
+    def _compiled(self, known: Mapping[str, np.ndarray]) -> tuple[Model, dict[str, int]]:
         """The model with these inputs as constants, and their hashes."""
         proto = onnx.ModelProto()
         proto.CopyFrom(self._proto)
@@ -52,7 +53,7 @@ class Runner:
         proto.graph.input.extend(x for x in self._proto.graph.input if x.name not in known)
         proto.graph.initializer.extend(onnx.numpy_helper.from_array(known[x], x) for x in known)
         with progress.on_a_terminal():
-            model = tvm_ext.compile(proto, **self._options)
+            model = entry.compile(proto, **self._options)
         return model, {name: _hash(array) for name, array in known.items()}
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:
@@ -67,7 +68,7 @@ class Runner:
         outputs = model.run({name: x for name, x in feeds.items() if name not in hashes}, seed=seed)
         return [tensors.to_tensor(x.transpose(order)) for x, order in zip(outputs, self._orders)]
 
-    def _with_weights_as_inputs(self) -> tuple["tvm_ext.Model", dict[str, int]]:
+    def _with_weights_as_inputs(self) -> tuple[Model, dict[str, int]]:
         with self._lock:
             if self._current[1]:
                 _log.warning(

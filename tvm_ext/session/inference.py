@@ -53,7 +53,8 @@ class InferenceSession:
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._sess_options = settings.SessionOptions() if sess_options is None else sess_options
         gpu = settings.gpu_of(providers, provider_options)
-        self._compiling = {name: kwargs[name] for name in _COMPILING if name in kwargs} | {
+        self._compiling: dict[str, Any] = {
+            **{name: kwargs[name] for name in _COMPILING if name in kwargs},
             "threads": settings.threads_of(self._sess_options),
             "target": "cpu" if gpu is None else "cuda",
             "gpu": gpu or 0,

@@ -1,5 +1,6 @@
 """Reading and writing at indices."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,7 +45,7 @@ def _scatter(w: Writer, x: Value, axis: int, indices: Value, source: Any, how: s
 
 
 converts("scatter.src scatter.value")(_scatter)
-converts("scatter_add")(lambda *arguments: _scatter(*arguments, how="add"))
+converts("scatter_add")(functools.partial(_scatter, how="add"))
 
 
 class _Advanced:

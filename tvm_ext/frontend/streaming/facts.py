@@ -8,6 +8,7 @@ varies is followed only through operators that keep it linear.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -127,10 +128,12 @@ class Facts(dict[str, Fact]):
             return [[np.array(shape[part])] for shape in self[node.input[0]].shapes]
         if not all(x.values for x in inputs.values()) or not self._is_linear(node):
             return []
-        infos = [list(map(helper.make_empty_tensor_value_info, x)) for x in (inputs, node.output)]
+        taken, given = (
+            [*map(helper.make_empty_tensor_value_info, x)] for x in (inputs, node.output)
+        )
         try:
-            graph = helper.make_graph([node], "probe", *infos)
-            evaluator = ReferenceEvaluator(graph, opsets={"": self._opset})
+            graph = helper.make_graph([node], "probe", taken, given)
+            evaluator: Any = ReferenceEvaluator(graph, opsets={"": self._opset})
             return [
                 list(evaluator.run(None, {k: x.values[n] for k, x in inputs.items() if x.values}))
                 for n in range(len(self._probes))

@@ -110,7 +110,7 @@ class _Rewriting:
         ]
         for name in node.output if follows_time else ():
             values = facts[name].values if name in facts else None
-            if not values or not np.array_equal(*values[:2]):
+            if not values or not np.array_equal(values[0], values[1]):
                 self._lengths[name] = node
         return None
 
