@@ -145,6 +145,7 @@ def test_tensors_are_not_copied_and_keep_their_strides(monkeypatch):
     torch.testing.assert_close(y, (x * 2)[:, 1:], check_stride=True)
     assert all(array.flags.c_contiguous for array in seen)
     assert [array.ctypes.data for array in seen] == [x.data_ptr(), y.untyped_storage().data_ptr()]
+    assert x.untyped_storage().resizable()
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16], ids=str)
@@ -181,6 +182,7 @@ def test_training_is_left_to_pytorch_with_one_warning():
     [
         (torch.lgamma, "lacks the operator aten.lgamma"),
         (lambda x: F.leaky_relu(x.double(), 0.1), "0.1 would be rounded"),
+        (lambda x: F.interpolate(x[None], None, 1.2, "linear"), "resizes 4 to 4 by the inexact"),
         (lambda x: torch.fft.fft(x).abs(), "the type complex64"),
         (lambda x: F.max_pool2d(x[None], 2, return_indices=True)[1], "lacks output 1"),
     ],
@@ -203,8 +205,9 @@ def test_a_bad_index_names_its_node(function, node):
     table = normal(2, 2)
     ours = agree(function, [table, torch.tensor([1, 0])])
     for index in (2, -1):
-        with pytest.raises(tvm_ext.Error, match=node), torch.no_grad():
+        with pytest.raises(tvm_ext.Error, match=node) as caught, torch.no_grad():
             ours(table, torch.tensor([0, index]))
+        assert str(2**62) not in str(caught.value)
 
 
 def test_options_reach_the_compiler():

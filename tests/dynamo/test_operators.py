@@ -19,7 +19,7 @@ def whole(*shape, low=-9, high=9):
 def unary(x):
     names = """abs acos asinh atan ceil cos cosh erf exp expm1 floor isinf isnan log log1p log2 neg
         reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tanh trunc"""
-    return [getattr(torch, name)(x) for name in names.split()]
+    return [getattr(torch, name)(x) for name in names.split()] + [torch.atan2(x[:, None], x)]
 
 
 def activations(x):
@@ -53,6 +53,7 @@ def shapes(x):
         *(x.repeat(2, 1, 2, 1), x[:1].expand(3, -1, -1), x.tril(1), x.roll(2, 1), x.flatten(1)),
         *(F.pad(x, (1, 2, -1, 3), value=4), F.pad(x, (2, 1), "reflect"), x.chunk(2, 2)[1]),
         *(F.pad(x, (2, 1), "replicate"), x.unbind(0)[1], x.repeat_interleave(2, 1)),
+        *(x.unfold(1, 3, 2), x.diagonal(-1, 2, 0), x.diagonal(2, 0, 2), x[0].trace()),
     ]
     return [y + 1 for y in moved]
 
@@ -92,6 +93,7 @@ def reduced(x, n):
         *(*x.max(1), x.argmin(), x.argmax(2, keepdim=True), x.var(1), x.std((0, 1), correction=0)),
         *(n.int().sum(0), (n > 0).sum(), (n > 7).any(1), (n > -9).all(), x.norm(dim=1)),
         *(x.logsumexp(1), x.softmax(1), x.log_softmax(0), *x.topk(2), *x.sort(1), n.cumsum(1)),
+        *(*n.sort(stable=True, descending=True), x.sum().softmax(0)),
     ]
 
 
@@ -119,6 +121,7 @@ def pooled(x):
 def resized(x):
     return [
         *(F.interpolate(x, scale_factor=2), F.interpolate(x, (11, 5)), F.interpolate(x[0], 20)),
+        F.interpolate(x, scale_factor=1.7),
         F.interpolate(x, scale_factor=3, mode="bilinear"),
         F.interpolate(x, (5, 1), mode="bilinear"),
         F.interpolate(x, (13, 4), mode="bilinear", align_corners=True),

@@ -19,7 +19,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tvm_ext.compiler import entry
 from tvm_ext.dynamo import tensors
+from tvm_ext.dynamo.operators.indexing import NEGATIVE
 from tvm_ext.dynamo.translating import Translation
+from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.runtime.model import Model
 from tvm_ext.support import progress
@@ -65,7 +67,10 @@ class Runner:
             model.threads = self._threads = torch.get_num_threads()
         # Drawn from PyTorch's generator, so that `torch.manual_seed` repeats a run.
         seed = int(torch.randint(2**62, ())) if self._is_random else None
-        outputs = model.run({name: x for name, x in feeds.items() if name not in hashes}, seed=seed)
+        try:
+            outputs = model.run({x: feeds[x] for x in feeds if x not in hashes}, seed=seed)
+        except Error as error:
+            raise Error(str(error).replace(f"index {NEGATIVE}", "a negative index")) from None
         return [tensors.to_tensor(x.transpose(order)) for x, order in zip(outputs, self._orders)]
 
     def _with_weights_as_inputs(self) -> tuple[Model, dict[str, int]]:

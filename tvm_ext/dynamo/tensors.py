@@ -25,9 +25,10 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 
 def to_array(tensor: Any) -> np.ndarray:
+    """`Tensor.numpy` would forbid resizing the tensor for good."""
     if tensor.dtype is torch.bfloat16:
-        return tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.numpy(force=True)
+        return np.from_dlpack(tensor.detach().view(torch.int16)).view(ml_dtypes.bfloat16)
+    return np.from_dlpack(tensor.detach())
 
 
 def to_tensor(array: np.ndarray) -> Any:

@@ -1,11 +1,13 @@
 """Hides some functions from PyTorch's tracing, which would break them into small operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.nn import functional
+
+from tvm_ext.dynamo.writer import Unsupported
 
 _LIBRARY = torch.library.Library("tvm_ext", "DEF")
 
@@ -81,9 +83,19 @@ def _whole_interpolate(
     is_whole = all(isinstance(x, int | float) and x == int(x) for x in scales or ())
     if is_plain and is_whole and ("linear" in mode or (mode == "nearest" and scales)):
         return INTERPOLATE(input, sizes, scales, mode, align_corners)
+    if scales and not is_whole and not recompute_scale_factor:
+        _refuse_shortcuts(input.shape[2:], scales)
     return functional.interpolate(
         input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
     )
+
+
+def _refuse_shortcuts(sizes: Sequence[Any], scales: Sequence[Any]) -> None:
+    """Some eager kernels ignore the factor where a size stays or doubles. A traced one does not."""
+    for size, scale in zip(sizes, scales):
+        resized = torch.sym_int(size * scale)
+        if any(scale != whole and resized == whole * size for whole in (1, 2)):
+            raise Unsupported(f"it resizes {size} to {resized} by the inexact factor {scale}")
 
 
 _REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {

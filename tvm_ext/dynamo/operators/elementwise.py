@@ -64,7 +64,7 @@ for _kind in ("Ceil", "Floor", "Round"):
 _formula("add.Tensor add.Scalar")(lambda f, x, y, alpha: f("Add", x, f.scaled(y, alpha)))
 _formula("sub.Tensor sub.Scalar")(lambda f, x, y, alpha: f("Sub", x, f.scaled(y, alpha)))
 _formula("mul.Tensor mul.Scalar")(lambda f, x, y: f("Mul", x, y))
-_formula("div.Tensor div.Scalar")(lambda f, x, y: f("Div", x, y))
+_formula("div.Tensor div.Scalar true_divide.Tensor")(lambda f, x, y: f("Div", x, y))
 _formula("maximum")(lambda f, x, y: f("Max", x, y))
 _formula("minimum")(lambda f, x, y: f("Min", x, y))
 _formula("fmod.Tensor fmod.Scalar")(lambda f, x, y: f("Mod", x, y, fmod=1))
@@ -141,6 +141,19 @@ def _log1p(f: _Arithmetic, x: Value) -> str:
 def _expm1(f: _Arithmetic, x: Value) -> str:
     near_zero = f("Mul", f("Tanh", f("Mul", x, 0.5)), f("Add", f("Exp", x), 1))
     return f.where(f("Less", f("Abs", x), 1), near_zero, f("Sub", f("Exp", x), 1))
+
+
+@_formula("atan2")
+def _angle(f: _Arithmetic, y: Value, x: Value) -> str:
+    def has_sign_bit(value: Any) -> str:
+        return f("Or", f("Less", value, 0), f("Less", f("Reciprocal", value), 0))
+
+    # The quotient is undefined for two zeros and for two infinities.
+    height, width = f("Abs", y), f("Abs", x)
+    diagonal = f.where(f("Equal", height, 0), 0, math.pi / 4)
+    acute = f.where(f("Equal", height, width), diagonal, f("Atan", f("Div", height, width)))
+    angle = f.where(has_sign_bit(x), f("Sub", math.pi, acute), acute)
+    return f.where(has_sign_bit(y), f("Neg", angle), angle)
 
 
 @_formula("elu")

@@ -10,13 +10,13 @@ from tvm_ext.dynamo import tensors
 from tvm_ext.dynamo.operators.registry import converts
 from tvm_ext.dynamo.writer import Unsupported, Value, Writer, is_same
 
-_FAR_OUTSIDE = -(2**62)
+NEGATIVE = -(2**62)  # stands for any negative index, and is outside every axis
 
 
 def _from_the_start(w: Writer, indices: Value) -> str:
     """PyTorch refuses a negative index here, and ONNX would count it from the end."""
     name = w.number(indices)
-    return w.op("Where", w.op("Less", name, w.number(0)), w.number(_FAR_OUTSIDE), name)
+    return w.op("Where", w.op("Less", name, w.number(0)), w.number(NEGATIVE), name)
 
 
 @converts("embedding")

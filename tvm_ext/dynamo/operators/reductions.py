@@ -95,5 +95,12 @@ def _top(w: Writer, x: Value, count: Any, axis: int, largest: bool, _: bool) -> 
 
 
 converts("sort")(lambda w, x, axis, down: _top(w, x, x.shape[axis], axis, down, True))
-converts("_softmax")(lambda w, x, axis, _: w.op("Softmax", x, axis=axis))
-converts("_log_softmax")(lambda w, x, axis, _: w.op("LogSoftmax", x, axis=axis))
+converts("sort.stable")(lambda w, x, _, axis, down: _top(w, x, x.shape[axis], axis, down, True))
+
+
+def _shares(w: Writer, kind: str, x: Value, axis: int) -> str:
+    return w.op(kind, x, axis=axis) if x.rank else w.reshape(w.op(kind, w.reshape(x, [1])), [])
+
+
+converts("_softmax")(lambda w, x, axis, _: _shares(w, "Softmax", x, axis))
+converts("_log_softmax")(lambda w, x, axis, _: _shares(w, "LogSoftmax", x, axis))

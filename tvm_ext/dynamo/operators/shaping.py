@@ -82,6 +82,30 @@ def _flip(w: Writer, x: Value, axes: Sequence[int]) -> str:
     return name
 
 
+def _counting(w: Writer, length: Any) -> str:
+    return w.op("Range", w.number(0), w.number(length), w.number(1))
+
+
+@converts("unfold")
+def _windows(w: Writer, x: Value, axis: int, size: Any, step: Any) -> str:
+    axis %= x.rank
+    starts = w.op("Mul", _counting(w, w.result.shape[axis]), w.number(step))
+    positions = w.op("Add", w.op("Unsqueeze", starts, w.vector([1])), _counting(w, size))
+    order = [*range(axis + 1), *range(axis + 2, x.rank + 1), axis + 1]
+    return w.transpose(w.op("Gather", x, positions, axis=axis), order)
+
+
+@converts("diagonal")
+def _diagonal(w: Writer, x: Value, offset: int, *axes: int) -> str:
+    rows, columns = (axis % x.rank for axis in axes)
+    rest, width = [n for n in range(x.rank) if n not in (rows, columns)], x.shape[columns]
+    flat_shape = [*(x.shape[n] for n in rest), x.shape[rows] * width]
+    flat = w.reshape(w.transpose(x, [*rest, rows, columns]), flat_shape)
+    steps = w.op("Mul", _counting(w, w.result.shape[-1]), w.number(width + 1))
+    first = offset if offset >= 0 else -offset * width
+    return w.op("Gather", flat, w.op("Add", steps, w.number(first)), axis=-1)
+
+
 @converts("slice_scatter")
 def _slice_scatter(
     w: Writer, x: Value, source: Value, axis: int, start: Any, stop: Any, step: Any
@@ -90,7 +114,7 @@ def _slice_scatter(
     values, length = w.number(source, x.dtype), x.shape[axis]
     if is_same(length, source.shape[axis]):
         return values
-    every = w.op("Range", w.number(0), w.number(length), w.number(1))
+    every = _counting(w, length)
     along = [source.shape[axis] if n == axis % x.rank else 1 for n in range(x.rank)]
     positions = w.expand(w.reshape(_part(w, every, 0, start, stop, step), along), source.shape)
     return w.op("ScatterElements", x, positions, values, axis=axis)
@@ -130,7 +154,7 @@ def _range(w: Writer, start: Any, _: Any, step: Any, *rest: Any) -> str:
     """The length is PyTorch's, since ONNX's own could round another way."""
     dtype = w.result.dtype
     exact = torch.float64 if dtype.is_floating_point else torch.int64
-    counted = w.cast(w.op("Range", w.number(0), w.number(w.result.shape[0]), w.number(1)), exact)
+    counted = w.cast(_counting(w, w.result.shape[0]), exact)
     if not (is_same(start, 0) and is_same(step, 1)):
         counted = w.op("Add", w.op("Mul", counted, w.number(step, exact)), w.number(start, exact))
     return w.cast(counted, dtype)

@@ -6,6 +6,7 @@
 #include <tvm/ffi/extra/module.h>
 #include <tvm/ffi/function.h>
 
+#include <iomanip>
 #include <mutex>
 #include <random>
 
@@ -174,8 +175,8 @@ class Program {
                          "' would be given tensors whose sizes do not fit together");
     }
     if (bytes > memory_limit) {
-      Fail(TVMX_OUT_OF_MEMORY, "a run on ", signature.Describe(inputs), " needs ", bytes / (1 << 20),
-           " MiB, over the memory limit of ", memory_limit / double{1 << 20}, " MiB");
+      Fail(TVMX_OUT_OF_MEMORY, "a run on ", signature.Describe(inputs), " needs ", std::fixed,
+           std::setprecision(0), bytes, " bytes, over the memory limit of ", memory_limit);
     }
   }
 
