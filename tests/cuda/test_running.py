@@ -1,5 +1,8 @@
 """A model on a CUDA device: its tensors, streams, graphs and errors."""
 
+import shutil
+import zipfile
+
 import cuda_stand_in
 import numpy as np
 import onnx
@@ -169,3 +172,14 @@ def test_explain_times_each_kernel(tmp_path):
 def test_piper_speaks_a_short_sentence():
     report = tvm_ext.check(files.path("piper"), "cuda", inputs=table.MODELS["piper"].inputs(1))
     assert report, report
+
+
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs a cross compiler")
+def test_a_file_for_an_arm_host_links_without_a_setting_or_a_warning(tmp_path, capfd):
+    g = Graph()
+    g.Relu(g.input(g.normal(8)))
+    target = '{"kind": "cuda", "host": {"kind": "llvm", "mtriple": "aarch64-linux-gnu"}}'
+    tvm_ext.compile(g.model(), target).save(tmp_path / "orin.tvmx")
+    assert "sm_50" not in capfd.readouterr().err
+    with zipfile.ZipFile(tmp_path / "orin.tvmx") as archive:
+        assert archive.read("program-0.so")[18] == 183  # ELF's number for aarch64

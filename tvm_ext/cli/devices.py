@@ -28,7 +28,9 @@ def execute(args: argparse.Namespace) -> Outcome:
         except Error as error:
             targets[kind] = {"usable": False, "detail": str(error)}
     try:
-        nvcc.find()
+        compiler = nvcc.find()
+        if not targets["cuda"]["usable"]:
+            targets["cuda"]["detail"] += f"; compiling works, with {compiler}"
     except Error as error:
         targets["cuda"]["detail"] += f"; {error}"
     rows = [[name, "usable" if x["usable"] else "no", x["detail"]] for name, x in targets.items()]

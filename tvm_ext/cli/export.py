@@ -62,8 +62,8 @@ def _compiled(args: argparse.Namespace) -> tuple["tvm_ext.Model", tuple[str, ...
     """A device file only describes the target: nothing connects to it."""
     from tvm_ext.compiler.driver import platform_of
     from tvm_ext.compiler.entry import Order
-    from tvm_ext.export import toolchain
     from tvm_ext.options import Options
+    from tvm_ext.runtime.building import cross_compiler
     from tvm_ext.runtime.executor import InProcess
 
     device = tvm_ext.device(args.device) if args.device else None
@@ -71,7 +71,7 @@ def _compiled(args: argparse.Namespace) -> tuple["tvm_ext.Model", tuple[str, ...
     platform = platform_of(tvm_ext.target(target))
     _require_cpu(platform.device)
     chosen = args.compiler or (device.cross_compiler if device else ())
-    compiler = toolchain.compiler_for(platform.architecture, chosen)
+    compiler = tuple(chosen) or cross_compiler(platform.architecture)
     options.load_plugins(args)
     choices = Options(**options.choosing(args))
     order = Order(args.model, dict(args.shape), target, choices, None, compiler, cache=True)
@@ -80,14 +80,14 @@ def _compiled(args: argparse.Namespace) -> tuple["tvm_ext.Model", tuple[str, ...
 
 def _saved(args: argparse.Namespace) -> tuple["tvm_ext.Model", tuple[str, ...]]:
     from tvm_ext.compiler import loading
-    from tvm_ext.export import toolchain
     from tvm_ext.runtime import artifact
+    from tvm_ext.runtime.building import cross_compiler
     from tvm_ext.runtime.executor import InProcess
 
     if args.shape or args.device:
         raise Error(f"{args.model}: is compiled already, so --shape and --device do not apply")
     contents = artifact.read(args.model, lambda platform: _require_cpu(platform.device))
-    compiler = toolchain.compiler_for(contents.platform.architecture, args.compiler)
+    compiler = tuple(args.compiler) or cross_compiler(contents.platform.architecture)
     return loading.model_of(contents, args.model, InProcess(), linker=compiler), compiler
 
 

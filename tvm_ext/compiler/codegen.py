@@ -122,6 +122,8 @@ def _linked(
     folder: Path,
     more: Sequence[str] = (),
 ) -> bytes:
+    if not (linker or os.environ.get("CXX") or targets.is_android(target)):
+        linker = building.cross_compiler(targets.architecture(target))
     options = {"cc": linker[0], "options": list(linker[1:])} if linker else {}
     path = folder / "program.so"
     if targets.is_android(target):

@@ -38,13 +38,6 @@ def tvm_series() -> str:
     return ".".join(importlib.metadata.version("apache-tvm").split(".")[:2])
 
 
-def compiler_for(architecture: str, chosen: Sequence[str]) -> tuple[str, ...]:
-    """Empty for this machine's own compiler. The default for another is Debian's cross compiler."""
-    if chosen or architecture == host.architecture():
-        return tuple(chosen)
-    return (f"{architecture}-linux-gnu-g++",)
-
-
 def runtime_libraries(architecture: str, folder: Path | None) -> list[Path]:
     """Those in `folder`, else the installed ones, else those of the wheels for `architecture`."""
     if folder:

@@ -1,5 +1,6 @@
 """From what a user calls a target to TVM's description of it and to ours."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -55,6 +56,8 @@ def _resolve(name: TargetLike) -> Target:
         raise Error(f"no target is called {name!r}: {choices(name, ['cpu', *_GPUS])}")
     try:
         given = _GPUS.get(name, name) if isinstance(name, str) else name
+        if isinstance(given, str) and given.lstrip().startswith("{"):
+            given = json.loads(given)
         if isinstance(given, Mapping) and given.get("kind") == "cuda" and "arch" not in given:
             given = {**_GPUS["cuda"], **given}  # TVM would ask a GPU, and without one take sm_50
         resolved = given if isinstance(given, Target) else Target(given)

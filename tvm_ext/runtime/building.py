@@ -27,6 +27,11 @@ def compiler() -> str | None:
     return next(filter(None, map(shutil.which, names)), None)
 
 
+def cross_compiler(architecture: str) -> tuple[str, ...]:
+    """Debian's name for it, or nothing for this machine's own architecture."""
+    return () if architecture == host.architecture() else (f"{architecture}-linux-gnu-g++",)
+
+
 def library_name(stem: str, sources: Iterable[Path]) -> str:
     """It changes with the sources, with TVM and with the architecture."""
     versions = [importlib.metadata.version(name) for name in ("apache-tvm", "apache-tvm-ffi")]

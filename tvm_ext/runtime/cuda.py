@@ -21,7 +21,8 @@ def _libraries() -> ctypes.CDLL:
         ctypes.CDLL(_DRIVER, ctypes.RTLD_GLOBAL)
     except OSError as error:
         raise Error(
-            f"no cuda device was found: install an NVIDIA driver ({cause(error)})"
+            "no cuda device was found: install an NVIDIA driver of release 580 or later "
+            f"({cause(error)})"
         ) from None
     try:
         ctypes.CDLL(nvcc.RUNTIME, ctypes.RTLD_GLOBAL)

@@ -17,7 +17,7 @@ from tvm_ext.ir.signature import Port, Shapes, Signature
 from tvm_ext.options.records import Sources
 from tvm_ext.rpc.config import Device, DeviceLike
 from tvm_ext.runtime.failures import InputsRefused
-from tvm_ext.runtime.model import Model, target_of
+from tvm_ext.runtime.model import Model, contents_of, target_of
 from tvm_ext.support import files, tensor_files
 from tvm_ext.verify import noise
 from tvm_ext.verify.judge import REFERENCES, Judge
@@ -125,6 +125,8 @@ def check(
         judge = Judge(tolerance, reference, ours)
         made_up = [port for port in signature.inputs if port.name not in given]
         compiled = model if isinstance(model, Model) else build(proto)
+        if not remote and not isinstance(model, Model):
+            contents_of(compiled).platform.check()  # or its error would get a hint about inputs
         actual = _run(functools.partial(compiled.run, seed=seed), feeds, made_up, shapes)
         del compiled
         if remote:
