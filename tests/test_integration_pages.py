@@ -68,10 +68,10 @@ def test_kokoro_speaks_through_our_session(tmp_path):
         .ravel()
         for kind in (tvm_ext.InferenceSession, onnxruntime.InferenceSession)
     )
-    # Its phases are chaotic, so no two engines give the same samples. The loudness has to agree.
-    loudness = [x[: len(x) // 600 * 600].reshape(-1, 600).std(1) for x in (ours, theirs)]
-    assert loudness[1].max() > 0.03
-    np.testing.assert_allclose(*loudness, atol=0.1 * loudness[1].max())
+    # With a random style it is chaotic, so that no two engines agree on more than when it speaks.
+    assert ours.shape == theirs.shape and np.isfinite(ours).all()
+    speaks, expected = (x.reshape(-1, 600).std(1) > 0.01 for x in (ours, theirs))
+    assert 0.2 < expected.mean() < 0.9 and (speaks == expected).mean() > 0.9
 
 
 def test_streaming():

@@ -85,6 +85,15 @@ def test_stft(length, step, parts, each_target):
     assert parts == 2 or not spectra[:, :, [0, -1], 1].any()
 
 
+def test_a_constant_frame_has_a_phase_and_silence_stays_zero(each_target):
+    g = Graph()
+    signal = np.repeat(np.float32([[0.25], [0]]), 12, 1)[..., None]
+    g.STFT(g.input(signal), np.int64(4), np.ones(4, np.float32))
+    (spectra,) = g.run()
+    assert np.isfinite(spectra[0, ..., 1] / spectra[0, ..., 0]).all() and not spectra[1].any()
+    np.testing.assert_allclose(spectra[0, :, :, 0], [[1, 0, 0]] * 3, atol=1e-9)
+
+
 @pytest.mark.parametrize("periodic", [0, 1])
 def test_windows_of_a_size_that_an_input_gives(periodic, each_target):
     g = Graph()

@@ -17,6 +17,7 @@ from tvm_ext.ir.tensors import Dim, Expr, as_expr, describe, dims_of, is_static,
 from tvm_ext.problems import accumulator_dtype
 
 _AXIS_IS_AN_INPUT_SINCE = 20
+_TRACES = {"float32": 2.0**-32, "float64": 2.0**-64}  # of a frame's sum: far under its rounding
 # The weights of the cosines of 0, 1 and 2 times the angle.
 _WINDOWS: dict[str, tuple[float, ...]] = {
     "BlackmanWindow": (0.42, -0.5, 0.08),
@@ -133,7 +134,19 @@ def stft(node: Node) -> Expr:
     spectra = fourier.transform(
         node, node.emit(reshape(rows, [batch * frames, length, parts])), bins
     )
+    spectra = node.compute([batch * frames, bins, 2], _with_a_phase, spectra)
     return node.cast(reshape(spectra, [batch, frames, bins, 2]), narrow)
+
+
+def _with_a_phase(index: Sequence[Expr], spectra: Expr) -> Expr:
+    """Keeps a bin from cancelling to exactly zero, as those of a constant frame may.
+
+    Exporters write a phase as atan(imaginary / real), and rely on rounding errors to avoid 0 / 0.
+    """
+    row, frequency, part = index
+    is_zero = tirx.all(spectra[row, frequency, 0] == 0, spectra[row, frequency, 1] == 0, part == 0)
+    trace = spectra[row, 0, 0] * tirx.const(_TRACES[str(spectra.dtype)], spectra.dtype)
+    return tirx.Select(is_zero, trace, spectra[row, frequency, part])
 
 
 def _output_dtype(node: Node) -> str:
