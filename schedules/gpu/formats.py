@@ -74,11 +74,11 @@ class Format:
 
 
 # The values of the parameter "tensor_cores".
-FLOAT16, BFLOAT16, SPLIT, TF32, SPLIT_TF32 = 1, 2, 3, 4, 5
+FLOAT16, BFLOAT16, SPLIT_BF16, TF32, SPLIT_TF32 = 1, 2, 3, 4, 5
 FORMATS = {
     FLOAT16: Format("mma_f16", 2),
     BFLOAT16: Format("mma_bf16", 2),
-    SPLIT: Format("mma_bf16", 2, parts=2),
+    SPLIT_BF16: Format("mma_bf16", 2, parts=2),
     TF32: Format("mma_tf32", 1),
     SPLIT_TF32: Format("mma_tf32", 1, parts=2),
 }
@@ -88,5 +88,7 @@ def chosen(dtype: str, machine: Machine) -> int | None:
     """The format in which tensor cores multiply a type, if they may."""
     number = {"float16": FLOAT16, "bfloat16": BFLOAT16}.get(dtype)
     if dtype == "float32":
-        number = {"split": SPLIT, "tf32": TF32}.get(machine.precision)
+        number = {"split": SPLIT_TF32, "split-bf16": SPLIT_BF16, "tf32": TF32}.get(
+            machine.precision
+        )
     return number if machine.newest >= (75 if number == FLOAT16 else 80) else None

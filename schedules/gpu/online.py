@@ -36,7 +36,7 @@ def tile(dtype: str, machine: Machine, is_sensitive: bool = False) -> Choice:
     square, held_as = {"rows": SIDE // 16, "columns": SIDE // 16}, formats.chosen(dtype, machine)
     if machine.shared_bytes < 2 * _SHARED_BYTES:
         return square | {"rows": square["rows"] // 2, "slice": 4}
-    if held_as == formats.SPLIT and is_sensitive:
+    if held_as == formats.SPLIT_TF32 or (held_as == formats.SPLIT_BF16 and is_sensitive):
         return square | {"slice": 8, "tensor_cores": formats.SPLIT_TF32}
     return square | ({"slice": 16, "tensor_cores": held_as} if held_as else {"slice": 8})
 

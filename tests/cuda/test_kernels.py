@@ -35,7 +35,8 @@ def layer(operator, dtype="float32", channels=40):
     ("dtype", "precision", "implementation", "error"),
     [
         ("float32", "plain", "tiled", (0, 1e-6)),
-        ("float32", "split", "tensor_cores", (1e-6, 1e-5)),
+        ("float32", "split", "tensor_cores", (0, 1e-6)),
+        ("float32", "split-bf16", "tensor_cores", (1e-6, 1e-5)),
         ("float32", "tf32", "tensor_cores", (1e-4, 6e-4)),
         ("float16", "split", "tensor_cores", (0, 6e-4)),
         (BFLOAT16, "split", "tensor_cores", (0, 5e-3)),
@@ -54,7 +55,7 @@ def test_a_long_sum_of_positive_terms_does_not_drift():
     np.testing.assert_allclose(g.run()[0], g.expected()[0], rtol=2e-6)
 
 
-@pytest.mark.parametrize("precision", ["split", "tf32"])
+@pytest.mark.parametrize("precision", ["split", "split-bf16", "tf32"])
 def test_infinities_and_nans_are_where_the_definition_puts_them(precision):
     g, largest = Graph(), np.finfo(np.float32).max
     a, b = g.normal(16, 24), g.normal(24, 16) * 1000

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 GPU_KINDS = ("cuda", "opencl")
 DOT_PRODUCTS = ("avx512vnni", "avxvnni", "dotprod")  # the features that multiply bytes
-PRECISIONS = ("split", "plain", "tf32")  # the default first
+PRECISIONS = ("split", "plain", "split-bf16", "tf32")  # the default first
 _ITEM_BYTES = {"bfloat16": 2, "bool": 1}
 
 
