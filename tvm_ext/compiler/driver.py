@@ -61,9 +61,8 @@ class Job:
         else:
             self.proto = onnx_file.read(model)
             self.signature = onnx_file.signature(self.proto)
-        is_quantised = self.proto is not None and {"int8", "uint8"} & onnx_file.element_types(
-            self.proto
-        )
+        types = _relax_types(model) if self.proto is None else onnx_file.element_types(self.proto)
+        is_quantised = {"int8", "uint8"} & types
         if isinstance(target, str) and not is_quantised:
             self.target = targets.for_floats(self.target)
         self.platform = platform_of(self.target)
@@ -126,6 +125,13 @@ class Job:
             tuple(sorted(messages)),
             is_replayable,
         )
+
+
+def _relax_types(mod: tvm.IRModule) -> set[str]:
+    """Those of main's tensors. Kernels that were scheduled for bytes may hold dot products."""
+    tensors: list[Expr] = []
+    relax.analysis.post_order_visit(mod["main"], tensors.append)
+    return {dtype_of(x) for x in tensors if has_shape(x)}
 
 
 def _relax_signature(mod: tvm.IRModule) -> Signature:
