@@ -31,6 +31,7 @@ _EXTENSIONS = {"float16": "cl_khr_fp16", "float64": "cl_khr_fp64"}
 _ROUNDS, _ROUND_SECONDS = 5, 0.05
 _SWEEP_DEADLINE = 420  # seconds into the run, after which no further workload is swept
 _MARGIN = 0.97  # as in tuning
+_LATER_KEYS = {"voices": [], "forms": ["float32"], "sweeps": {}}  # which the first bundles lack
 _RECORDS = "gpu-records.jsonl"
 
 
@@ -121,10 +122,10 @@ def _halved(arrays: Any) -> list[np.ndarray]:
 def main() -> int:
     parser = argparse.ArgumentParser("python BUNDLE", description=__doc__)
     parser.add_argument("folder", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("started_in", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("started_in", type=Path, nargs="?", default=Path(), help=argparse.SUPPRESS)
     parser.add_argument("--no-bench", action="store_true", help="only check the results")
     args, start = parser.parse_args(), time.monotonic()
-    listing = json.loads((args.folder / "bundle.json").read_text())
+    listing = _LATER_KEYS | json.loads((args.folder / "bundle.json").read_text())
     device = listing["device"]
     found = {"name": "the CPU"} if device == "cpu" else gpus.describe(device)
     lacking = {x for x, name in _EXTENSIONS.items() if name not in found.get("extensions", name)}
