@@ -14,6 +14,7 @@ from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, maximum,
 from tvm_ext.schedules.gpu import ptx
 
 WARP = 32
+_RESIDENT_BLOCKS = "tirx.launch_bounds_min_blocks_per_sm"
 
 
 def guarded(condition: Expr, value: Expr, otherwise: float = 0) -> Expr:
@@ -54,8 +55,12 @@ class GpuBuilder(Builder):
         self._params.append(tirx.decl_buffer(shape, spec.dtype, name, scope=scope, layout=None))
         return self._params[-1]
 
-    def launch(self, blocks: Index) -> Iterator[tuple[Index, Index]]:
-        """A kernel: the numbers of the block, of which there is at least one, and of the thread."""
+    def launch(self, blocks: Index, resident: int = 0) -> Iterator[tuple[Index, Index]]:
+        """A kernel: the numbers of the block, of which there is at least one, and of the thread.
+
+        `resident` is the blocks that nvcc plans for on one multiprocessor. Left to itself, it may
+        spill registers to fit one more.
+        """
         extents = {"blockIdx.x": self.let(maximum(blocks, 1)), "threadIdx.x": self.threads}
         axes = {tag: tirx.Var(tag, self.index_dtype) for tag in extents}
         self._open()
@@ -65,6 +70,8 @@ class GpuBuilder(Builder):
             self._ask_for_dynamic()
         self._scopes[-1] = self._threads.pop().around(self._scopes[-1])
         body = self._close()
+        if resident:
+            body = tirx.AttrStmt(self.index(0), _RESIDENT_BLOCKS, self.index(resident), body)
         for tag in reversed(extents):
             extent = self.index(extents[tag])
             axis = tirx.IterVar(tvm.ir.Range(self.index(0), extent), axes[tag], 1, tag)

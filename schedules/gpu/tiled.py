@@ -15,6 +15,7 @@ from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.schedules.gpu import multiply_adds, tensor_cores
 from tvm_ext.schedules.gpu.builder import GpuBuilder, within
 from tvm_ext.schedules.gpu.factors import Factor, Multiplier, Sums
+from tvm_ext.schedules.gpu.formats import SPLIT_TF32
 
 
 class Matrices(Protocol):
@@ -55,8 +56,9 @@ def multiply(k: GpuBuilder, product: Product, choice: Choice) -> None:
     shape = [splits, grid[0], *totals]
     partial = k.workspace(splits * product.elements, dtype) if splits > 1 else None
     blocks = k.let(math.prod(grid))
+    resident = 1 if choice.get("tensor_cores") == SPLIT_TF32 else 0
     for _ in k.when(blocks > 0):
-        for block, thread in k.launch(blocks):
+        for block, thread in k.launch(blocks, resident):
             batch, split, *tile = k.unravel(block, grid)
             corner = [k.let(n * span) for n, span in zip(tile, spans)]
             matrices = product.matrices(batch)

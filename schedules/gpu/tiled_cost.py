@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.schedules.dsl.index import ceil_div
 from tvm_ext.schedules.dsl.kernel import Choice
-from tvm_ext.schedules.gpu.formats import FORMATS
+from tvm_ext.schedules.gpu.formats import FORMATS, SPLIT_TF32
 from tvm_ext.schedules.gpu.multiply_adds import PADDING
 from tvm_ext.schedules.gpu.tensor_cores import Tile
 
@@ -37,6 +37,7 @@ _TENSOR_SPEED = 8  # multiply-adds of 16 bits in the time of one plain one
 _TENSOR_READ, _TENSOR_STAGING = 0.1, 6
 _LATENCY = 300  # of the next slice, which a short one cannot hide
 _MAX_HELD = 32  # elements of the next slices in a thread's registers
+_MAX_SPLIT_SUMS = 32  # of a thread: with more, and two TF32 for each value, nvcc spills
 
 
 def estimates(
@@ -74,6 +75,8 @@ def _on_tensor_cores(machine: Machine, held_as: int) -> Iterator[tuple[float, Ch
         size = deep * 2 * kind.group
         choice = {"rows": m, "columns": n, "slice": size, "tensor_cores": held_as}
         fetched = size * (m + n) / 16
+        if held_as == SPLIT_TF32 and m * n > _MAX_SPLIT_SUMS:
+            continue
         if Tile.of(choice).shared_bytes <= machine.dynamic_bytes and fetched <= _MAX_HELD:
             terms = (3 if kind.parts > 1 else 1) * 2 / kind.each
             multiplying = size * (

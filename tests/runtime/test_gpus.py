@@ -166,7 +166,7 @@ def test_no_workload_spills_a_register_or_uses_fast_math(cuda_compiler, family):
         source = device_module(workload.model(), "cuda").inspect_source()
         report = nvcc.fatbin(source, nvcc.ARCHITECTURES)[1]
         spills = re.findall(r"(\d+) bytes (?:stack frame|spill stores)", report)
-        assert len(spills) >= 6 and set(spills) == {"0"}, (workload.name, report)
+        assert len(spills) >= 6 and set(spills) == {"0"}, (workload.name, spills)
         assert not re.search(r"__(exp|log)f\(", source)
 
 

@@ -158,6 +158,9 @@ inline Action integer_instruction(const Statement& s) {
   CASE("bfind", !a ? ~Bits(0) : is_shift ? __builtin_clzll(a) - 64 + t.bits : 63 - __builtin_clzll(a));
   CASE("bfe", uint8_t(c) ? (Type{t.kind, uint8_t(c)}.extended(Bits(wide(a) >> uint8_t(b)))) : 0);
   CASE("bfi", (b & ~(low_bits(uint8_t(d)) << uint8_t(c))) | (a & low_bits(uint8_t(d))) << uint8_t(c));
+  if (s.has("lo") && !is_signed && s.types.back().kind == 'u') {
+    CASE("dp2a", c + uint16_t(a) * uint8_t(b) + (a >> 16) * uint8_t(b >> 8));
+  }
   CASE("prmt", permuted_bytes(a, b, c));
 #undef CASE
   s.refuse();
