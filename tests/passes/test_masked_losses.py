@@ -92,7 +92,8 @@ def test_as_pytorch_exports_it(exporter, function, shape, weighted, reduction, t
     t = torch.randint(7, shape[:1] + shape[2:])
     t.view(-1)[::3] = IGNORED
     path = export(module, {"x": x, "t": t}, exporter, tmp_path, {"x": {0: "n"}, "t": {0: "n"}})
-    assert [kernel.operator for kernel in kernels(path)] == ["loss"]
+    # Where the export gathers, a small kernel first counts negative targets from the end.
+    assert [x.operator for x in kernels(path) if x.fused != ["targets"]] == ["loss"]
     outputs = tvm_ext.compile(path).run({"x": x.numpy(), "t": t.numpy()})
     assert_agrees(outputs, [module(x, t).numpy()])
 
