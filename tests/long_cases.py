@@ -27,6 +27,7 @@ PATTERNS = [
     r"test_gpus.py::test_a_device_with_small_work_groups.(device|name)",
     r"test_integration_pages.py::test_(kokoro|streaming|the_c_program)",
     r"test_c_library.py::test_aarch64",
+    r"dynamo/test_backend.py::test_bench",
     r"test_docs.py::test_the_tutorial_runs",
     r"test_failures.py::test_kernel_that_hangs\[stock",
     r"test_gpus.py::test_(example_model|random_cases_of_every_cuda_kernel)",

@@ -1,11 +1,13 @@
 """What `torch.compile(backend="tvm_ext")` promises, beside PyTorch's eager results."""
 
 import itertools
+import json
 import random
 
 import pytest
 import torch
 from eager import agree, normal
+from processes import command_line
 from torch import nn
 from torch.nn import functional as F
 
@@ -214,3 +216,9 @@ def test_options_reach_the_compiler():
     agree(network(), [normal(1, 3, 4, 4)], options={"force": {"conv_transpose": "naive"}})
     with pytest.raises(Exception, match="'winogard' is not supported"):
         agree(torch.tanh, [normal(2)], options={"winogard": False})
+
+
+def test_bench_times_the_backend():
+    words = "bench --suite torch --only dcgan-1 --peers eager --rounds 1 --json"
+    (result,) = json.loads(command_line(*words.split()).stdout)["results"]
+    assert [(x["ms"] > 0, x["fault"]) for x in result["engines"].values()] == [(True, "")] * 2

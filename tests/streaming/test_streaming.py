@@ -1,11 +1,15 @@
 """Streams join to what ONNX Runtime gives for the whole input."""
 
+import json
+
 import cases
 import decoders
 import numpy as np
+import onnx
 import pytest
 from decoders import weights
 from graphs import Graph, assert_agrees, kernels
+from processes import command_line
 
 import tvm_ext
 from tvm_ext.frontend.streaming.splitting import parts_of
@@ -148,3 +152,17 @@ def test_residual_branches_copy_each_tensor_once():
     # Each of the four tensors has a kernel for its window and one for its state.
     assert sorted(used) == ["conv"] * 6 + ["window"] * 8
     assert_agrees(joined(g.compile().stream(g.feeds, frames=17)), g.peer())
+
+
+def test_by_default_the_pieces_grow(decoder):
+    g = decoders.decoder(900)
+    pieces = [x for (x,) in decoder.stream(g.feeds)]
+    assert [x.shape[1] // 4 for x in pieces[1:5]] == [64, 128, 256, 256]
+    assert_agrees([np.concatenate(pieces, 1)], g.expected())
+
+
+def test_bench_times_a_stream(tmp_path):
+    onnx.save(decoders.decoder().model(), tmp_path / "m.onnx")
+    words = "bench m.onnx --stream --frames 8 --rounds 1 --shape mel=1,400,4 --json"
+    (result,) = json.loads(command_line(*words.split(), cwd=tmp_path).stdout)["results"]
+    assert not result["fault"] and result["first_ms"] > 0 and result["growth_bytes"] is not None

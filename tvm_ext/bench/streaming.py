@@ -11,6 +11,7 @@ import psutil
 
 from tvm_ext.bench import models
 from tvm_ext.bench.published import files
+from tvm_ext.ir.streams import SHORTEST_PIECE
 from tvm_ext.runtime.model import Model, Streaming, streaming_of
 from tvm_ext.verify.reference import Inputs
 from tvm_ext.verify.reference.compare import compare, default_rtol
@@ -51,7 +52,7 @@ DECODERS: dict[str, Callable[[], tuple[onnx.ModelProto, Inputs]]] = {
 }
 
 
-def measure(model: Model, inputs: Inputs, frames: int, rounds: int, seed: int) -> Figures:
+def measure(model: Model, inputs: Inputs, frames: int | None, rounds: int, seed: int) -> Figures:
     parts = streaming_of(model, allows_front=True)
 
     def stream() -> Iterator[list[np.ndarray]]:
@@ -71,7 +72,7 @@ def measure(model: Model, inputs: Inputs, frames: int, rounds: int, seed: int) -
     )
     times = [[_ms(call) for call in calls] for _ in range(rounds)]
     whole_ms, stream_ms, first_ms = map(statistics.median, zip(*times))
-    growth = None if parts.front else _growth(model, parts, inputs, frames)
+    growth = None if parts.front else _growth(model, parts, inputs, frames or SHORTEST_PIECE)
     return Figures(whole_ms, stream_ms, first_ms, growth)
 
 

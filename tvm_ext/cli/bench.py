@@ -12,7 +12,6 @@ from tvm_ext.bench.engines import BACKEND, DEFAULT_PEERS, ENGINES, OURS, TORCH_E
 from tvm_ext.cli import bench_stream, options
 from tvm_ext.cli.output import Outcome
 from tvm_ext.errors import Error, choices
-from tvm_ext.ir.streams import DEFAULT_FRAMES
 from tvm_ext.support.text import milliseconds, table
 
 _log = logging.getLogger(__name__)
@@ -42,10 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     suite.add_argument(
         "--stream",
-        type=options.positive,
-        nargs="?",
-        const=DEFAULT_FRAMES,
-        metavar="FRAMES",
+        action="store_true",
         help="time a stream beside the whole run, of the model or of two built-in decoders",
     )
     parser.add_argument(
@@ -61,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME,...",
         help=f"default: those installed of {', '.join(DEFAULT_PEERS)}; 'tvm' is stock TVM",
     )
+    parser.add_argument("--frames", type=options.positive, help="in each piece of --stream")
     parser.add_argument("--rounds", type=options.positive, default=7, help="default 7")
     parser.add_argument(
         "--callers", type=options.positive, default=1, help="threads that call one model at once"
@@ -79,6 +76,8 @@ def execute(args: argparse.Namespace) -> Outcome:
 
     if args.stream:
         return bench_stream.execute(args)
+    if args.frames:
+        raise Error("--frames needs --stream")
     remote = options.remote(args)
     if remote and args.peers:
         raise Error("peers run only on this machine, so --peers cannot go with --device")

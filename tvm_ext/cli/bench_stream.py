@@ -22,17 +22,17 @@ def execute(args: argparse.Namespace) -> Outcome:
     results: list[dict[str, Any]] = []
     for name, source, inputs in _models(args):
         model = options.build(args, source, threads=args.threads)
-        figures = streaming.measure(model, inputs, args.stream, args.rounds, args.seed)
+        figures = streaming.measure(model, inputs, args.frames, args.rounds, args.seed)
         results.append({"name": name, **dataclasses.asdict(figures)})
     machine, threads = args.device or host.cpu_name(), model.threads
-    data = {"machine": machine, "threads": threads, "frames": args.stream, "results": results}
+    data = {"machine": machine, "threads": threads, "frames": args.frames, "results": results}
     faults = [f"{x['name']}: {x['fault']}" for x in results if x["fault"]]
     lines = [
         table([_HEADINGS, *(_row(x) for x in results if not x["fault"])]),
         "",
         *faults,
         "growth: of the memory, while a stream goes on to ten times the length",
-        f"{machine}, {threads} threads, {args.stream} frames a piece, "
+        f"{machine}, {threads} threads, {args.frames or '64 to 256'} frames a piece, "
         f"median of {args.rounds} rounds",
     ]
     return Outcome(data, "\n".join(lines), not faults)

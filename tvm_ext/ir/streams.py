@@ -5,7 +5,9 @@ from dataclasses import dataclass
 # A step's input after the model's own: the frames before this step, and the frames in all.
 CLOCK = "tvm_ext.clock"
 ENDLESS = 1 << 40  # the frames in all, while the end is not known
-DEFAULT_FRAMES = 64  # in a piece
+# By default a piece has as many frames as all before it, within these bounds. A short first one
+# comes soon, and long ones take less time in all.
+SHORTEST_PIECE, LONGEST_PIECE = 64, 256
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from tvm_ext.errors import Error
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Port, Signature
-from tvm_ext.ir.streams import DEFAULT_FRAMES, Plan
+from tvm_ext.ir.streams import Plan
 from tvm_ext.runtime import artifact, devices, forks
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused, SizeError
@@ -118,23 +118,24 @@ class Model:
 
     @overload
     def stream(
-        self, inputs: Mapping[str, Any], *, frames: int = ..., seed: int | None = None
+        self, inputs: Mapping[str, Any], *, frames: int | None = None, seed: int | None = None
     ) -> Iterator[list[np.ndarray]]: ...
 
     def stream(
         self,
         inputs: Mapping[str, Any] | None = None,
         *,
-        frames: int = DEFAULT_FRAMES,
+        frames: int | None = None,
         seed: int | None = None,
     ) -> Stream | Iterator[list[np.ndarray]]:
         """A convolutional decoder's outputs in pieces, which join to what `run` gives.
 
         Without inputs it returns a `Stream`, to which frames are pushed as they arrive. With them
         it runs the model's front, if it has one, and returns an iterator that decodes `frames` at
-        a time. The first call compiles the model for streaming.
+        a time: by default 64 at first, and up to 256 later. The first call compiles the model for
+        streaming.
         """
-        if not isinstance(frames, Integral) or frames < 1:
+        if frames is not None and (not isinstance(frames, Integral) or frames < 1):
             raise Error(f"frames must be a positive integer, not {frames!r}")
         front, step, plan = streaming_of(self, allows_front=inputs is not None)
 
@@ -147,7 +148,7 @@ class Model:
             return Stream(stepper)
         if front:
             inputs = dict(zip(front.outputs, run(front, inputs, seed)))
-        return pieces(stepper, inputs, int(frames))
+        return pieces(stepper, inputs, frames and int(frames))
 
     def time(self, inputs: Mapping[str, Any], seconds: float = 0.3) -> float:
         """The median milliseconds of a run, over about `seconds`. Transfers do not count."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from tvm_ext.errors import Error
 from tvm_ext.ir.signature import Signature, describe, dtype_called
-from tvm_ext.ir.streams import ENDLESS, Plan
+from tvm_ext.ir.streams import ENDLESS, LONGEST_PIECE, SHORTEST_PIECE, Plan
 
 
 class Stepper(NamedTuple):
@@ -104,15 +104,19 @@ class Stream:
         ]
 
 
-def pieces(stepper: Stepper, inputs: Mapping[str, Any], frames: int) -> Iterator[list[np.ndarray]]:
+def pieces(
+    stepper: Stepper, inputs: Mapping[str, Any], frames: int | None
+) -> Iterator[list[np.ndarray]]:
     """The pieces for whole inputs, but for empty ones. Bad inputs are refused at once."""
     stream = Stream(stepper)
     arrays = stream._checked(inputs)
     total = stream._count(arrays)
     stream._require_length(total)
     end = total + stepper.plan.flush
-    steps = (
-        stream._step(stream._cut(arrays, first, min(frames, end - first)), total)
-        for first in range(0, end, frames)
-    )
-    return (outputs for outputs in steps if any(x.size for x in outputs))
+
+    def steps() -> Iterator[list[np.ndarray]]:
+        while (first := stream._frames) < end:
+            count = frames or min(max(first, SHORTEST_PIECE), LONGEST_PIECE)
+            yield stream._step(stream._cut(arrays, first, min(count, end - first)), total)
+
+    return (outputs for outputs in steps() if any(x.size for x in outputs))

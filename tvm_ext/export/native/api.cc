@@ -137,7 +137,7 @@ tvmx_status tvmx_stream_start(tvmx_model* model, const tvmx_tensor* inputs, size
     } else {
       for (const Tensor& given : parts.pushed.Accept(inputs, count)) whole.push_back(Copy(given));
     }
-    return new tvmx_stream{model->shared, Stream(parts, whole, frames ? frames : kDefaultFrames)};
+    return new tvmx_stream{model->shared, Stream(parts, whole, frames)};
   });
 }
 

@@ -6,7 +6,7 @@
 
 namespace tvmx {
 
-constexpr int64_t kEndless = int64_t{1} << 40, kDefaultFrames = 64;
+constexpr int64_t kEndless = int64_t{1} << 40, kShortestPiece = 64, kLongestPiece = 256;
 
 struct Timing {
   int64_t axis, rate, extra, delay;
@@ -47,7 +47,7 @@ class Stream {
   // For frames that are pushed.
   explicit Stream(Streaming& parts) : parts_(parts) {}
 
-  // For whole inputs, which it owns from here on.
+  // For whole inputs, which it owns from here on. With a `piece` of 0 the pieces grow.
   Stream(Streaming& parts, Tensors whole, int64_t piece)
       : parts_(parts), whole_(std::move(whole)), piece_(piece) {
     parts_.pushed.Bind(whole_);
@@ -80,10 +80,11 @@ class Stream {
 
   // The next piece that is not empty, or none after the last.
   std::optional<Tensors> Next(const Settings& settings) {
-    if (!piece_) Fail(TVMX_BAD_ARGUMENT, "tvmx_stream_next needs a stream of tvmx_stream_start");
+    if (whole_.empty()) Fail(TVMX_BAD_ARGUMENT, "only a stream of tvmx_stream_start has a next");
     int64_t total = Count(whole_), end = total + parts_.flush;
     while (frames_ < end) {
-      Tensors inputs = Frames(whole_, frames_, std::min(piece_, end - frames_));
+      int64_t count = piece_ ? piece_ : std::clamp(frames_, kShortestPiece, kLongestPiece);
+      Tensors inputs = Frames(whole_, frames_, std::min(count, end - frames_));
       Tensors pieces = Step(inputs, total, settings);
       for (const Tensor& piece : pieces) {
         if (BytesOf(piece)) return pieces;
@@ -94,7 +95,7 @@ class Stream {
 
  private:
   void RequirePushable() const {
-    if (piece_) Fail(TVMX_BAD_ARGUMENT, "this stream has its whole inputs: use tvmx_stream_next");
+    if (whole_.size()) Fail(TVMX_BAD_ARGUMENT, "the stream has its inputs: use tvmx_stream_next");
     if (has_ended_) Fail(TVMX_BAD_ARGUMENT, "the stream is finished: open another");
   }
 

@@ -90,7 +90,8 @@ void tvmx_free(tvmx_list* outputs);
  * Each piece goes to tvmx_free. */
 
 /* For inputs that are whole: runs the model's front, if it has one. Each tvmx_stream_next then
- * decodes `frames` more, where 0 stands for 64. After the last piece it gives NULL. */
+ * decodes `frames` more, and gives NULL after the last piece. With 0, pieces grow from 64 frames
+ * to 256. */
 tvmx_status tvmx_stream_start(tvmx_model* model, const tvmx_tensor* inputs, size_t count,
                               int64_t frames, tvmx_stream** stream);
 tvmx_status tvmx_stream_next(tvmx_stream* stream, tvmx_list** piece);
