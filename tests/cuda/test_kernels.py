@@ -95,6 +95,14 @@ def test_an_unknown_precision_is_refused():
         layer("einsum").compile(precision="tf")
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_tiny_constants_keep_their_digits(dtype):
+    g = Graph()
+    slope = np.float32(1e-20 / 3)
+    g.LeakyRelu(g.input(np.array([-1, 2], dtype)), alpha=float(slope))
+    np.testing.assert_array_equal(g.run()[0], [-slope, 2])
+
+
 UNARY = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Elu Erf Exp Floor Gelu HardSigmoid"
 UNARY += " HardSwish IsInf IsNaN LeakyRelu Log Mish Neg Reciprocal Relu Round Selu Sigmoid Sign Sin"
 UNARY += " Sinh Softplus Softsign Sqrt Tan Tanh BitwiseNot Not"

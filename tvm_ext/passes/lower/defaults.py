@@ -19,8 +19,8 @@ from tvm_ext.passes.lower import constants, textures
 from tvm_ext.schedules.common.blocks import accept_unaligned, with_plain_names
 from tvm_ext.schedules.cpu import default as cpu_default
 from tvm_ext.schedules.dsl.builder import SCHEDULED
+from tvm_ext.schedules.gpu import cuda, opencl
 from tvm_ext.schedules.gpu import default as gpu_default
-from tvm_ext.schedules.gpu import opencl
 
 
 def schedule_rest(mod: tvm.IRModule, machine: Machine, defers: bool = False) -> tvm.IRModule:
@@ -48,6 +48,8 @@ def schedule_rest(mod: tvm.IRModule, machine: Machine, defers: bool = False) -> 
             done = func if func.attrs.get(SCHEDULED) else schedule(func, machine)
             if machine.kind == "opencl":
                 done = opencl.printable(done)
+            elif machine.kind == "cuda":
+                done = cuda.printable(done)
             scheduled[key] = (
                 func,
                 with_plain_names(done) if machine.is_gpu else accept_unaligned(done),
