@@ -35,6 +35,7 @@ def _as_half(cell: Memory) -> Expr:
 
 def printable(func: tirx.PrimFunc) -> tirx.PrimFunc:
     body = tvm_ffi.structural_map(func.body, (tirx.FloatImm, _exact))
+    body = tvm_ffi.structural_map(body, (tirx.Select, _unambiguous))
     return func.with_body(tvm_ffi.structural_map(body, (tvm.ir.Call, _reinterpreted)))
 
 
@@ -50,6 +51,14 @@ def _exact(number: tirx.FloatImm) -> Expr:
         return number
     bits = value.view(dtype.replace("float", "int"))
     return tirx.reinterpret(dtype, tirx.const(int(bits), bits.dtype.name))
+
+
+def _unambiguous(choice: tirx.Select) -> Expr:
+    """C widens a shift of narrow integers, and `select` wants both of its values of one type."""
+    if str(choice.ty) not in ("int8", "uint8", "int16", "uint16"):
+        return choice
+    values = (tirx.Cast("int32", x) for x in (choice.true_value, choice.false_value))
+    return tirx.Cast(str(choice.ty), tirx.Select(choice.condition, *values))
 
 
 def _reinterpreted(call: tvm.ir.Call) -> Expr:
