@@ -120,14 +120,9 @@ def execute(args: argparse.Namespace) -> Outcome:
 
 def _figures(args: argparse.Namespace, settings: Any) -> Iterator[Measured]:
     from tvm_ext.bench import measure
-    from tvm_ext.frontend.onnx import onnx_file
-    from tvm_ext.verify.reference import inputs as generated
 
     for name, family, model, prescribed in _models(args):
-        signature = onnx_file.signature(model)
-        given = prescribed or options.given_inputs(args, [port.name for port in signature.inputs])
-        inputs = generated.generate(signature, model, dict(args.shape), given, args.seed)
-        signature.arrays(inputs)
+        inputs = options.completed_inputs(args, model, prescribed)
         if remote := options.remote(args):
             yield name, family, inputs, measure.on_device(model, inputs, settings, remote)
         else:

@@ -8,6 +8,7 @@ from typing import Any
 from tvm_ext.cli import options
 from tvm_ext.cli.output import Outcome
 from tvm_ext.errors import Error, choices
+from tvm_ext.ir.streams import LONGEST_PIECE, SHORTEST_PIECE
 from tvm_ext.support.text import milliseconds, table
 
 _HEADINGS = ["", "whole ms", "stream ms", "of whole", "first ms", "sooner", "growth MB"]
@@ -27,13 +28,13 @@ def execute(args: argparse.Namespace) -> Outcome:
     machine, threads = args.device or host.cpu_name(), model.threads
     data = {"machine": machine, "threads": threads, "frames": args.frames, "results": results}
     faults = [f"{x['name']}: {x['fault']}" for x in results if x["fault"]]
+    frames = args.frames or f"{SHORTEST_PIECE} to {LONGEST_PIECE}"
     lines = [
         table([_HEADINGS, *(_row(x) for x in results if not x["fault"])]),
         "",
         *faults,
         "growth: of the memory, while a stream goes on to ten times the length",
-        f"{machine}, {threads} threads, {args.frames or '64 to 256'} frames a piece, "
-        f"median of {args.rounds} rounds",
+        f"{machine}, {threads} threads, {frames} frames a piece, median of {args.rounds} rounds",
     ]
     return Outcome(data, "\n".join(lines), not faults)
 
@@ -41,14 +42,10 @@ def execute(args: argparse.Namespace) -> Outcome:
 def _models(args: argparse.Namespace) -> Iterator[tuple[str, Any, Any]]:
     from tvm_ext.bench.streaming import DECODERS
     from tvm_ext.frontend.onnx import onnx_file
-    from tvm_ext.verify.reference import inputs as generated
 
     if args.model:
         model = onnx_file.read(args.model)
-        signature = onnx_file.signature(model)
-        given = options.given_inputs(args, [port.name for port in signature.inputs])
-        inputs = generated.generate(signature, model, dict(args.shape), given, args.seed)
-        yield args.model, model, inputs
+        yield args.model, model, options.completed_inputs(args, model)
         return
     for name in args.only or DECODERS:
         if name not in DECODERS:

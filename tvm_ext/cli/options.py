@@ -5,7 +5,7 @@ import importlib
 import re
 import runpy
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -172,6 +172,20 @@ def given_inputs(args: argparse.Namespace, names: Sequence[str]) -> dict[str, np
         if twice := inputs.keys() & loaded.keys():
             raise Error(f"the input {twice.pop()!r} is given twice")
         inputs |= loaded
+    return inputs
+
+
+def completed_inputs(
+    args: argparse.Namespace, model: Any, prescribed: dict[str, np.ndarray] | None = None
+) -> Mapping[str, np.ndarray]:
+    """Those that are prescribed or given for an ONNX model, and generated ones for the rest."""
+    from tvm_ext.frontend.onnx import onnx_file
+    from tvm_ext.verify.reference.inputs import generate
+
+    signature = onnx_file.signature(model)
+    given = prescribed or given_inputs(args, [port.name for port in signature.inputs])
+    inputs = generate(signature, model, dict(args.shape), given, args.seed)
+    signature.arrays(inputs)
     return inputs
 
 
