@@ -78,8 +78,9 @@ def _tensor(folder: Path, entry: Entry) -> dict[str, Any]:
     stored = None
     if entry.blob:
         stored = f"tensor-{entry.blob.digest}.bin"
-        with (folder / stored).open("wb") as file:
-            file.writelines(entry.blob.chunks())
+        if not (folder / stored).exists():  # a stream's parts share the model's weights
+            with (folder / stored).open("wb") as file:
+                file.writelines(entry.blob.chunks())
     origin = {"stored": stored, "kernel": entry.kernel, "inputs": entry.inputs}
     return {"dtype": entry.dtype, "shape": entry.shape, **origin}
 
