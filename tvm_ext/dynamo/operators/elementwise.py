@@ -91,12 +91,17 @@ def _truncate(f: _Arithmetic, x: Any) -> Any:
     return f.where(f("Less", x, 0), f("Ceil", x), f("Floor", x))
 
 
+def _float_rest(f: _Arithmetic, x: Any, y: Any) -> tuple[str, str]:
+    """What a division toward zero leaves, and whether its sign is not the divisor's."""
+    rest = f("Mod", x, y, fmod=1)
+    return rest, f("Less", f("Mul", f("Sign", rest), f("Sign", y)), 0)
+
+
 @_formula("remainder.Tensor remainder.Scalar")
 def _remainder(f: _Arithmetic, x: Any, y: Any) -> str:
     if not f.dtype.is_floating_point:
         return f("Mod", x, y)
-    rest = f("Mod", x, y, fmod=1)
-    has_other_sign = f("Less", f("Mul", f("Sign", rest), f("Sign", y)), 0)
+    rest, has_other_sign = _float_rest(f, x, y)
     return f.where(has_other_sign, f("Add", rest, y), rest)
 
 
@@ -108,8 +113,8 @@ def _divide(f: _Arithmetic, x: Any, y: Any, rounding: str | None) -> Any:
     if not f.dtype.is_floating_point:
         return f("Div", f("Sub", x, f("Mod", x, y)), y)
     # The rounded quotient may be a whole number that the exact one lies just under.
-    exact = f("Round", f("Div", f("Sub", x, f("Mod", x, y, fmod=1)), y))
-    is_under = f("Less", f("Mul", f("Sign", f("Mod", x, y, fmod=1)), f("Sign", y)), 0)
+    rest, is_under = _float_rest(f, x, y)
+    exact = f("Round", f("Div", f("Sub", x, rest), y))
     return f.where(f("Equal", y, 0), quotient, f.where(is_under, f("Sub", exact, 1), exact))
 
 
