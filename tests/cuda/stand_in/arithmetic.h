@@ -78,6 +78,11 @@ inline Action float_instruction(const Statement& s) {
   CASE("mul", a * b);
   CASE("div", a / b);
   CASE("fma", std::fma(a, b, c));
+  if (s.name == "min" && s.has("xorsign"))
+    return of_floats(s, [](auto a, auto b, auto) {
+      auto least = std::fmin(std::fabs(a), std::fabs(b));
+      return std::signbit(a) == std::signbit(b) ? least : -least;
+    });
   CASE("min", keeps_nan && (a != a || b != b) ? a + b : a == b && std::signbit(b) ? b : std::fmin(a, b));
   CASE("max", keeps_nan && (a != a || b != b) ? a + b : a == b && std::signbit(a) ? b : std::fmax(a, b));
   CASE("copysign", std::copysign(b, a));

@@ -92,16 +92,18 @@ inline void require_whole(Mask mask) {
   if (~mask) fail(kLaunchFailure, "only part of a warp reached a matrix instruction");
 }
 
-// Lanes 8i to 8i + 7 name the rows of matrix i. A lane gets word lane % 4 of row lane / 4 of each.
+// Lanes 8i to 8i + 7 name the rows of matrix i. A lane gets word lane % 4 of row lane / 4 of each,
+// or of its transpose, whose elements have 16 bits.
 inline Action load_matrices(const Statement& s) {
-  if (s.has("trans")) s.refuse();
-  return [results = s.operands[0].registers, address = s.operands[1]](Warp& w, Mask mask) {
+  return [results = s.operands[0].registers, address = s.operands[1], transposes = s.has("trans")](Warp& w, Mask mask) {
     require_whole(mask);
-    uint32_t words[kLanes][4];
+    uint16_t rows[kLanes][8];
     for (size_t row = 0; row < 8 * results.size(); row++)
-      std::memcpy(words[row], w.at(Space::kShared, address_in(w, address, row), 16, row, false), 16);
-    for (size_t i = 0; i < results.size(); i++)
-      FOR_LANES(n, mask) w.registers[results[i]][n] = words[8 * i + n / 4][n % 4];
+      std::memcpy(rows[row], w.at(Space::kShared, address_in(w, address, row), 16, row, false), 16);
+    for (size_t i = 0; i < results.size(); i++) {
+      auto element = [&](int row, int column) -> Bits { return transposes ? rows[8 * i + column][row] : rows[8 * i + row][column]; };
+      FOR_LANES(n, mask) w.registers[results[i]][n] = element(n / 4, n % 4 * 2) | element(n / 4, n % 4 * 2 + 1) << 16;
+    }
   };
 }
 
