@@ -1,7 +1,9 @@
 """Implementations for CUDA and OpenCL, which share their kernels."""
 
 import dataclasses
+import functools
 from types import ModuleType
+from typing import Any
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction, Convolution
@@ -13,21 +15,22 @@ from tvm_ext.schedules.gpu import (
     conv_tiled,
     einsum_stream,
     einsum_tiled,
-    formats,
     linear_loss,
     loss,
     normalisation,
     online,
     softmax,
-    tensor_cores,
     transpose,
 )
+from tvm_ext.schedules.gpu.conv_plan import Plan
+from tvm_ext.schedules.gpu.cores import cost, formats
 from tvm_ext.schedules.texture import conv_transpose
 from tvm_ext.strategies.einsum import not_a_product, not_a_transpose
 from tvm_ext.strategies.table import Implementation, Objection, ranked
 
 # The smallest tile is 16 by 64. With fewer rows or columns than this, most of it would be empty.
 _FEW = 8
+_REMEMBERED = 16  # rankings of tiles, each of which takes tens of milliseconds
 
 
 def _few_channels(problem: Convolution, machine: Machine) -> str | None:
@@ -49,21 +52,27 @@ def _format(problem: Convolution | Contraction, machine: Machine) -> int | None:
 
 
 def _not_for_tensor_cores(problem: Convolution | Contraction, machine: Machine) -> str | None:
-    if machine.threads != tensor_cores.THREADS:
-        return f"it needs blocks of {tensor_cores.THREADS} threads"
+    if machine.threads < cost.MOST_THREADS:
+        return f"it needs blocks of {cost.MOST_THREADS} threads"
     if not _format(problem, machine):
         return f"the GPU's tensor cores do not take this type with precision {machine.precision!r}"
     return not_a_product(problem, machine) if isinstance(problem, Contraction) else None
 
 
 def _shallow(problem: Convolution, machine: Machine) -> str | None:
-    is_shallow = problem.group_inputs < _FEW
-    return (
-        f"under {_FEW} input channels to a group" if is_shallow else _few_channels(problem, machine)
-    )
+    if problem.group_inputs < _FEW:
+        return f"under {_FEW} input channels to a group"
+    rows = max(plan.rows for plan in Plan.every(problem))
+    return f"under {_FEW} output channels and phases to a group" if rows < _FEW else None
 
 
 def _on_tensor_cores(operator: str, schedule: ModuleType, avoid: Objection) -> Implementation:
+    @functools.lru_cache(_REMEMBERED)
+    def estimates(problem: Convolution | Contraction, machine: Machine) -> list[Any]:
+        held_as = _format(problem, machine)
+        assert held_as
+        return cost.estimates(machine, schedule.works(problem, held_as), held_as)
+
     return Implementation(
         operator,
         "tensor_cores",
@@ -72,7 +81,7 @@ def _on_tensor_cores(operator: str, schedule: ModuleType, avoid: Objection) -> I
         priority=40,
         condition=_not_for_tensor_cores,
         avoid=avoid,
-        choices=ranked(lambda x, machine: schedule.estimates(x, machine, _format(x, machine))),
+        choices=ranked(estimates),
         fuses=True,
     )
 

@@ -129,6 +129,13 @@ class Memory:
         self._builder.emit(tirx.DeclBuffer(view, data=self._buffer.data))
         return Memory(self._builder, view, "uint32")
 
+    def bits(self) -> "Memory":
+        """The same array, as unsigned integers of its elements' size."""
+        dtype = f"uint{8 * item_bytes(self.dtype)}"
+        view = tirx.decl_buffer(self._buffer.shape, dtype, "bits", layout=None, data_alignment=1)
+        self._builder.emit(tirx.DeclBuffer(view, data=self._buffer.data))
+        return Memory(self._builder, view, dtype)
+
     def __getitem__(self, offset: Index) -> Expr:
         return self.load(offset, SCALAR)
 
@@ -376,7 +383,9 @@ class Builder:
     def emit(self, statement: tirx.Stmt) -> None:
         self._scopes[-1].append(statement)
 
-    def loop(self, extent: Index, kind: tirx.ForKind = tirx.ForKind.SERIAL) -> Iterator[Index]:
+    def loop(
+        self, extent: Index, kind: tirx.ForKind = tirx.ForKind.SERIAL, **annotations: Any
+    ) -> Iterator[Index]:
         extent = self.let(extent)
         if isinstance(extent, int) and extent <= 1 and kind == tirx.ForKind.SERIAL:
             yield from range(extent)
@@ -385,9 +394,8 @@ class Builder:
         self._open()
         yield var
         body = self._close()
-        self.emit(
-            tirx.For(var, self.index(0), cast(self.index(extent), self.index_dtype), kind, body)
-        )
+        count = cast(self.index(extent), self.index_dtype)
+        self.emit(tirx.For(var, self.index(0), count, kind, body, annotations=annotations))
 
     def steps(self, extent: Index) -> Iterator[Index]:
         """The innermost loop of a sum, unrolled if the choice says so."""

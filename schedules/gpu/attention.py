@@ -1,5 +1,6 @@
 """Einsum, softmax, einsum, with a block for each tile of queries and no score in global memory."""
 
+import functools
 from collections.abc import Sequence
 
 from tvm import tirx
@@ -12,7 +13,6 @@ from tvm_ext.schedules.dsl.builder import SCALAR, Memory, constant, like
 from tvm_ext.schedules.dsl.index import Expr, Index, both, ceil_div, dot, product, row_major_strides
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.gpu import online, tiled
-from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
 from tvm_ext.schedules.gpu.factors import Factor, Line
 from tvm_ext.schedules.gpu.online import PITCH, SIDE
 
@@ -36,7 +36,7 @@ def build(problem: Attention, machine: Machine, choice: Choice) -> Kernel:
 
 class _Kernel:
     def __init__(self, problem: Attention, machine: Machine, choice: Choice) -> None:
-        self.k = k = GpuBuilder(machine, "tensor_cores" in choice)
+        self.k = k = tiled.builder(machine, choice)
         self.rows = online.height(choice)
         self.problem, self.labels, self.choice = problem, Labels(problem), choice
         self.queries, self.keys = (k.parameter("input", spec) for spec in problem.scores.inputs)
@@ -54,14 +54,14 @@ class _Kernel:
 
     def _factor(self, memory: Memory, term: str, kept: str, summed: str) -> Factor:
         def line(index: Index, exists: Expr) -> Line:
-            def element(step: Index, offset: Index) -> Expr:
+            def element(step: Index, offset: Index) -> tuple[Index, Expr]:
                 at = self.k.index(self.k.let(step * self.choice["slice"] + offset))
-                value = memory[self._offset(term, {kept: index, summed: at})]
-                return guarded(both(exists, at < self.size[summed]), value)
+                place = self._offset(term, {kept: index, summed: at})
+                return place, both(exists, at < self.size[summed])
 
-            return element
+            return lambda step: functools.partial(element, step)
 
-        return Factor(self.size[kept], line, term[-1] == summed)
+        return Factor(memory, self.size[kept], line, term[-1] == summed)
 
     def build(self) -> Kernel:
         k, labels, size = self.k, self.labels, self.size
@@ -96,9 +96,9 @@ class _Kernel:
         mixed = [k.variable(constant(0, "float32")) for _ in range(self.rows * SIDE // k.threads)]
 
         def shares(index: Index, exists: Expr) -> Line:
-            return lambda step, at: softmax.cells[
-                index * PITCH + step % steps * self.choice["slice"] + at
-            ]
+            return lambda step: (
+                lambda at: (index * PITCH + step % steps * self.choice["slice"] + at, True)
+            )
 
         # A run-time count, so that the block is emitted even if there are no keys.
         for part in k.loop(k.index(ceil_div(self.size[labels.key], SIDE))):
@@ -109,7 +109,7 @@ class _Kernel:
             for _ in k.when(softmax.lane < 1):
                 by_row[softmax.row] = decay
             k.barrier()
-            factors = [Factor(self.rows, shares, True), values]
+            factors = [Factor(softmax.cells, self.rows, shares, True), values]
             rows, columns, added = multiply(factors, [0, value], k.let(part * steps), steps)
             for total, ((r, _), term) in zip(mixed, added.items()):
                 total.set(total.value * by_row[rows[r]] + term)

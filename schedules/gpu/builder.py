@@ -30,16 +30,21 @@ def within(index: Index, extent: Index, tile: int) -> Expr:
     return True if isinstance(extent, int) and extent > 0 and extent % tile == 0 else index < extent
 
 
+def is_below(index: Expr, extent: Expr) -> Expr:
+    """And not negative."""
+    return (index >= 0) & (index < extent)
+
+
 class GpuBuilder(Builder):
     index_dtype = "int32"
     has_math_library = True
 
-    def __init__(self, machine: Machine, dynamic: bool = False) -> None:
-        """With `dynamic`, CUDA's shared memory is asked for at the launch, and may be larger."""
+    def __init__(self, machine: Machine, warps: int = 0) -> None:
+        """A CUDA kernel that names its `warps` asks for shared memory at the launch, for more."""
         super().__init__()
-        self.threads, self.is_cuda = machine.threads, machine.kind == "cuda"
-        self.reports_later = machine.reports_later
-        self.capability, self._is_dynamic, self._dynamic_bytes = machine.oldest, dynamic, 0
+        self.threads, self.is_cuda = WARP * warps or machine.threads, machine.kind == "cuda"
+        self.machine, self.reports_later = machine, machine.reports_later
+        self._is_dynamic, self._dynamic_bytes, self._most_dynamic = warps > 0, 0, 0
 
     def size(self, size: Size) -> Index:
         return size if isinstance(size, int) else cast(super().size(size), self.index_dtype)
@@ -66,7 +71,7 @@ class GpuBuilder(Builder):
         self._open()
         self._threads.append(Thread())
         yield axes["blockIdx.x"], axes["threadIdx.x"]
-        if self._dynamic_bytes:
+        if self._most_dynamic:
             self._ask_for_dynamic()
         self._scopes[-1] = self._threads.pop().around(self._scopes[-1])
         body = self._close()
@@ -109,21 +114,33 @@ class GpuBuilder(Builder):
         start = tirx.reinterpret(view.data.ty, ptx.dynamic_shared(self._dynamic_bytes))
         self.emit(tirx.DeclBuffer(view, data=start))
         self._dynamic_bytes += round_up(count * item_bytes(dtype), 16)
+        self._most_dynamic = max(self._most_dynamic, self._dynamic_bytes)
         return Memory(self, view, dtype)
+
+    def release_shared(self) -> None:
+        """After a barrier: later arrays may take the place of all those so far."""
+        self._dynamic_bytes = 0
 
     def _ask_for_dynamic(self) -> None:
         """A buffer of the whole size makes TVM ask for that much at the launch."""
         options = {"scope": "shared.dyn", "layout": None}
-        whole = tirx.decl_buffer([self._dynamic_bytes], "uint8", "dynamic", **options)
+        whole = tirx.decl_buffer([self._most_dynamic], "uint8", "dynamic", **options)
         self.emit(tirx.AllocBuffer(whole))
         ptx.call(self, "keep", whole.data)
-        self._dynamic_bytes = 0
+        self._dynamic_bytes = self._most_dynamic = 0
 
     def barrier(self) -> None:
         self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))
 
     def unrolled(self, extent: Index) -> Iterator[Index]:
         return self.loop(extent, tirx.ForKind.UNROLLED)
+
+    def rolled(self, extent: Index) -> Iterator[Index]:
+        """A loop that nvcc must not unroll."""
+        return self.loop(extent, disable_unroll=True)
+
+    def choose(self, condition: Expr, value: Index, otherwise: Index) -> Index:
+        return tirx.Select(condition, self.index(value), self.index(otherwise))
 
     def reduce(
         self,

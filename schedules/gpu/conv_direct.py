@@ -1,6 +1,6 @@
 """Convolution with a thread for each output position and a few channels.
 
-It suits depthwise layers and those with so few output channels that a matrix tile would be empty.
+Its taps are loops, so it takes the layers of few channels whose kernels are too large for a patch.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from tvm import tirx
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, accumulator_dtype
 from tvm_ext.schedules.dsl.builder import Variable, constant
-from tvm_ext.schedules.dsl.index import Index, both, ceil_div, dot, product, row_major_strides
+from tvm_ext.schedules.dsl.index import Index, both, ceil_div, dot, product
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.gpu import wide
 from tvm_ext.schedules.gpu.builder import GpuBuilder
@@ -44,15 +44,9 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
 def _sums(io: Operands, start: tuple[Index, ...], count: int, place: list[Index]) -> list[Variable]:
     """Of `count` channels. `start` is the image, the group and the first channel within that."""
     k, problem, (batch, group, first) = io.k, io.problem, start
-    first_stride, second_stride, *kernel_strides = row_major_strides(problem.inputs[1].shape)
+    corner, steps, kernel_strides = io.filters(group, first)
     sums = [k.variable(constant(0, accumulator_dtype(problem.dtype))) for _ in range(count)]
     sources = group * problem.group_inputs
-    if problem.transposed:
-        steps = (first_stride, second_stride)
-        corner = dot([sources, first], steps)
-    else:
-        steps = (second_stride, first_stride)
-        corner = (group * problem.group_outputs + first) * first_stride
     for pairs in _reaching(io, place):
         elements, positions = zip(*pairs)
         data = k.let(dot([batch, sources, *positions], io.in_strides))

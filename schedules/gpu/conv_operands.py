@@ -17,7 +17,7 @@ class Operands:
         self, k: GpuBuilder, problem: Convolution, weights: TensorSpec, tables: Sequence[np.ndarray]
     ) -> None:
         self.k, self.problem = k, problem
-        self._data, self.weights = (
+        self.data, self.weights = (
             k.parameter("data", problem.inputs[0]),
             k.parameter("weights", weights),
         )
@@ -26,21 +26,30 @@ class Operands:
         self._output = k.parameter("output", problem.output)
         self.in_sizes, self.out_sizes = k.sizes(problem.in_size), k.sizes(problem.out_size)
         self.in_strides = row_major_strides(k.sizes(problem.inputs[0].shape))
+        self.prologue = self._apply_prologue if problem.prologue.steps else None
+
+    def _apply_prologue(self, value: Expr) -> Expr:
+        return self.k.let(evaluate(self.k, self.problem.prologue, value))
 
     def read(self, offset: Index, exists: Expr = True) -> Expr:
         """The padding stays zero whatever the prologue."""
-        value = guarded(exists, self._data[offset])
-        if not self.problem.prologue.steps:
-            return value
-        return guarded(exists, self.k.let(evaluate(self.k, self.problem.prologue, value)))
+        value = guarded(exists, self.data[offset])
+        return guarded(exists, self.prologue(value)) if self.prologue else value
+
+    def filters(self, group: Index, first: Index) -> tuple[Index, list[Index], list[Index]]:
+        """In the plain weights: where those of a group's output channel `first` start, the steps
+        to the next input and output channel, and the strides of the kernel's axes.
+        """
+        problem = self.problem
+        outer, inner, *strides = row_major_strides(problem.inputs[1].shape)
+        if problem.transposed:
+            return group * problem.group_inputs * outer + first * inner, [outer, inner], strides
+        return (group * problem.group_outputs + first) * outer, [inner, outer], strides
 
     def locate(self, coordinates: Sequence[Index]) -> list[Index]:
         """An element's offsets in the epilogue's operands and in the output."""
         strides = row_major_strides(self.k.sizes(self.problem.output.shape))
         return [self.k.let(dot(coordinates, x)) for x in (*self._epilogue.strides, strides)]
-
-    def write(self, offsets: Sequence[Index], value: Expr) -> None:
-        self.write_run([offsets], [value])
 
     def write_run(self, places: Sequence[Sequence[Index]], values: Sequence[Expr]) -> None:
         """One element, or neighbouring ones that fill an aligned 16 bytes."""

@@ -1,224 +1,217 @@
-"""Convolution as an implicit matrix product: output channels by positions, over taps and channels.
+"""Convolution as implicit matrix products: output channels by positions, over taps and channels."""
 
-Each phase of a transposed convolution's stride is a product of its own, with only the taps that
-reach it, so no inserted zero is multiplied.
-"""
-
-import itertools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-from tvm import te, tirx
-
-from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import Convolution, TensorSpec, accumulator_dtype, nominal
-from tvm_ext.schedules.dsl.builder import Memory, cast
+from tvm_ext.hardware.machine import Machine, item_bytes
+from tvm_ext.problems import Convolution, accumulator_dtype, nominal
 from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
     both,
     ceil_div,
     dot,
+    maximum,
     product,
     round_up,
     row_major_strides,
 )
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 from tvm_ext.schedules.gpu import tiled, tiled_cost
-from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded, within
+from tvm_ext.schedules.gpu.builder import is_below, within
 from tvm_ext.schedules.gpu.conv_operands import Operands
-from tvm_ext.schedules.gpu.factors import Factor, Line
-from tvm_ext.schedules.gpu.tensor_cores import Tile
+from tvm_ext.schedules.gpu.conv_plan import Plan
+from tvm_ext.schedules.gpu.conv_weights import Weights
+from tvm_ext.schedules.gpu.cores import cost
+from tvm_ext.schedules.gpu.cores.copies import Route, Way
+from tvm_ext.schedules.gpu.cores.formats import FORMATS, Format
+from tvm_ext.schedules.gpu.factors import Factor, Line, Packed, Slice
+from tvm_ext.schedules.gpu.results import MOST_ROWS_TOGETHER, Order
 
 
-def phase_counts(problem: Convolution) -> tuple[int, ...]:
-    return problem.strides if problem.transposed else (1,) * len(problem.strides)
+class _Columns:
+    """Slots by image and axis. The last line ends with its last position."""
+
+    def __init__(
+        self, plan: Plan, batch: Index, inputs: Sequence[Index], outputs: Sequence[Index]
+    ) -> None:
+        *outer, self.last = (axis.positions(n) for axis, n in zip(plan.axes, outputs))
+        self.grid = [batch, *outer, plan.slots(inputs[-1], self.last)]
+        self.slots = product(self.grid)
+        spare = self.grid[-1] - self.last if plan.window[1:] else 0
+        self.count = maximum(self.slots - spare, 0) if plan.window[1:] else self.slots
 
 
-def tap_tables(problem: Convolution) -> tuple[np.ndarray, np.ndarray]:
-    """Where each phase's taps start; and each tap's kernel element, then its input offsets."""
-    axes = []
-    for count, size, dilation, pad in zip(
-        phase_counts(problem), problem.kernel, problem.dilations, problem.pads
-    ):
-        phases: list[list[tuple[int, int]]] = [[] for _ in range(count)]
-        for element in range(size):
-            reach = element * dilation - pad
-            phases[reach % count].append(
-                (element, -(reach // count) if problem.transposed else reach)
-            )
-        axes.append(phases)
-    starts, taps = [0], []
-    for phase in itertools.product(*axes):
-        for tap in itertools.product(*phase):
-            elements, offsets = zip(*tap)
-            taps.append([dot(elements, row_major_strides(problem.kernel)), *offsets])
-        starts.append(len(taps))
-    return np.array(starts, np.int32), np.array(taps, np.int32)
+def _nominal_sizes(plan: Plan) -> tuple[int, int, int]:
+    problem = plan.problem
+    assumed = {1: 4096, 2: 64, 3: 24}[len(problem.kernel)]
+    inputs = [nominal(x, assumed * axis.step) for x, axis in zip(problem.in_size, plan.axes)]
+    outputs = [nominal(x, assumed * axis.phases) for x, axis in zip(problem.out_size, plan.axes)]
+    columns = _Columns(plan, nominal(problem.batch, 1), inputs, outputs)
+    return problem.groups * math.prod(plan.products), plan.rows, columns.count
 
 
-def estimates(
-    problem: Convolution, machine: Machine, held_as: int | None = None
-) -> list[tuple[float, Choice]]:
-    counts, assumed = phase_counts(problem), {1: 4096, 2: 64, 3: 24}[len(problem.kernel)]
-    positions = (ceil_div(nominal(x, assumed * n), n) for x, n in zip(problem.out_size, counts))
-    taps = ceil_div(math.prod(problem.kernel), math.prod(counts))
+def _routes(plan: Plan, held_as: Format) -> list[Route]:
+    """The data is copied as it lies if the positions are its own."""
+    problem, sizes = plan.problem, plan.problem.in_size
+    is_in_place = (
+        all(isinstance(n, int) for n in (*sizes, *problem.out_size))
+        and all(x.positions(n) == size for x, n, size in zip(plan.axes, problem.out_size, sizes))
+        and all(x.step == 1 and not any(n for taps in x.taps for _, n in taps) for x in plan.axes)
+        and product(sizes) % held_as.group == 0
+        and item_bytes(problem.dtype) * held_as.each == 4
+        and not problem.prologue.steps
+    )
+    taps = [offset for _, offset in plan.window]
+    way = Way.DIRECT if is_in_place else Way.HELD
+    return [Route(Way.PACKED, taps=[0] * len(taps)), Route(way, taps=taps)]
+
+
+def _order(plan: Plan) -> Order:
+    return Order(rows=math.gcd(plan.axes[-1].folded, MOST_ROWS_TOGETHER))
+
+
+def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
+    plan = Plan(problem)
+    taps = ceil_div(plan.steps, math.prod(plan.products))
     return tiled_cost.estimates(
         machine,
         accumulator_dtype(problem.dtype),
-        (
-            problem.groups * math.prod(counts),
-            problem.group_outputs,
-            nominal(problem.batch, 1) * math.prod(positions),
-        ),
+        _nominal_sizes(plan),
         lambda size: taps * round_up(problem.group_inputs, size),
-        held_as,
     )
+
+
+def works(problem: Convolution, held_as: int) -> list[cost.Work]:
+    """The forms that the problem can take on tensor cores."""
+    return [
+        cost.Work(
+            _nominal_sizes(plan),
+            problem.group_inputs,
+            _routes(plan, FORMATS[held_as]),
+            plan.parameters,
+            repeats=ceil_div(plan.steps, math.prod(plan.products)),
+            write_stride=plan.axes[-1].phases // _order(plan).rows,
+            read_strides=(1, plan.axes[-1].step),
+        )
+        for plan in Plan.every(problem)
+    ]
 
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
-    k, dtype = GpuBuilder(machine, "tensor_cores" in choice), accumulator_dtype(problem.dtype)
-    tables, counts = tap_tables(problem), phase_counts(problem)
-    weights = _Weights(problem, len(tables[1]), choice)
-    io = Operands(k, problem, weights.spec, tables)
-    positions = [k.size(problem.batch), *(k.let(ceil_div(*x)) for x in zip(io.out_sizes, counts))]
-    tiled.multiply(
-        k,
-        tiled.Product(
-            problem.groups * math.prod(counts),
-            problem.group_outputs,
-            product(positions),
-            product(
-                [k.size(problem.batch), problem.out_channels, *map(round_up, io.out_sizes, counts)]
-            ),
-            dtype,
-            lambda number: _Matrices(io, positions, weights, number, choice["slice"]),
-        ),
-        choice,
+    k = tiled.builder(machine, choice)
+    plan = Plan(problem, choice.get("folded", 0), bool(choice.get("window")))
+    weights, tables = Weights(plan, choice), plan.tables()
+    # The taps of a lone product are evenly spaced, so it need not wait for a table.
+    read_tables = tables if math.prod(plan.products) > 1 else ()
+    io = Operands(k, problem, weights.spec, read_tables)
+    columns = _Columns(plan, k.size(problem.batch), io.in_sizes, io.out_sizes)
+    routes = _routes(plan, weights.tile.format) if weights.tile else []
+    grid = [k.let(size) for size in (*columns.grid, columns.last)]
+    is_aligned = bool(routes) and routes[1].way is Way.DIRECT
+    whole = tiled.Product(
+        problem.groups * math.prod(plan.products),
+        plan.rows,
+        columns.count,
+        accumulator_dtype(problem.dtype),
+        _order(plan),
+        lambda number: _Matrices(io, plan, weights, grid, number, choice["slice"], is_aligned),
     )
-    return Kernel(k.finish(), {1: Packing(weights.pack, tables[1:])}, tables)
-
-
-class _Weights:
-    """By group, tap, input and output channel; for tensor cores, as slices of tiles, in words."""
-
-    def __init__(self, problem: Convolution, taps: int, choice: Choice) -> None:
-        self._problem, self.taps = problem, taps
-        self.slices, self._size = ceil_div(problem.group_inputs, choice["slice"]), choice["slice"]
-        self.tile = tile = Tile.of(choice) if "tensor_cores" in choice else None
-        shape = (problem.groups, taps, self.slices * self._size, problem.group_outputs)
-        self.spec = TensorSpec(shape, accumulator_dtype(problem.dtype))
-        if tile:
-            outer = (
-                problem.groups,
-                ceil_div(problem.group_outputs, tile.spans[0]),
-                taps,
-                self.slices,
-            )
-            self.spec = TensorSpec(
-                (*outer, tile.format.parts, tile.groups, tile.spans[0], 4), "uint32"
-            )
-
-    def pack(self, weights: te.Tensor, taps: te.Tensor) -> te.Tensor:
-        problem, tile = self._problem, self.tile
-
-        def element(group: Expr, tap: Expr, source: Expr, target: Expr) -> Expr:
-            flat, strides = taps[tap, 0].astype("int64"), row_major_strides(problem.kernel)
-            place = [flat // stride % size for stride, size in zip(strides, problem.kernel)]
-            pair = (group * problem.group_outputs + target, source)
-            if problem.transposed:
-                pair = (group * problem.group_inputs + source, target)
-            exists = (source < problem.group_inputs) & (target < problem.group_outputs)
-            return guarded(
-                exists, weights[(*pair, *place)].astype(accumulator_dtype(problem.dtype))
-            )
-
-        if tile is None:
-            return te.compute(self.spec.shape, element, name="packed")
-        shape = (
-            problem.groups,
-            self.taps,
-            self.slices * self._size,
-            self.spec.shape[1] * tile.spans[0],
-        )
-        plain, held_as = te.compute(shape, element, name="plain"), tile.format
-
-        def word(*index: Expr) -> Expr:
-            group, number, tap, piece, part, bunch, row, n = index
-            source = piece * self._size + bunch * held_as.group + n * held_as.each
-            target = number * tile.spans[0] + row
-            values = [plain(group, tap, source + m, target) for m in range(held_as.each)]
-            high, *low = (held_as.word(values, m) for m in range(held_as.parts))
-            return tirx.Select(part > 0, low[0], high) if low else high
-
-        return te.compute(self.spec.shape, word, name="packed")
+    tiled.multiply(k, whole, choice, routes)
+    return Kernel(k.finish(), {1: Packing(weights.pack, tables[1:])}, read_tables)
 
 
 class _Matrices:
-    """A step of the sum is one tap and a slice of the channels."""
+    """A step of the sum is a slice of the channels, with one tap or with those of a window."""
 
     def __init__(
-        self, io: Operands, positions: list[Index], weights: _Weights, number: Index, size: int
+        self,
+        io: Operands,
+        plan: Plan,
+        weights: Weights,
+        grid: Sequence[Index],
+        number: Index,
+        size: int,
+        is_aligned: bool,
     ) -> None:
-        k, (starts, _), counts = io.k, io.tables, phase_counts(io.problem)
-        self._io, self._positions, self._weights, self._size = io, positions, weights, size
-        self._group, phase = k.unravel(number, [io.problem.groups, math.prod(counts)])
-        self._phase, self._first = k.unravel(phase, counts), k.let(starts[phase])
-        self._slices = weights.slices
-        self.steps = k.let((starts[phase + 1] - self._first) * self._slices)
+        self._io, self._plan, self._weights, self._size = io, plan, weights, size
+        (*self._grid, self._last), self._is_aligned, k = grid, is_aligned, io.k
+        self._group, phase = k.unravel(number, [io.problem.groups, math.prod(plan.products)])
+        self._phase, self._first, end = k.unravel(phase, plan.products), 0, plan.steps
+        if io.tables:
+            self._first, end = (k.let(io.tables[0][phase + n]) for n in (0, 1))
+        self.steps = k.let((end - self._first) * weights.slices)
 
-    def factors(self, totals: Sequence[Index]) -> list[Factor]:
-        packed = self._words if self._weights.tile else None
-        return [
-            Factor(totals[0], self._row, False, packed=packed),
-            Factor(totals[1], self._column, False),
-        ]
+    def factors(self) -> list[Factor | Packed]:
+        io, plan, strides = self._io, self._plan, row_major_strides(self._weights.spec.shape)
+        taps = [offset for _, offset in plan.window]
+        slots = io.k.let(product(self._grid))
+        data = Factor(io.data, slots, self._column, False, io.prologue, self._is_aligned, taps)
+        if not self._weights.tile:
+            return [Factor(io.weights, plan.rows, self._row, False), data]
 
-    def _words(self, tile: Index, step: Index) -> tuple[Memory, Index]:
-        strides = row_major_strides(self._weights.spec.shape)
-        return self._io.weights, self._io.k.let(
-            dot([self._group, tile, self._first, step], strides)
-        )
+        def start(tile: Index, step: Index) -> Index:
+            return dot([self._group, tile, self._first, step], strides)
+
+        return [Packed(io.weights, start, len(taps)), data]
 
     def _row(self, index: Index, exists: Expr) -> Line:
         strides = row_major_strides(self._weights.spec.shape)
         start = self._io.k.let(dot([self._group, self._first, 0, index], strides))
-        return lambda step, offset: guarded(
-            exists, self._io.weights[start + (step * self._size + offset) * strides[2]]
+        return lambda step: (
+            lambda offset: (start + (step * self._size + offset) * strides[2], exists)
         )
 
+    def _offsets(self, tap: Index) -> list[Index]:
+        io, axes = self._io, self._plan.axes
+        if io.tables:
+            entry = (self._first + tap) * (len(axes) + 1) + 1
+            return [io.tables[1][entry + n] for n in range(len(axes))]
+        lists = [[offset for _, offset in taps] for (taps,) in self._plan.stepped]
+        turns = io.k.unravel(tap, [len(x) for x in lists])
+        return [x[0] + n * (x[1] - x[0]) if x[1:] else x[0] for x, n in zip(lists, turns)]
+
     def _column(self, index: Index, exists: Expr) -> Line:
-        io, k, problem, taps = self._io, self._io.k, self._io.problem, self._io.tables[1]
-        batch, *place = k.unravel(index, self._positions)
-        origin = [
-            k.let(q * (1 if problem.transposed else n)) for q, n in zip(place, problem.strides)
-        ]
-        start = k.let(dot([batch, self._group * problem.group_inputs], io.in_strides))
+        io, k, problem = self._io, self._io.k, self._io.problem
+        batch, *place = k.unravel(index, self._grid)
+        origin = [k.let(q * axis.step) for q, axis in zip(place, self._plan.axes)]
+        start = k.let(dot([batch, self._group * problem.group_inputs, *origin], io.in_strides))
 
-        def element(step: Index, offset: Index) -> Expr:
-            tap, part = k.unravel(k.index(step), [self._weights.taps + 1, self._slices])
-            entry, channel = (self._first + tap) * (len(place) + 1) + 1, part * self._size + offset
-            at = [k.let(q + taps[entry + axis]) for axis, q in enumerate(origin)]
-            inside = both(exists, within(k.index(channel), problem.group_inputs, self._size))
-            for position, extent in zip(at, io.in_sizes):
-                inside = both(inside, cast(position, "uint32") < cast(k.index(extent), "uint32"))
-            return io.read(start + dot([channel, *at], io.in_strides[1:]), inside)
+        def at_step(step: Index) -> Slice:
+            tap, part = k.unravel(k.index(step), [self._plan.steps, self._weights.slices])
+            offsets, inside = [k.let(x) for x in self._offsets(tap)], exists
+            for q, n, extent in zip(origin, offsets, io.in_sizes):
+                inside = both(inside, is_below(k.index(q + n), k.index(extent)))
+            first = k.index(k.let(part * self._size))
+            moved = k.let(start + dot([first, *offsets], io.in_strides[1:]))
+            return lambda offset: (
+                moved + offset * io.in_strides[1],
+                both(inside, within(first + offset, problem.group_inputs, self._size)),
+            )
 
-        return element
+        return at_step
 
     def locate(self, index: Index, is_row: bool) -> Sequence[Index]:
-        """A column ends with whether its phase reaches this position."""
-        io, k, problem = self._io, self._io.k, self._io.problem
+        """The offsets, then a share of each output coordinate, and whether a slot is a position."""
+        io, k, axes = self._io, self._io.k, self._plan.axes
         if is_row:
-            return io.locate([0, self._group * problem.group_outputs + index])
-        batch, *place = k.unravel(index, self._positions)
-        counts, inside = phase_counts(problem), True
-        at = [k.let(k.index(q * n + r)) for q, n, r in zip(place, counts, self._phase)]
-        for position, extent, count in zip(at, io.out_sizes, counts):
-            inside = both(inside, count == 1 or within(position, extent, count))
-        return [*io.locate([batch, 0, *at]), inside]
+            channel, *at = k.unravel(index, [io.problem.group_outputs, *(x.folded for x in axes)])
+            return [
+                *io.locate([0, self._group * io.problem.group_outputs + channel, *at]),
+                *at,
+                True,
+            ]
+        batch, *place = k.unravel(index, self._grid)
+        at = [k.let(q * x.phases + r - x.crop) for q, x, r in zip(place, axes, self._phase)]
+        exists = place[-1] < self._last if self._plan.window[1:] else True
+        return [*io.locate([batch, 0, *at]), *at, exists]
 
-    def write(self, row: Sequence[Index], column: Sequence[Index], value: Expr) -> None:
-        for _ in self._io.k.when(column[-1]):
-            self._io.write([a + b for a, b in zip(row, column)], value)
+    def write(self, row: Sequence[Index], column: Sequence[Index], values: Sequence[Expr]) -> None:
+        io, k, axes, exists = self._io, self._io.k, self._plan.axes, column[-1]
+        place = [a + b for a, b in zip(row[:-1], column[:-1])]
+        for axis, at, extent in zip(axes, place[-len(axes) :], io.out_sizes):
+            is_exact = axis.phases == 1 or (isinstance(extent, int) and extent % axis.phases == 0)
+            if axis.crop or not is_exact:
+                exists = both(exists, is_below(k.index(at), k.index(extent)))
+        for _ in k.when(exists):
+            io.write_run([place[: -len(axes)]], values)

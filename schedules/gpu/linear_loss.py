@@ -4,6 +4,7 @@ Blocks share the classes of a tile of rows. Each leaves the logarithm of its sum
 without the target's. With the target's logit those are a short row of scores with the same loss.
 """
 
+import functools
 from collections.abc import Callable
 
 from tvm import tirx
@@ -43,7 +44,7 @@ def choices(problem: LinearLoss, machine: Machine) -> list[Choice]:
 
 def build(problem: LinearLoss, machine: Machine, choice: Choice) -> Kernel:
     k, logits, splits = (
-        GpuBuilder(machine, "tensor_cores" in choice),
+        tiled.builder(machine, choice),
         problem.logits,
         choice["splits"],
     )
@@ -54,14 +55,14 @@ def build(problem: LinearLoss, machine: Machine, choice: Choice) -> Kernel:
 
     def factor(memory: Memory, total: Index, along_depth: bool) -> Factor:
         def line(index: Index, exists: Expr) -> Line:
-            def element(step: Index, offset: Index) -> Expr:
+            def element(step: Index, offset: Index) -> tuple[Index, Expr]:
                 at = k.index(k.let(step * choice["slice"] + offset))
                 place = index * depth + at if along_depth else at * total + index
-                return guarded(both(exists, at < depth), memory[place])
+                return place, both(exists, at < depth)
 
-            return element
+            return lambda step: functools.partial(element, step)
 
-        return Factor(total, line, along_depth)
+        return Factor(memory, total, line, along_depth)
 
     factors = [
         factor(data, rows, True),

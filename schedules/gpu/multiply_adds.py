@@ -12,7 +12,7 @@ from tvm_ext.schedules.dsl.builder import Lanes, Memory, constant, shuffle
 from tvm_ext.schedules.dsl.index import Index, both
 from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.schedules.gpu.builder import GpuBuilder, within
-from tvm_ext.schedules.gpu.factors import Factor, Multiplier, Sums
+from tvm_ext.schedules.gpu.factors import Factor, Multiplier, Packed, Sums
 
 PADDING = 4  # spreads a transposed store over the banks of shared memory
 
@@ -33,7 +33,7 @@ class _Stage:
         dtype: str,
     ) -> None:
         (span, size), along_depth, lines = shape, factor.along_depth, {}
-        self._k, self.pitch, self._places = k, span + PADDING, []
+        self._k, self._factor, self.pitch, self._places = k, factor, span + PADDING, []
         self.memory: Memory = k.shared(size * self.pitch, dtype)
         self._held = [k.variable(constant(0, dtype)) for _ in range(0, span * size, k.threads)]
         inner = size if along_depth else span
@@ -51,7 +51,7 @@ class _Stage:
     def fetch(self, step: Index) -> None:
         for held, (line, offset, _, is_mine) in zip(self._held, self._places):
             for _ in self._k.when(is_mine):
-                held.set(line(step, offset))
+                held.set(self._factor.element(*line(step)(offset)))
 
     def publish(self) -> None:
         for held, (_, _, cell, is_mine) in zip(self._held, self._places):
@@ -66,11 +66,12 @@ def multiplier(k: GpuBuilder, thread: Index, choice: Choice, dtype: str) -> Mult
     own_columns = [n // 4 * 4 * side + thread % side * 4 + n % 4 for n in range(choice["columns"])]
 
     def multiply(
-        factors: Sequence[Factor], corner: Sequence[Index], first: Index, count: Index
+        factors: Sequence[Factor | Packed], corner: Sequence[Index], first: Index, count: Index
     ) -> Sums:
         left, right = stages = [
             _Stage(k, thread, factor, start, (side * choice[name], choice["slice"]), dtype)
             for factor, start, name in zip(factors, corner, ("rows", "columns"))
+            if isinstance(factor, Factor)
         ]
         registers = RegisterTile(k, rows, len(own_columns) // width, width, dtype)
         for _ in k.when(count > 0):

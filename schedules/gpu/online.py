@@ -11,8 +11,8 @@ from tvm_ext.schedules.dsl import vector_math
 from tvm_ext.schedules.dsl.builder import constant
 from tvm_ext.schedules.dsl.index import Expr, Index
 from tvm_ext.schedules.dsl.kernel import Choice
-from tvm_ext.schedules.gpu import formats
-from tvm_ext.schedules.gpu.builder import GpuBuilder
+from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder
+from tvm_ext.schedules.gpu.cores import formats
 from tvm_ext.schedules.gpu.factors import Sums
 
 SIDE, PITCH = 64, 65
@@ -36,9 +36,12 @@ def tile(dtype: str, machine: Machine, is_sensitive: bool = False) -> Choice:
     square, held_as = {"rows": SIDE // 16, "columns": SIDE // 16}, formats.chosen(dtype, machine)
     if machine.shared_bytes < 2 * _SHARED_BYTES:
         return square | {"rows": square["rows"] // 2, "slice": 4}
-    if held_as == formats.SPLIT_TF32 or (held_as == formats.SPLIT_BF16 and is_sensitive):
-        return square | {"slice": 8, "tensor_cores": formats.SPLIT_TF32}
-    return square | ({"slice": 16, "tensor_cores": held_as} if held_as else {"slice": 8})
+    if not held_as:
+        return square | {"slice": 8}
+    if held_as == formats.SPLIT_BF16 and is_sensitive:
+        held_as = formats.SPLIT_TF32
+    size = 2 * formats.FORMATS[held_as].group
+    return square | {"slice": size, "tensor_cores": held_as, "warps": _THREADS // WARP, "stages": 2}
 
 
 def height(choice: Choice) -> int:

@@ -4,42 +4,50 @@ A block computes one tile, with multiply-adds or on tensor cores. When there are
 fill the device, the sum is split and a second kernel adds the parts.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tvm_ext.schedules.dsl.builder import Memory, constant
-from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, dot, minimum, row_major_strides
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.schedules.dsl.builder import Memory
+from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, minimum
 from tvm_ext.schedules.dsl.kernel import Choice
-from tvm_ext.schedules.gpu import multiply_adds, tensor_cores
-from tvm_ext.schedules.gpu.builder import GpuBuilder, within
-from tvm_ext.schedules.gpu.factors import Factor, Multiplier, Sums
-from tvm_ext.schedules.gpu.formats import SPLIT_TF32
+from tvm_ext.schedules.gpu import multiply_adds, results
+from tvm_ext.schedules.gpu.builder import GpuBuilder
+from tvm_ext.schedules.gpu.cores import cost
+from tvm_ext.schedules.gpu.cores import multiplier as tensor_cores
+from tvm_ext.schedules.gpu.cores.copies import Route
+from tvm_ext.schedules.gpu.cores.tile import SIDE, Tile
+from tvm_ext.schedules.gpu.factors import Factor, Multiplier, Packed
+from tvm_ext.schedules.gpu.results import Order, Target
 
 
-class Matrices(Protocol):
+class Matrices(Target, Protocol):
     """One product of a batch."""
 
     steps: Index
 
-    def factors(self, totals: Sequence[Index]) -> list[Factor]:
-        """The rows and the columns, of which there are so many."""
-
-    def locate(self, index: Index, is_row: bool) -> Sequence[Index]:
-        """Whatever `write` needs to know of a row or a column."""
-
-    def write(self, row: Sequence[Index], column: Sequence[Index], value: Expr) -> None: ...
+    def factors(self) -> list[Factor | Packed]:
+        """The rows and the columns."""
 
 
 @dataclass(frozen=True)
 class Product:
+    """Its sizes come from the tensors' alone, and not from `let`."""
+
     batch: Index
     rows: Index
     columns: Index
-    elements: Index  # of all the results, from sizes alone
     dtype: str
+    order: Order
     matrices: Callable[[Index], Matrices]
+
+
+def builder(machine: Machine, choice: Choice) -> GpuBuilder:
+    return GpuBuilder(machine, choice.get("warps", 0))
 
 
 def multiplier(k: GpuBuilder, thread: Index, choice: Choice, dtype: str) -> Multiplier:
@@ -48,57 +56,62 @@ def multiplier(k: GpuBuilder, thread: Index, choice: Choice, dtype: str) -> Mult
     return multiply_adds.multiplier(k, thread, choice, dtype)
 
 
-def multiply(k: GpuBuilder, product: Product, choice: Choice) -> None:
-    side, splits, dtype = math.isqrt(k.threads), choice["splits"], product.dtype
-    totals = [k.let(product.rows), k.let(product.columns)]
+def multiply(k: GpuBuilder, product: Product, choice: Choice, routes: Sequence[Route] = ()) -> None:
+    """Tensor cores need the `routes` that the factors will take."""
+    splits, dtype = choice["splits"], product.dtype
+    side = SIDE if routes else math.isqrt(k.threads)
+    shape = [product.batch, product.rows, product.columns]
+    partial = k.workspace(splits * math.prod(shape), dtype) if splits > 1 else None
+    count, *totals = shape = [k.let(size) for size in shape]
     spans = [side * choice["rows"], side * choice["columns"]]
-    grid = [k.let(product.batch), splits, *(k.let(ceil_div(*x)) for x in zip(totals, spans))]
-    shape = [splits, grid[0], *totals]
-    partial = k.workspace(splits * product.elements, dtype) if splits > 1 else None
+    grid = [count, splits, *(k.let(ceil_div(*x)) for x in zip(totals, spans))]
     blocks = k.let(math.prod(grid))
-    resident = 1 if choice.get("tensor_cores") == SPLIT_TF32 else 0
     for _ in k.when(blocks > 0):
-        for block, thread in k.launch(blocks, resident):
+        for block, thread in k.launch(
+            blocks, cost.planned(Tile.of(choice), routes) if routes else 0
+        ):
             batch, split, *tile = k.unravel(block, grid)
             corner = [k.let(n * span) for n, span in zip(tile, spans)]
             matrices = product.matrices(batch)
             share = k.let(ceil_div(matrices.steps, splits))
             first = k.let(split * share)
-            count = share if splits == 1 else k.let(minimum(share, matrices.steps - first))
-            sums = multiplier(k, thread, choice, dtype)(
-                matrices.factors(totals), corner, first, count
-            )
-            base = dot([split, batch], row_major_strides(shape))
-            _write(k, matrices, sums, corner, totals, spans, partial, base)
+            steps = share if splits == 1 else k.let(minimum(share, matrices.steps - first))
+            sums = multiplier(k, thread, choice, dtype)(matrices.factors(), corner, first, steps)
+            target: Target = matrices
+            if partial:
+                target = _Part(partial, k.let((split * count + batch) * totals[0]), totals[1])
+            writer = results.Writer(k, target, corner, totals, spans)
+            if routes:
+                writer.in_order(thread, sums, Order() if partial else product.order)
+            else:
+                writer.as_held(sums)
     if partial:
-        for item in k.each(math.prod(shape[1:])):
-            batch, row, column = k.unravel(item, shape[1:])
-            total, matrices = k.variable(constant(0, dtype)), product.matrices(batch)
-            for split in k.loop(splits):
-                total.add(partial[split * math.prod(shape[1:]) + item])
-            matrices.write(matrices.locate(row, True), matrices.locate(column, False), total.value)
+        _add_parts(k, product, shape, partial, splits)
 
 
-def _write(
-    k: GpuBuilder,
-    matrices: Matrices,
-    sums: Sums,
-    corner: Sequence[Index],
-    totals: Sequence[Index],
-    spans: Sequence[int],
-    partial: Memory | None,
-    base: Index,
+@dataclass(frozen=True)
+class _Part:
+    """Where one part of a split sum waits."""
+
+    memory: Memory
+    first_row: Index
+    columns: Index
+
+    def locate(self, index: Index, is_row: bool) -> Sequence[Index]:
+        return [(self.first_row + index) * self.columns if is_row else index]
+
+    def write(self, row: Sequence[Index], column: Sequence[Index], values: Sequence[Expr]) -> None:
+        (self.memory[row[0] + column[0]],) = values
+
+
+def _add_parts(
+    k: GpuBuilder, product: Product, shape: Sequence[Index], partial: Memory, splits: int
 ) -> None:
-    own_rows, own_columns, values = sums
-    columns = [k.let(corner[1] + column) for column in own_columns]
-    places = [() if partial else matrices.locate(column, False) for column in columns]
-    for r, own in enumerate(own_rows):
-        row = k.let(corner[0] + own)
-        for _ in k.when(within(row, totals[0], spans[0])):
-            place = () if partial else matrices.locate(row, True)
-            for c, column in enumerate(columns):
-                for _ in k.when(within(column, totals[1], spans[1])):
-                    if partial:
-                        partial[base + row * totals[1] + column] = values[r, c]
-                    else:
-                        matrices.write(place, places[c], values[r, c])
+    (count, rows, columns), together = shape, product.order.rows
+    for item in k.each(math.prod(shape)):
+        batch, line, column, n = k.unravel(item, [count, rows // together, columns, together])
+        row, matrices = k.let(line * together + n), product.matrices(batch)
+        first = k.let((batch * rows + row) * columns + column)
+        parts = [partial[first + split * math.prod(shape)] for split in range(splits)]
+        total = k.let(functools.reduce(operator.add, parts))
+        matrices.write(matrices.locate(row, True), matrices.locate(column, False), [total])

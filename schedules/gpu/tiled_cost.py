@@ -1,7 +1,6 @@
-"""The tiles that the tiled product may use on a GPU, and the estimate that ranks them.
+"""The tiles of a GPU's product of plain multiply-adds, and the estimate that ranks them.
 
-Time is counted in multiply-adds of one thread. The costs are reasoned guesses: none has been fitted
-to timings on a real GPU.
+Time is counted in multiply-adds of one thread. The costs are reasoned, and not fitted to timings.
 """
 
 import itertools
@@ -11,9 +10,7 @@ from collections.abc import Callable, Iterator
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.schedules.dsl.index import ceil_div
 from tvm_ext.schedules.dsl.kernel import Choice
-from tvm_ext.schedules.gpu.formats import FORMATS, SPLIT_TF32
 from tvm_ext.schedules.gpu.multiply_adds import PADDING
-from tvm_ext.schedules.gpu.tensor_cores import Tile
 
 # A thread's tile of sums, whose columns come in fours, and the terms of the sum in a slice.
 _ROWS, _COLUMNS, _SLICES = (1, 2, 4, 8), (4, 8), (4, 8, 16)
@@ -31,31 +28,19 @@ _WRITE = 8  # a result
 _LAUNCH, _ADD_PART = 3000, 12  # the kernel that adds the parts of a split sum
 
 
-# Tensor cores: a block's rows and columns in sixteens, and the instructions that a slice is deep.
-_BLOCKS, _DEPTHS = ((8, 8), (4, 8), (8, 4), (4, 4), (2, 8), (8, 2), (1, 8)), (1, 2, 4)
-_TENSOR_SPEED = 8  # multiply-adds of 16 bits in the time of one plain one
-_TENSOR_READ, _TENSOR_STAGING = 0.1, 6
-_LATENCY = 300  # of the next slice, which a short one cannot hide
-_MAX_HELD = 32  # elements of the next slices in a thread's registers
-_MAX_SPLIT_SUMS = 32  # of a thread: with more, and two TF32 for each value, nvcc spills
-
-
 def estimates(
     machine: Machine,
     dtype: str,
     sizes: tuple[int, int, int],
     depth: Callable[[int], int],
-    held_as: int | None = None,
 ) -> list[tuple[float, Choice]]:
-    """Every choice with its estimated cycles, on tensor cores if they have the format `held_as`.
+    """Every choice with its estimated cycles.
 
     `sizes` are the batch, the rows and the columns. `depth` gives the sum's length for a slice's.
     """
     side, (batch, rows, columns) = math.isqrt(machine.threads), sizes  # threads form a square
     found: list[tuple[float, Choice]] = []
-    for each_slice, tile in (
-        _on_tensor_cores(machine, held_as) if held_as else _tiles(machine, dtype)
-    ):
+    for each_slice, tile in _tiles(machine, dtype):
         m, n, size = tile["rows"], tile["columns"], tile["slice"]
         slices = max(1, ceil_div(depth(size), size))
         tiles = max(1, batch * ceil_div(rows, side * m) * ceil_div(columns, side * n))
@@ -67,23 +52,6 @@ def estimates(
                 cycles += _LAUNCH + _ADD_PART * splits * m * n * max(1, tiles / machine.cores)
             found.append((cycles, {**tile, "splits": splits}))
     return sorted(found, key=lambda entry: entry[0])
-
-
-def _on_tensor_cores(machine: Machine, held_as: int) -> Iterator[tuple[float, Choice]]:
-    kind = FORMATS[held_as]
-    for (m, n), deep in itertools.product(_BLOCKS, _DEPTHS):
-        size = deep * 2 * kind.group
-        choice = {"rows": m, "columns": n, "slice": size, "tensor_cores": held_as}
-        fetched = size * (m + n) / 16
-        if held_as == SPLIT_TF32 and m * n > _MAX_SPLIT_SUMS:
-            continue
-        if Tile.of(choice).shared_bytes <= machine.dynamic_bytes and fetched <= _MAX_HELD:
-            terms = (3 if kind.parts > 1 else 1) * 2 / kind.each
-            multiplying = size * (
-                terms * m * n / _TENSOR_SPEED + _TENSOR_READ * kind.parts * (m + n)
-            )
-            cycles = multiplying + _TENSOR_STAGING * kind.parts * fetched
-            yield max(cycles, _LATENCY) + _BARRIERS, choice
 
 
 def _tiles(machine: Machine, dtype: str) -> Iterator[tuple[float, Choice]]:

@@ -36,7 +36,7 @@ def exponential():
     ("make", "pattern", "replacement", "message"),
     [
         (convolution, r"__syncthreads\(\);", "", "a barrier is missing"),
-        (convolution, r"cp\.async\.wait_all;", "", "elements differ"),
+        (convolution, r"cp\.async\.wait_group \d;", "", "elements differ"),
         (exponential, r"\bif \(.*\) \{", "if (true) {", "out of bounds"),
         (exponential, r"\*\(uint4\*\)\(", "*(uint4*)(1 + ", "misaligned|out of bounds"),
         (exponential, r"__launch_bounds__\(256\)", "__launch_bounds__(128)", "too many threads"),

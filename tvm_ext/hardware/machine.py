@@ -33,6 +33,8 @@ class Machine:
     oldest: int = 0
     newest: int = 0
     dynamic_bytes: int = 0
+    multiprocessors: int = 1
+    multiprocessor_bytes: int = 0  # of shared memory, for all its blocks
     precision: str = "plain"  # how tensor cores may multiply float32: see `PRECISIONS`
     reports_later: bool = False  # a GPU kernel may leave a fault for the end of the run
     features: frozenset[str] = frozenset()  # LLVM's names for extensions of the instruction set

@@ -24,7 +24,7 @@ from tvm_ext.rpc.executor import RemoteExecutor
 from tvm_ext.rpc.remote import device_target
 from tvm_ext.rpc.session import DeviceError, Unreachable
 from tvm_ext.runtime.program import Program
-from tvm_ext.schedules.gpu import formats
+from tvm_ext.schedules.gpu.cores import formats
 from tvm_ext.strategies import table
 from tvm_ext.tuning.layers import Candidate, Layer
 from tvm_ext.verify.reference import kernels as reference

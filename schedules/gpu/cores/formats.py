@@ -7,12 +7,16 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.schedules.dsl.builder import cast, like
+from tvm_ext.schedules.dsl.builder import Builder, cast, like
 from tvm_ext.schedules.dsl.index import Expr
+from tvm_ext.schedules.gpu import ptx
 
 # A larger float32 might be rounded to infinity.
 _LARGEST_ROUNDED = 3.38e38
-_UPPER_HALF = 0xFFFF0000
+_UPPER_HALF, _TF32_BITS = 0xFFFF0000, 0xFFFFE000
+# Tensor cores drop the last 13 bits of a float32. On average this factor first adds half of what
+# they can hold, and so rounds in one instruction, which keeps NaNs, infinities and exact values.
+_NUDGE = 1 + math.log(2) / 2**11
 
 
 def _bits(x: Expr) -> Expr:
@@ -21,6 +25,10 @@ def _bits(x: Expr) -> Expr:
 
 def _float(bits: Expr) -> Expr:
     return tirx.reinterpret("float32", bits)
+
+
+def _cut(bits: Expr) -> Expr:
+    return bits & like(bits, _TF32_BITS)
 
 
 def _rounded(x: Expr, dropped: int) -> Expr:
@@ -45,7 +53,19 @@ class Format:
         """The values in 16 bytes. An instruction takes two such groups."""
         return 4 * self.each
 
-    def encoded(self, value: Expr, part: int) -> Expr:
+    @property
+    def packed_parts(self) -> int:
+        """Two TF32 are stored as the float32 that they come from, which is half their size."""
+        return self.parts if self.each == 2 else 1
+
+    def word(self, values: Sequence[Expr], part: int) -> Expr:
+        """As weights are packed, with operations that any target has."""
+        if self.packed_parts < self.parts:
+            return _bits(values[0])
+        first, *second = (self._encoded(value, part) for value in values)
+        return first >> like(first, 16) | second[0] if second else first
+
+    def _encoded(self, value: Expr, part: int) -> Expr:
         """The bits of a float32's part: in the upper half, if a word holds two."""
         if self.instruction == "mma_f16":
             bits = cast(tirx.reinterpret("uint16", cast(value, "float16")), "uint32")
@@ -60,16 +80,30 @@ class Format:
         high = _rounded(tirx.Select(is_infinite, sign, value), dropped)
         return _rounded(value - _float(high), dropped) if part else high
 
-    def word(self, values: Sequence[Expr], part: int) -> Expr:
-        first, *second = (self.encoded(value, part) for value in values)
-        return first >> like(first, 16) | second[0] if second else first
+    def in_kernel(self, k: Builder, values: Sequence[Expr]) -> list[Expr]:
+        """The words of float32 values, one part after another."""
+        if self.each == 2:
+            pairs = list(zip(values[::2], values[1::2]))
+            return [k.let(self.word(x, part)) for part in range(self.parts) for x in pairs]
+        if self.parts == 1:
+            return [
+                k.let(_bits(ptx.value("times_toward_zero", x, like(x, _NUDGE)))) for x in values
+            ]
+        # Here too an infinity goes in the low part. The high part is cut off and not rounded, so
+        # that both have one sign, and no product of parts can be the opposite infinity.
+        highs = [k.let(_cut(_bits(ptx.value("finite", x)))) for x in values]
+        return [*highs, *(k.let(_bits(x - _float(high))) for x, high in zip(values, highs))]
 
-    def decoded(self, words: Sequence[Expr]) -> list[Expr]:
+    def from_whole(self, k: Builder, words: Sequence[Expr]) -> list[Expr]:
+        """The same, for words that hold a tensor's own type."""
+        return list(words) if self.each == 2 else self.in_kernel(k, [_float(x) for x in words])
+
+    def decoded(self, words: Sequence[Expr], is_whole: bool) -> list[Expr]:
         """The values of a word, from each of its parts. Not for float16."""
-        if self.each == 1:
-            halves = [words]
-        else:
+        if self.each == 2:
             halves = [[x << like(x, 16) for x in words], [x & like(x, _UPPER_HALF) for x in words]]
+        else:
+            halves = [list(words if is_whole or self.parts > 1 else map(_cut, words))]
         return [sum(map(_float, rest), _float(first)) for first, *rest in halves]
 
 

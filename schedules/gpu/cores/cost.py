@@ -1,0 +1,171 @@
+"""The tiles that tensor cores may use, and the estimate that ranks them.
+
+Time is in cycles of one multiprocessor.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.schedules.dsl.index import ceil_div, clamp
+from tvm_ext.schedules.dsl.kernel import Choice
+from tvm_ext.schedules.gpu.builder import WARP
+from tvm_ext.schedules.gpu.cores.copies import Route, Way
+from tvm_ext.schedules.gpu.cores.formats import FORMATS
+from tvm_ext.schedules.gpu.cores.tile import SIDE, Tile
+
+# A block's rows and columns in sixteens, and its warps.
+_BLOCKS = (
+    *((8, 8, 4), (8, 8, 8), (4, 16, 4), (4, 16, 8), (4, 8, 4), (4, 8, 8), (8, 4, 4), (8, 4, 8)),
+    *((4, 4, 4), (4, 4, 8), (2, 16, 8), (2, 8, 4), (8, 2, 4), (2, 4, 4), (4, 2, 4), (2, 2, 4)),
+    *((1, 8, 4), (1, 4, 4)),
+)
+MOST_THREADS = 8 * WARP
+_GROUPS, _STAGES, _SPLITS = (2, 4, 8), (2, 3, 4), (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_REGISTERS, _MOST_REGISTERS, _MOST_RESIDENT = 65536, 255, 4
+_MOST_INSTRUCTIONS = 768  # of a warp in one step, which is unrolled
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What a multiprocessor spends on each of these."""
+
+    instruction: float = 1.6  # of 16 by 8 sums, on tensor cores
+    shared_byte: float = 1 / 128
+    fetched_byte: float = 1 / 48
+    split_value: float = 0.03  # in registers
+    held_value: float = 0.04
+    strided_value: float = 0.1
+    written_value: float = 0.15
+    strided_write: float = 0.1
+    step: float = 60
+    held_latency: float = 700
+    copy_latency: float = 700
+    block_latency: float = 2000
+    alone: float = 0.5  # how much longer its work takes a block of four warps with no neighbour
+    launch: float = 3000
+    part_value: float = 0.15
+    rearranged_value: float = 1.0
+
+
+COSTS = Costs()
+
+
+@dataclass(frozen=True)
+class Work:
+    """One form of a problem. The sum goes `repeats` times over `depth` terms of each tap."""
+
+    sizes: tuple[int, int, int]  # the batch, the rows and the columns
+    depth: int
+    routes: Sequence[Route]
+    parameters: Choice
+    repeats: int = 1
+    # The elements from one thread's access to its neighbour's.
+    write_stride: int = 1
+    read_strides: Sequence[int] = (1, 1)
+    rearranged: Sequence[int] = ()  # the elements of each kernel that runs first
+
+
+def shared_bytes(tile: Tile, routes: Sequence[Route]) -> int:
+    """The sums take the place of the slices in the end."""
+    slices = sum(x.buffers(tile) * x.slice_words(tile, side) for side, x in enumerate(routes))
+    return 4 * max(slices, math.prod(tile.spans))
+
+
+def registers(tile: Tile, routes: Sequence[Route]) -> int:
+    """A thread's, generously."""
+    count, parts = math.prod(tile.shares) // WARP + 40, tile.format.parts
+    count += (min(tile.shares) // 4 + 4) * parts * 2 + min(tile.shares) // 2 * (parts - 1)
+    for span, route in zip(tile.spans, routes):
+        rounds = sum(ceil_div(n * tile.groups, tile.threads) for n in (span, max(route.taps)))
+        each = {
+            Way.PACKED: 0,
+            Way.DIRECT: 3,
+            Way.HELD: tile.format.group + 3 + 2 * route.along_depth,
+        }
+        count += rounds * each[route.way]
+    return count
+
+
+def planned(tile: Tile, routes: Sequence[Route]) -> int:
+    """The blocks whose registers one multiprocessor should hold."""
+    return clamp(_REGISTERS // (tile.threads * registers(tile, routes)), 1, _MOST_RESIDENT)
+
+
+def estimates(machine: Machine, works: Sequence[Work], held_as: int) -> list[tuple[float, Choice]]:
+    found: list[tuple[float, Choice]] = []
+    for work in works:
+        for choice in _fitting(machine, work, held_as):
+            steps = work.repeats * ceil_div(work.depth, choice["slice"])
+            tile = Tile.of(choice)
+            most = 4 * machine.multiprocessors // _tiles(work, tile)
+            for splits in (n for n in _SPLITS if n == 1 or n <= min(most, steps // 2)):
+                if (splits - 1) * ceil_div(steps, splits) < max(steps, 1):
+                    time = cycles(machine, work, tile, splits)
+                    found.append((time, {**choice, "splits": splits, **work.parameters}))
+    return sorted(found, key=lambda entry: entry[0])
+
+
+def _fitting(machine: Machine, work: Work, held_as: int) -> Iterator[Choice]:
+    is_queued = any(route.way is not Way.HELD for route in work.routes)
+    for (m, n, warps), groups, stages in itertools.product(_BLOCKS, _GROUPS, _STAGES):
+        size = groups * FORMATS[held_as].group
+        choice = {"rows": m, "columns": n, "slice": size, "tensor_cores": held_as}
+        tile = Tile.of(choice := choice | {"warps": warps, "stages": stages})
+        is_smallest = (m, n) == (2, 2) or (m, n) == (1, 4)
+        sides = zip(tile.spans, work.sizes[1:])
+        if (
+            (is_smallest or all(span < 2 * total or span == 2 * SIDE for span, total in sides))
+            and (groups == _GROUPS[0] or size < 2 * work.depth)
+            and (stages == 2 or (is_queued and (stages - 1) * size < work.repeats * work.depth))
+            and shared_bytes(tile, work.routes) <= machine.dynamic_bytes
+            and registers(tile, work.routes) <= _MOST_REGISTERS
+            and _instructions(tile, work) <= _MOST_INSTRUCTIONS * warps
+        ):
+            yield choice
+
+
+def _tiles(work: Work, tile: Tile) -> int:
+    return max(1, work.sizes[0] * math.prod(map(ceil_div, work.sizes[1:], tile.spans)))
+
+
+def _instructions(tile: Tile, work: Work) -> int:
+    """Those of a block's step that run on tensor cores."""
+    depth = len(work.routes[0].taps) * tile.groups // 2
+    return math.prod(tile.spans) // 128 * depth * (2 * tile.format.parts - 1)
+
+
+def cycles(machine: Machine, work: Work, tile: Tile, splits: int, costs: Costs = COSTS) -> float:
+    size, taps = tile.groups * tile.format.group, len(work.routes[0].taps)
+    steps = ceil_div(work.repeats * ceil_div(work.depth, size), splits)
+    multiplying, moving, latency = _instructions(tile, work) * costs.instruction, 0.0, 0.0
+    for side, route in enumerate(work.routes):
+        read = tile.warps * tile.shares[side] * taps * tile.groups * 16
+        multiplying += read * route.parts(tile) * costs.shared_byte
+        if route.way is not Way.HELD and tile.format.each == 1:
+            multiplying += read / 4 * costs.split_value * (tile.format.parts - 1 or 0.3)
+        stored = 4 * route.slice_words(tile, side)
+        moving += stored / route.parts(tile) * costs.fetched_byte
+        if route.way is Way.HELD:
+            values = (tile.spans[side] + max(route.taps)) * size
+            strided = (min(work.read_strides[side], 8) - 1) * costs.strided_value
+            moving += values * (costs.held_value * tile.format.parts + strided)
+        waiting = costs.copy_latency / (tile.stages - 1)
+        latency = max(latency, costs.held_latency if route.way is Way.HELD else waiting)
+    strided = (min(work.write_stride, 8) - 1) * costs.strided_write
+    writing = math.prod(tile.spans) * (costs.written_value + strided * (splits == 1))
+    busy = math.hypot(multiplying, moving) + costs.step
+    # A multiprocessor's blocks hide each other's waits, if it has room for several.
+    blocks = ceil_div(_tiles(work, tile) * splits, machine.multiprocessors)
+    room = machine.multiprocessor_bytes // (shared_bytes(tile, work.routes) + 1024)
+    waves = ceil_div(blocks, clamp(room, 1, planned(tile, work.routes)))
+    slowed = 1 + costs.alone * 4 / tile.warps
+    alone = costs.block_latency + steps * math.hypot(busy * slowed, latency) + writing * slowed
+    total = ((blocks * (steps * busy + writing)) ** 3 + (waves * alone) ** 3) ** (1 / 3)
+    results = math.prod(work.sizes) / machine.multiprocessors
+    if splits > 1:
+        total += costs.launch + results * (splits * costs.part_value + strided)
+    moved = sum(work.rearranged) / machine.multiprocessors
+    return total + len(work.rearranged) * costs.launch + moved * costs.rearranged_value
