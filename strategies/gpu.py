@@ -12,6 +12,7 @@ from tvm_ext.schedules.cpu.einsum.transpose import read_loop
 from tvm_ext.schedules.gpu import (
     attention,
     conv_direct,
+    conv_patch,
     conv_tiled,
     einsum_stream,
     einsum_tiled,
@@ -35,6 +36,11 @@ _REMEMBERED = 16  # rankings of tiles, each of which takes tens of milliseconds
 
 def _few_channels(problem: Convolution, machine: Machine) -> str | None:
     return f"at most {_FEW} output channels to a group" if problem.group_outputs <= _FEW else None
+
+
+def _too_many_taps(problem: Convolution, machine: Machine) -> str | None:
+    fits = conv_patch.estimates(problem, machine)
+    return None if fits else "the kernel or the strides are too large to write out"
 
 
 def _little_reuse(problem: Contraction, machine: Machine) -> str | None:
@@ -162,6 +168,16 @@ _IMPLEMENTATIONS = [
                 priority=30,
                 avoid=_few_channels,
                 choices=ranked(conv_tiled.estimates),
+                fuses=True,
+            ),
+            Implementation(
+                operator,
+                "patch",
+                conv_patch.build,
+                target_kind="gpu",
+                priority=25,
+                condition=_too_many_taps,
+                choices=ranked(conv_patch.estimates),
                 fuses=True,
             ),
             Implementation(

@@ -3,14 +3,15 @@
 Every tensor on the device starts at a multiple of 16 bytes, and so must each access.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tvm import tirx
 
-from tvm_ext.hardware.machine import item_bytes
+from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.schedules.dsl.builder import Lanes, Memory, cast, joined, like, shuffle
-from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div
+from tvm_ext.schedules.dsl.index import Expr, Index, balanced, ceil_div, minimum
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
 
 _WORDS = 4
@@ -18,7 +19,12 @@ _WORDS = 4
 
 def count(k: GpuBuilder, dtype: str) -> int:
     """The elements of one access, or 1 where there is none such."""
-    return 16 // item_bytes(dtype) if k.is_cuda and dtype in ("float32", "float16") else 1
+    return most(k.machine, dtype)
+
+
+def most(machine: Machine, dtype: str) -> int:
+    is_offered = machine.kind == "cuda" and dtype in ("float32", "float16")
+    return 16 // item_bytes(dtype) if is_offered else 1
 
 
 def _first_word(k: GpuBuilder, memory: Memory, offset: Index) -> Index:
@@ -92,3 +98,34 @@ def pieces(
     before = k.let(start % size)
     for turn in k.loop(ceil_div(before + length, size * group)):
         yield Piece(k, start, length, k.index(k.let((turn * group + lane) * size - before)), size)
+
+
+def batches(
+    k: GpuBuilder, memory: Memory, row: tuple[Index, Index], lane: Index, group: int, most: int
+) -> Iterator[list[Expr]]:
+    """The same share as values, from up to `most` loads that no branch keeps apart.
+
+    Minus infinity stands where there is no value. The group has at least 16 threads.
+    """
+    (start, length), size = row, count(k, memory.dtype)
+    is_whole = isinstance(length, int) and length % size == 0
+    head = 0 if is_whole else k.let(minimum(-k.index(start) % size, length))
+    first, total = k.let(start + head), k.let((length - head) // size)
+    if isinstance(length, int):
+        most = balanced(ceil_div(length, size * group), most)
+
+    def loaded(piece: Index) -> list[Expr]:
+        return [k.let(x) for x in load(k, memory, first + piece * size)]
+
+    turns = k.let(total // (most * group))
+    for turn in k.rolled(turns):
+        yield [x for n in range(most) for x in loaded((turn * most + n) * group + lane)]
+    for _ in k.when(turns * most * group < total):
+        last = [k.let((turns * most + n) * group + lane) for n in range(most)]
+        found = [(n < total, loaded(minimum(n, total - 1))) for n in last]
+        yield [
+            k.let(tirx.Select(exists, x, like(x, -math.inf))) for exists, xs in found for x in xs
+        ]
+    if not is_whole:
+        at = k.let(k.choose(lane < head, lane, lane + total * size))
+        yield [k.let(guarded(at < length, memory[start + at], -math.inf))]
