@@ -19,7 +19,8 @@ from tvm_ext.schedules.gpu import softmax
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
 from tvm_ext.schedules.gpu.faults import Faults
 
-_MAX_BLOCKS = 2048
+_MAX_BLOCKS = 1024
+_GATHERS = 4  # a thread's positions at a time, where each is only one score
 _NONE = 2**31 - 1  # for the position of the first target out of range
 
 
@@ -60,41 +61,42 @@ def emit(
     (targets, weights, faults, output), source = arguments, scores.memory
     dtype = accumulator_dtype(problem.scores.dtype)
     zero, classes = constant(0, dtype), cast(as_expr(k.size(problem.scores.shape[1])), "int64")
-    blocks = k.let(clamp(ceil_div(scores.positions, scores.per_block), 1, _MAX_BLOCKS))
-    turns = k.let(ceil_div(scores.positions, blocks * scores.per_block))
+    at_once = 1 if problem.from_logits else _GATHERS
+    blocks = k.let(clamp(ceil_div(scores.positions, at_once * scores.per_block), 1, _MAX_BLOCKS))
+    turns = k.let(ceil_div(scores.positions, at_once * blocks * scores.per_block))
     totals, firsts = k.workspace(2 * _MAX_BLOCKS, dtype), k.workspace(_MAX_BLOCKS, "int32")
+
+    def term(thread: Index, position: Index, target: Expr) -> tuple[Expr, Expr, Expr]:
+        """Its weighted loss, its weight, and whether its target is wrong."""
+        wanted = exists = k.let(position < scores.positions)
+        if problem.ignore_index is not None:
+            wanted = k.let(wanted & (target != as_expr(problem.ignore_index)))
+        in_range, start = k.let((target >= 0) & (target < classes)), scores.start(position)
+        counts, chosen = k.let(wanted & in_range), k.let(cast(target, "int32"))
+        if problem.from_logits:
+            # A long row is worth the wait for its target, in case that is ignored.
+            is_read = counts if scores.group > 1 else exists
+            top, rest = scores.normalise(thread, start, is_read, dtype)
+        loss = k.let(zero - guarded(counts, source[start + column(chosen) * scores.stride]))
+        if problem.from_logits:
+            loss = tirx.Select(counts, k.let(top + loss) + vector_math.log1p(rest), zero)
+        weight = k.let(guarded(counts, weights[0][chosen] if weights else constant(1, dtype)))
+        return k.let(loss * weight), weight, wanted & tirx.Not(in_range)
 
     for block, thread in k.launch(blocks):
         sums, first = [k.variable(zero), k.variable(zero)], k.variable(_NONE)
-        for turn in k.loop(turns):
-            position = k.let((turn * blocks + block) * scores.per_block + thread // scores.group)
-            exists, start = k.let(position < scores.positions), scores.start(position)
-            target = k.let(cast(guarded(exists, targets[position]), "int64"))
-            wanted = exists
-            if problem.ignore_index is not None:
-                wanted = k.let(wanted & (target != as_expr(problem.ignore_index)))
-            in_range = k.let((target >= 0) & (target < classes))
-            counts = k.let(wanted & in_range)
-            normaliser = (
-                scores.normalise(thread, start, counts, dtype) if problem.from_logits else None
-            )
-            for _ in k.when(exists & (thread % scores.group < 1)):
-                loss = k.variable(zero)
-                for _ in k.when(counts):
-                    chosen = k.let(cast(target, "int32"))
-                    loss.set(zero - source[start + column(chosen) * scores.stride])
-                    if normaliser:
-                        loss.set(
-                            k.let(normaliser[0] + loss.value) + vector_math.log1p(normaliser[1])
-                        )
-                    weight = k.let(weights[0][chosen] if weights else constant(1, dtype))
-                    loss.set(loss.value * weight)
-                    sums[0].add(loss.value)
+        for turn in k.rolled(turns):
+            rows = ((turn * blocks + block) * at_once + n for n in range(at_once))
+            positions = [k.let(n * scores.per_block + thread // scores.group) for n in rows]
+            loaded = [k.let(guarded(n < scores.positions, targets[n])) for n in positions]
+            terms = [term(thread, n, cast(x, "int64")) for n, x in zip(positions, loaded)]
+            for position, (loss, weight, is_wrong) in zip(positions, terms):
+                for _ in k.when((position < scores.positions) & (thread % scores.group < 1)):
+                    sums[0].add(loss)
                     sums[1].add(weight)
-                for _ in k.when(wanted & tirx.Not(in_range)):
-                    first.set(tirx.min(first.value, position))
-                if problem.reduction == "none":
-                    output[position] = loss.value
+                    first.set(tirx.min(first.value, k.choose(is_wrong, position, _NONE)))
+                    if problem.reduction == "none":
+                        output[position] = loss
         group = 1 if problem.reduction == "none" else k.threads
         added = k.reduce(thread, group, [x.value for x in sums], operator.add)
         (earliest,) = k.reduce(thread, k.threads, [first.value], tirx.min)
@@ -103,12 +105,10 @@ def emit(
 
     for _, thread in k.launch(1):
         sums, first = [k.variable(zero), k.variable(zero)], k.variable(_NONE)
-        for turn in k.loop(ceil_div(blocks, k.threads)):
-            block = k.let(turn * k.threads + thread)
-            for _ in k.when(block < blocks):
-                sums[0].add(totals[2 * block])
-                sums[1].add(totals[2 * block + 1])
-                first.set(tirx.min(first.value, firsts[block]))
+        for block in (thread + n for n in range(0, _MAX_BLOCKS, k.threads)):
+            for n, total in enumerate(sums):
+                total.add(guarded(block < blocks, totals[2 * block + n]))
+            first.set(tirx.min(first.value, guarded(block < blocks, firsts[block], _NONE)))
         total, weight = k.reduce(thread, k.threads, [x.value for x in sums], operator.add)
         (earliest,) = k.reduce(thread, k.threads, [first.value], tirx.min)
         for _ in k.when(thread < 1):

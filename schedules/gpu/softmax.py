@@ -1,7 +1,7 @@
 """Softmax, and the normaliser that it shares with the loss, from one reading of the scores.
 
-A thread keeps a running maximum and the sum of exp(score - maximum) without that maximum's own 1,
-so that `log1p` keeps the digits of a tiny loss.
+A thread keeps a running maximum and the sum of exp(score - maximum). The terms that are exactly 1
+are counted apart, so that `log1p` keeps the digits of a tiny loss.
 """
 
 import functools
@@ -14,22 +14,27 @@ from tvm import tirx
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Softmax, TensorSpec, accumulator_dtype, nominal
 from tvm_ext.schedules.dsl import vector_math
-from tvm_ext.schedules.dsl.builder import Memory, constant, like
-from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, is_const, product
+from tvm_ext.schedules.dsl.builder import Memory, constant, element_type, like
+from tvm_ext.schedules.dsl.index import Expr, Index, balanced, ceil_div, is_const, product
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
-from tvm_ext.schedules.gpu import wide
-from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder, guarded
+from tvm_ext.schedules.gpu import ptx, wide
+from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder, guarded, within
 
-_IN_FLIGHT = 4  # independent loads that a thread issues before it uses one
+# A thread issues so many loads before it uses one: of single scores, or of 16 bytes.
+_IN_FLIGHT, _PIECES_IN_FLIGHT = 24, 4
+_ASSUMED_CLASSES = _ASSUMED_SIZE = 1024
+_LONG_ROW = 2048
 
 
 def groups(scores: TensorSpec, axis: int, machine: Machine) -> list[Choice]:
-    """How many threads share a position: several only if its classes lie along memory."""
-    classes = nominal(scores.shape[axis], 1024)
-    usual = machine.threads if classes >= 2048 else WARP if classes >= WARP else 1
+    """How many threads share a position: several if its classes lie along memory, or are many."""
+    classes = nominal(scores.shape[axis], _ASSUMED_CLASSES)
+    positions = math.prod(nominal(size, _ASSUMED_SIZE) for size in scores.shape) // max(classes, 1)
+    usual = machine.threads if classes >= _LONG_ROW else WARP if classes >= WARP else 1
     is_last = all(size == 1 for size in scores.shape[axis + 1 :])
+    is_shared = is_last or (positions < machine.cores * WARP and classes > positions / WARP)
     return [
-        {"group": n} for n in dict.fromkeys([usual if is_last else 1, 1, WARP, machine.threads])
+        {"group": n} for n in dict.fromkeys([usual if is_shared else 1, 1, WARP, machine.threads])
     ]
 
 
@@ -46,13 +51,14 @@ class Scores:
         outer, inner = self._k.unravel(position, [self._outer + 2, self.stride])
         return self._k.let(outer * self.classes * self.stride + inner)
 
-    def own_classes(self, thread: Index) -> Iterator[list[Index]]:
-        """A few of the thread's classes at a time. The last ones may lie past the end."""
-        for turn in self._k.loop(ceil_div(self.classes, self.group * _IN_FLIGHT)):
-            yield [
-                (turn * _IN_FLIGHT + n) * self.group + thread % self.group
-                for n in range(_IN_FLIGHT)
-            ]
+    def own_classes(self, thread: Index) -> Iterator[list[tuple[Index, Expr]]]:
+        """A few of the thread's classes at a time, each with whether it exists."""
+        k, classes, count = self._k, self.classes, _IN_FLIGHT // 3
+        if isinstance(classes, int):
+            count = balanced(ceil_div(classes, self.group), _IN_FLIGHT)
+        for turn in k.loop(ceil_div(classes, self.group * count)):
+            own = [(turn * count + n) * self.group + thread % self.group for n in range(count)]
+            yield [(n, within(k.index(n), classes, self.group * count)) for n in own]
 
     @property
     def is_wide(self) -> bool:
@@ -64,46 +70,53 @@ class Scores:
         return wide.pieces(self._k, self.memory.dtype, row, thread % self.group, self.group)
 
     def _own_scores(self, thread: Index, start: Index) -> Iterator[list[Expr]]:
+        """Those that do not exist are minus infinity."""
         k = self._k
         if self.is_wide:
-            yield from (x.load(self.memory, -math.inf) for x in self.pieces(thread, start))
+            row, lane = (start, self.classes), thread % self.group
+            yield from wide.batches(k, self.memory, row, lane, self.group, _PIECES_IN_FLIGHT)
             return
         for classes in self.own_classes(thread):
-            loads = (
-                (k.index(n) < self.classes, self.memory[start + n * self.stride]) for n in classes
-            )
+            loads = ((exists, self.memory[start + n * self.stride]) for n, exists in classes)
             yield [k.let(guarded(*load, -math.inf)) for load in loads]
 
     def normalise(self, thread: Index, start: Index, exists: Expr, dtype: str) -> tuple[Expr, Expr]:
         """The maximum, and the sum without it: NaN if the maximum is infinite."""
-        k, one = self._k, constant(1, dtype)
-        top, rest = k.variable(constant(-math.inf, dtype)), k.variable(constant(-1, dtype))
+        k, zero, one = self._k, constant(0, dtype), constant(1, dtype)
+        top, rest, ties = k.variable(constant(-math.inf, dtype)), k.variable(zero), k.variable(zero)
+
+        def rise(highest: Expr) -> None:
+            rises, decay = highest > top.value, k.let(_exp(k, top.value - highest))
+            rest.set(tirx.Select(rises, (rest.value + ties.value) * decay, rest.value))
+            ties.set(tirx.Select(rises, zero, ties.value))
+            top.set(highest)
+
         for _ in k.when(exists):
             for batch in self._own_scores(thread, start):
-                for score in batch:
-                    decay = k.let(_decay(score, top.value))
-                    rest.set(
-                        tirx.Select(
-                            score > top.value, (rest.value + one) * decay, rest.value + decay
-                        )
-                    )
-                    top.set(vector_math.at_least(top.value, score))
-        (maximum,) = k.reduce(thread, self.group, [top.value], vector_math.at_least)
-        total = rest.value
+                rise(functools.reduce(lambda a, b: k.let(_larger(k, a, b)), batch, top.value))
+                shift = k.let(vector_math.finite_or_zero(top.value))
+                for distance in (k.let(score - shift) for score in batch):
+                    is_top, term = tirx.EQ(distance, zero), k.let(_exp(k, distance))
+                    rest.set(tirx.Select(is_top, rest.value, rest.value + term))
+                    ties.set(tirx.Select(is_top, ties.value + one, ties.value))
         if self.group > 1:
-            is_top = tirx.EQ(top.value, maximum)
-            part = tirx.Select(is_top, rest.value, (rest.value + one) * _decay(top.value, maximum))
-            total, ties = k.reduce(
-                thread, self.group, [part, tirx.Select(is_top, one, like(one, 0))], operator.add
-            )
-            total = total + (ties - one)
+            rise(*k.reduce(thread, self.group, [top.value], functools.partial(_larger, k)))
+        total, count = k.reduce(thread, self.group, [rest.value, ties.value], operator.add)
+        maximum = k.let(top.value)
         finite = tirx.abs(maximum) < like(one, math.inf)
-        return maximum, k.let(tirx.Select(finite, total, like(one, math.nan)))
+        return maximum, k.let(tirx.Select(finite, total + (count - one), like(one, math.nan)))
 
 
-def _decay(a: Expr, b: Expr) -> Expr:
-    """exp(-|a - b|), which is 1 for equal infinities too."""
-    return tirx.Select(tirx.EQ(a, b), like(a, 1), tirx.exp(-tirx.abs(a - b)))
+def _larger(k: GpuBuilder, a: Expr, b: Expr) -> Expr:
+    """`a` is no NaN. One in `b` is passed over, and shows in the sum."""
+    return tirx.max(a, b) if k.is_cuda else vector_math.at_least(a, b)
+
+
+def _exp(k: GpuBuilder, x: Expr) -> Expr:
+    """CUDA's own takes four times the instructions, which would leave memory idle."""
+    if k.is_cuda and element_type(x) == "float32":
+        return ptx.value("power_of_two", x * like(x, math.log2(math.e)))
+    return tirx.exp(x)
 
 
 def build(problem: Softmax, machine: Machine, choice: Choice) -> Kernel:
@@ -146,7 +159,7 @@ def _write(
             piece.store(output, [result(x) for x in piece.load(scores.memory, 0)])
         return
     for classes in scores.own_classes(thread):
-        for n in classes:
-            for _ in k.when(k.index(n) < scores.classes):
+        for n, exists in classes:
+            for _ in k.when(exists):
                 at = k.let(start + n * scores.stride)
                 output[at] = result(scores.memory[at])
