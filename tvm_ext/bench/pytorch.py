@@ -9,7 +9,7 @@ import onnx
 import torch
 from torch.nn import functional
 
-from tvm_ext.runtime.executor import median_ms
+from tvm_ext.runtime.timing import median_ms
 from tvm_ext.verify.reference import Inputs, Runner
 
 Call = Callable[..., Any]

@@ -14,8 +14,8 @@ from tvm_ext.ir.signature import dtype_called
 from tvm_ext.relay import nd
 from tvm_ext.relay.manifest import Manifest, digest
 from tvm_ext.runtime import failures, vm
-from tvm_ext.runtime.executor import median_ms
 from tvm_ext.runtime.program import Program
+from tvm_ext.runtime.timing import median_ms
 
 
 class Machine:

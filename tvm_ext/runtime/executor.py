@@ -1,8 +1,6 @@
 """Where a program runs: the interface, and this process."""
 
-import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -12,8 +10,7 @@ from tvm_ext.hardware import host
 from tvm_ext.runtime import gpus, vm
 from tvm_ext.runtime.on_cuda import OnCuda
 from tvm_ext.runtime.program import Platform, Program
-
-_MIN_RUNS = 3
+from tvm_ext.runtime.timing import median_ms
 
 
 class Executor(Protocol):
@@ -72,16 +69,7 @@ class InProcess:
     ) -> float:
         self.run(program, inputs, threads)
         if program.device == "cuda":
-            return self.cuda.timed(program, inputs, lambda run: median_ms(run, seconds))
+            return self.cuda.time(program, inputs, seconds)
         machine = program.new_machine()
         tensors = program.arguments(machine, inputs)
         return median_ms(lambda: machine.run(tensors, threads), seconds)
-
-
-def median_ms(run: Callable[[], object], seconds: float) -> float:
-    times, deadline = list[float](), time.perf_counter() + seconds
-    while len(times) < _MIN_RUNS or time.perf_counter() < deadline:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3

@@ -151,7 +151,10 @@ class Model:
         return pieces(stepper, inputs, frames and int(frames))
 
     def time(self, inputs: Mapping[str, Any], seconds: float = 0.3) -> float:
-        """The median milliseconds of a run, over about `seconds`. Transfers do not count."""
+        """The median milliseconds of a run, over about `seconds`. Transfers do not count.
+
+        On CUDA, a run that is one graph is timed by the device, in batches without gaps.
+        """
         return self._execute(inputs, functools.partial(self._executor.time, seconds=seconds))
 
     def _execute(

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tvm_ext.runtime import devices, failures, library
+from tvm_ext.runtime import devices, failures, library, timing
 from tvm_ext.runtime.program import Program
 from tvm_ext.runtime.replay import Graph, Graphs
 
@@ -51,19 +51,15 @@ class OnCuda:
 
         return self._in_turn(work, stream)
 
-    def timed(
-        self,
-        program: Program,
-        inputs: Sequence[np.ndarray],
-        timer: Callable[[Callable[[], Any]], float],
-    ) -> float:
-        """`timer` gets a function that runs the program, with its inputs in place."""
+    def time(self, program: Program, inputs: Sequence[np.ndarray], seconds: float) -> float:
+        """The device's milliseconds if the run is one graph, and otherwise the host's."""
 
         def work() -> float:
             if graph := self._graph(program, inputs, now=True):
-                return timer(graph.run)
+                return timing.device_median_ms(graph.launch, seconds)
             with program.machine(self._gpu) as machine:
-                return timer(functools.partial(machine.run, program.arguments(machine, inputs), 1))
+                tensors = program.arguments(machine, inputs)
+                return timing.median_ms(functools.partial(machine.run, tensors, 1), seconds)
 
         return self._in_turn(work)
 

@@ -64,8 +64,11 @@ class Graph:
         for array, tensor in zip(inputs, self.inputs):
             library.function("runtime.TVMTensorCopyFromTo")(arrays.to_tensor(array), tensor)
 
+    def launch(self) -> None:
+        cuda.call("cudaGraphLaunch", self._ready, None)
+
     def run(self) -> list[Any]:
-        cuda.call("cudaGraphLaunch", self._ready, ctypes.c_void_p())
+        self.launch()
         devices.wait()
         return self.outputs
 
