@@ -7,18 +7,28 @@
 #include <mutex>
 
 #include "launch.h"
+#include "streams.h"
 
 #define API extern "C" __attribute__((visibility("default"))) int
 
 namespace {
 
-using Work = std::function<void()>;
 using Graph = std::vector<Work>;
 using Clock = std::chrono::steady_clock;
+
+constexpr int kNotReady = 600;
+
+struct Event {
+  int device;
+  Point point;
+  std::shared_ptr<Clock::time_point> time;
+};
 
 struct State {
   std::mutex lock;
   DeviceMemory memory;
+  Streams streams;
+  std::map<Bits, size_t> pinned;  // the size of each block of the host's memory
   std::map<std::string, long> counts;
   std::map<void*, Graph> captures;  // by stream
   // As on a device, a kernel's fault is reported by the next wait. There it would never clear.
@@ -58,18 +68,40 @@ void refuse_in_capture(const char* what) {
   if (is_capturing) fail(kNotInCapture, what, " is not permitted while a graph is captured");
 }
 
-void wait() {
+// A device gets its context from the first call that needs one.
+int open_device() { return state.counts["open devices"] |= 1 << current_device, current_device; }
+
+Streams::Stream& stream_of(void* handle) { return state.streams.find(handle, open_device()); }
+
+void reach(const Point& point) {
   refuse_in_capture("waiting");
   state.counts["waits"]++;
+  state.streams.reach(point);
+}
+
+void wait(const Point& point) {
+  reach(point);
   std::vector<Fault> faults = std::move(state.faults);
   if (!faults.empty()) throw faults.front();
 }
 
-void enqueue(void* stream, const Work& work) {
-  state.counts["stream"] = reinterpret_cast<long>(stream);
-  if (state.captures.count(stream)) return state.captures[stream].push_back(work);
+Point enqueue(void* handle, const Work& work) {
+  state.counts["stream"] = reinterpret_cast<long>(handle);
+  if (state.captures.count(handle)) return state.captures[handle].push_back(work), nullptr;
   refuse_in_capture("work on another stream");
-  work();
+  if (stream_of(handle).device != current_device) fail(kInvalidValue, "the stream is another device's");
+  return state.streams.add(stream_of(handle), [work] {
+    try {
+      work();
+    } catch (const Fault& fault) {
+      state.faults.push_back(fault);
+    }
+  });
+}
+
+bool is_pinned(void* address) {
+  auto after = state.pinned.upper_bound(Bits(address));
+  return after != state.pinned.begin() && (--after, Bits(address) < after->first + after->second);
 }
 
 // Machine code needs the device's major version, and PTX any version up to the device's.
@@ -112,7 +144,8 @@ void require_limits(const Configuration& c, const Kernel& kernel) {
 
 }  // namespace
 
-// For tests: "launches", "graph launches", "waits", "uploads", "downloads", "bytes", or the last "stream".
+// For tests: "launches", "graph launches", "waits", "uploads", "downloads", "allocations", "bytes",
+// the last "stream", or a bit for each of the "open devices".
 extern "C" __attribute__((visibility("default"))) long stand_in_count(const char* name) {
   return name == std::string("bytes") ? state.memory.used : state.counts[name];
 }
@@ -139,8 +172,14 @@ API cudaSetDevice(int device) {
   return attempt([&] {
     if (device < 0 || device >= setting("STAND_IN_DEVICES", 2)) fail(kInvalidDevice, "invalid device ordinal");
     current_device = device;
+    open_device();
   });
 }
+API cuDeviceGet(int* device, int number) { return *device = number, 0; }
+API cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active) {
+  return attempt([&] { *flags = 0, *is_active = state.counts["open devices"] >> device & 1; });
+}
+API cuCtxGetCurrent(Bits* context) { return *context = current_device + 1, 0; }
 API cuDeviceGetName(char* name, int size, int) { return std::snprintf(name, size, "CUDA stand-in"), 0; }
 API cudaDeviceGetAttribute(int* value, int attribute, int) {
   const std::map<int, int> known = {
@@ -160,23 +199,38 @@ API cudaMalloc(Bits* address, size_t size) {
   return attempt([&] {
     refuse_in_capture("allocating");
     if (state.memory.used + size > capacity()) fail(kOutOfMemory, "out of memory");
-    *address = size ? state.memory.allocate(size, current_device) : 0;
+    state.counts["allocations"]++;
+    *address = size ? state.memory.allocate(size, open_device()) : 0;
   });
 }
 API cudaFree(Bits address) {
   return attempt([&] {
     refuse_in_capture("freeing");
-    if (address) state.memory.release(address);
+    if (address) reach(state.streams.all(open_device())), state.memory.release(address);
   });
 }
-API cudaMallocHost(void** address, size_t size) { return *address = std::aligned_alloc(256, size / 256 * 256 + 256), 0; }
-API cudaFreeHost(void* address) { return std::free(address), 0; }
+API cudaMallocHost(void** address, size_t size) {
+  return attempt([&] { *address = std::aligned_alloc(256, size / 256 * 256 + 256), state.pinned[Bits(*address)] = size; });
+}
+API cudaFreeHost(void* address) {
+  return attempt([&] { reach(state.streams.all(open_device())), state.pinned.erase(Bits(address)), std::free(address); });
+}
+// Pageable memory is the caller's again when this returns: a source has been staged, and a target written.
 API cudaMemcpyAsync(void* to, void* from, size_t size, int kind, void* stream) {
   enum { kToDevice = 1, kToHost = 2 };
   auto place = [=](void* address, bool is_host) { return is_host ? address : state.memory.at(Bits(address), size); };
   return attempt([&] {
     state.counts["uploads"] += kind == kToDevice, state.counts["downloads"] += kind == kToHost;
-    if (size) enqueue(stream, [=] { std::memmove(place(to, kind == kToHost), place(from, kind == kToDevice), size); });
+    if (!size) return;
+    place(to, kind == kToHost), place(from, kind == kToDevice);  // a bad address fails the call itself
+    bool is_pageable = (kind == kToDevice && !is_pinned(from)) || (kind == kToHost && !is_pinned(to));
+    if (is_pageable) refuse_in_capture("copying pageable memory");
+    std::shared_ptr<std::string> staged;
+    if (is_pageable && kind == kToDevice) staged = std::make_shared<std::string>(static_cast<char*>(from), size);
+    Point copied = enqueue(stream, [=] {
+      std::memmove(place(to, kind == kToHost), staged ? staged->data() : place(from, kind == kToDevice), size);
+    });
+    if (is_pageable && kind == kToHost) reach(copied);
   });
 }
 API cudaMemcpyPeerAsync(void* to, int, void* from, int, size_t size, void* stream) { return cudaMemcpyAsync(to, from, size, 3, stream); }
@@ -184,19 +238,47 @@ API cudaMemsetAsync(Bits to, int byte, size_t size, void* stream) {
   return attempt([&] { enqueue(stream, [=] { std::memset(state.memory.at(to, size), byte, size); }); });
 }
 
-// Streams and events. Work is done as soon as it is asked for, so these have little to do.
+// Streams and events
 
-API cudaStreamCreate(char** stream) { return *stream = new char, 0; }
-API cudaStreamCreateWithFlags(char** stream, unsigned) { return cudaStreamCreate(stream); }
-API cudaStreamDestroy(char* stream) { return delete stream, 0; }
-API cudaStreamSynchronize(void*) { return attempt(wait); }
-API cudaStreamWaitEvent(void*, void*, unsigned) { return 0; }
-API cudaEventCreate(Clock::time_point** event) { return *event = new Clock::time_point, 0; }
-API cudaEventDestroy(Clock::time_point* event) { return delete event, 0; }
-API cudaEventRecord(Clock::time_point* event, void*) { return *event = Clock::now(), 0; }
-API cudaEventSynchronize(void*) { return attempt(wait); }
-API cudaEventElapsedTime(float* ms, Clock::time_point* start, Clock::time_point* end) {
-  return *ms = std::chrono::duration<float, std::milli>(*end - *start).count(), 0;
+API cudaStreamCreateWithFlags(void** stream, unsigned flags) {
+  constexpr unsigned kNonBlocking = 1;
+  return attempt([&] { *stream = state.streams.create(open_device(), !(flags & kNonBlocking)); });
+}
+API cudaStreamCreate(void** stream) { return cudaStreamCreateWithFlags(stream, 0); }
+API cudaStreamDestroy(void* stream) { return attempt([&] { stream_of(stream).is_destroyed = true; }); }
+API cudaStreamSynchronize(void* stream) { return attempt([&] { wait(state.streams.add(stream_of(stream), nullptr)); }); }
+API cudaDeviceSynchronize() { return attempt([&] { wait(state.streams.all(open_device())); }); }
+API cudaStreamWaitEvent(void* stream, Event* event, unsigned) {
+  return attempt([&] { refuse_in_capture("an event"), state.streams.add(stream_of(stream), nullptr, {event->point}); });
+}
+API cudaEventCreateWithFlags(Event** event, unsigned) { return attempt([&] { *event = new Event{open_device()}; }); }
+API cudaEventCreate(Event** event) { return cudaEventCreateWithFlags(event, 0); }
+API cudaEventDestroy(Event* event) { return attempt([&] { delete event; }); }
+API cudaEventRecord(Event* event, void* stream) {
+  return attempt([&] {
+    refuse_in_capture("an event");
+    if (stream_of(stream).device != event->device) fail(kInvalidValue, "the event is another device's");
+    auto time = event->time = std::make_shared<Clock::time_point>();
+    event->point = state.streams.add(stream_of(stream), [time] { *time = Clock::now(); });
+  });
+}
+API cuCtxRecordEvent(Bits context, Event* event) {
+  return attempt([&] {
+    if (int(context) - 1 != event->device) fail(kInvalidValue, "the event is another device's");
+    event->point = state.streams.all(event->device), event->time = nullptr;
+  });
+}
+API cudaEventSynchronize(Event* event) { return attempt([&] { wait(event->point); }); }
+API cuEventQuery(Event* event) {
+  std::lock_guard<std::mutex> held(state.lock);
+  return is_reached(event->point) ? 0 : kNotReady;
+}
+API cudaEventElapsedTime(float* ms, Event* start, Event* end) {
+  return attempt([&] {
+    if (!start->time || !end->time || !is_reached(start->point) || !is_reached(end->point))
+      fail(kNotReady, "an event has not been reached");
+    *ms = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+  });
 }
 
 // Graphs
@@ -210,6 +292,10 @@ API cudaStreamBeginCapture(void* stream, int) {
 API cudaStreamEndCapture(void* stream, Graph** graph) {
   return attempt([&] { *graph = new Graph(state.captures.at(stream)), state.captures.erase(stream), is_capturing = false; });
 }
+API cudaStreamIsCapturing(void* stream, int* status) {
+  return attempt([&] { stream_of(stream), *status = state.captures.count(stream); });
+}
+API cudaGraphGetNodes(Graph* graph, void** nodes, size_t* count) { return *count = graph->size(), nodes ? kInvalidValue : 0; }
 API cudaGraphInstantiate(Graph** ready, Graph* graph, unsigned long long) { return *ready = new Graph(*graph), 0; }
 API cudaGraphDestroy(Graph* graph) { return delete graph, 0; }
 API cudaGraphExecDestroy(Graph* graph) { return delete graph, 0; }
@@ -227,6 +313,7 @@ API cuModuleLoadData(Module** module, const uint8_t* fatbin) {
 }
 API cuModuleUnload(Module* module) {
   return attempt([&] {
+    state.streams.reach(state.streams.all(open_device()));
     for (auto& [name, variable] : module->globals) state.memory.release(variable.address);
     delete module;
   });
@@ -258,7 +345,7 @@ API cuLaunchKernelEx(const Configuration* c, Kernel* kernel, void** arguments, v
       try {
         run(launch, state.memory);
       } catch (const Fault& fault) {
-        state.faults.emplace_back(fault.code, launch.kernel->name + ": " + fault.what());
+        throw Fault(fault.code, launch.kernel->name + ": " + fault.what());
       }
     });
   });
