@@ -18,7 +18,7 @@ from tvm_ext.ir.signature import FAULTS, MEMORY_LIMIT, SEED, Port, Signature
 from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, has_shape
 from tvm_ext.options import Options
 from tvm_ext.passes import notes, pipeline
-from tvm_ext.passes.lower import guards, storage
+from tvm_ext.passes.lower import guards, parts, storage
 from tvm_ext.passes.lower.constants import is_large
 from tvm_ext.passes.lower.kernels import FAULT_RECORD, Expecting
 from tvm_ext.passes.lower.weights import as_parameters, returning
@@ -95,20 +95,23 @@ class Job:
         is_gpu, large = self.platform.device != "cpu", list[Expr]()
         _log.info("building %d kernels", len(mod.functions) - 1)
         messages = {x.fault for x in notes.listed(mod)} - {""}
-        is_replayable = self.platform.device == "cuda" and storage.only_launches(mod)
         copied = storage.shared_outputs(mod["main"])
         settings = [SEED] * any(param.name == SEED for param in mod["main"].params)
         with owning_faults():
             guarded = guards.insert(mod, self._memory_limit, is_gpu)
             mod, limits = as_parameters(guarded.mod, guarded.limit.same_as)
+            limit = len(mod["main"].params) - 1 if limits else None
             if messages:
                 # Over RPC a machine gets a copy of the record, so it has to give that back.
                 mod, _ = as_parameters(returning(mod, FAULT_RECORD), FAULT_RECORD.same_as)
             # A GPU's constants leave the host's memory when they are loaded.
             if not is_gpu:
                 mod, large = as_parameters(mod, is_large)
+            split = parts.Split(mod, is_replayable=False)
+            if self.platform.device == "cuda":
+                split = parts.split(mod, limit, has_record=bool(messages))
             final, (weights, loaders) = (
-                storage.to_virtual_machine(mod, is_gpu),
+                storage.to_virtual_machine(split.mod, is_gpu),
                 packing.planned(large),
             )
             final.update(tvm.IRModule(loaders))
@@ -123,7 +126,8 @@ class Job:
             weights,
             (*settings, *[MEMORY_LIMIT] * len(limits), *[FAULTS] * bool(messages)),
             tuple(sorted(messages)),
-            is_replayable,
+            split.is_replayable,
+            split.parts,
         )
 
 

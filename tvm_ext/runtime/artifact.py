@@ -18,7 +18,7 @@ from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.runtime import pool
-from tvm_ext.runtime.program import Platform, Program
+from tvm_ext.runtime.program import Part, Platform, Program
 from tvm_ext.runtime.weights import Blob, Entry, Weights
 from tvm_ext.support import version as release
 from tvm_ext.support.files import PathLike, SharedFile, atomic, existing_file, temporary_folder
@@ -102,6 +102,10 @@ def _write(contents: Contents, path: PathLike, with_source: bool) -> None:
                 "settings": program.settings,
                 "faults": program.faults,
                 "replayable": program.is_replayable,
+                "parts": [
+                    dict(zip(("function", "takes", "gives", "replayable"), part))
+                    for part in program.parts
+                ],
                 "tensors": [_described(entry) for entry in program.weights.entries],
                 "weights": list(program.weights.arguments),
             }
@@ -184,6 +188,7 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
             tuple(entry.get("settings", ())),
             tuple(entry.get("faults", ())),
             bool(entry.get("replayable")),
+            tuple(map(_part, entry.get("parts", ()))),
         )
         for n, entry in enumerate(manifest["programs"])
     ]
@@ -209,6 +214,11 @@ def _signature(entry: dict[str, Any]) -> Signature:
         for port in entry["inputs"]
     )
     return Signature(inputs, tuple(entry["outputs"]))
+
+
+def _part(entry: dict[str, Any]) -> Part:
+    takes, gives = tuple(entry["takes"]), tuple(entry["gives"])
+    return Part(entry["function"], takes, gives, bool(entry["replayable"]))
 
 
 def _verify(program: Program) -> None:

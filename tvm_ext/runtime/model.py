@@ -13,7 +13,7 @@ from tvm_ext.errors import Error
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.ir.streams import Plan
-from tvm_ext.runtime import artifact, devices, forks
+from tvm_ext.runtime import artifact, device_tensors, forks, gpu_queue
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused, SizeError
 from tvm_ext.runtime.program import Program
@@ -89,7 +89,7 @@ class Model:
         seed = None if seed is None else int(seed)
         if self._contents.platform.device == "cuda" and isinstance(self._executor, InProcess):
             named = inputs.items() if isinstance(inputs, Mapping) else ()
-            if there := {name: value for name, value in named if devices.is_on_gpu(value)}:
+            if there := {name: x for name, x in named if device_tensors.is_on_gpu(x)}:
                 return self._run_in_place(self._executor, inputs, there, seed, stream)
         if stream is not None:
             raise Error("a stream needs a model for cuda, and an input that is on its device")
@@ -99,19 +99,18 @@ class Model:
         self,
         executor: InProcess,
         inputs: Mapping[str, Any],
-        there: Mapping[str, Any],
+        there: dict[str, Any],
         seed: int | None,
         stream: int | None,
     ) -> list[Any]:
         if stream is not None and not (isinstance(stream, int) and stream >= 0):
             raise Error(f"stream must be a CUDA stream's handle, as an integer, not {stream!r}")
-        handle = devices.stream_of(list(there.values())) if stream is None else stream
-        kept = {name: devices.borrowed(name, x, executor.gpu, handle) for name, x in there.items()}
+        borrowed = device_tensors.borrow(there, gpu_queue.of(executor.gpu), stream)
 
         def run(program: Program, arguments: list[Any], threads: int) -> list[Any]:
-            return executor.cuda.run_in_place(program, arguments, handle)
+            return executor.cuda.run_in_place(program, arguments, borrowed)
 
-        return self._execute(inputs, run, seed, kept)
+        return self._execute(inputs, run, seed, borrowed.tensors)
 
     @overload
     def stream(self) -> Stream: ...
@@ -153,7 +152,7 @@ class Model:
     def time(self, inputs: Mapping[str, Any], seconds: float = 0.3) -> float:
         """The median milliseconds of a run, over about `seconds`. Transfers do not count.
 
-        On CUDA, a run that is one graph is timed by the device, in batches without gaps.
+        On CUDA, the device times batches of runs, unless the model has computed sizes or branches.
         """
         return self._execute(inputs, functools.partial(self._executor.time, seconds=seconds))
 

@@ -1,12 +1,11 @@
 """One compiled library, with what it needs of the machine and of its inputs."""
 
-import contextlib
 import functools
 import secrets
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm_ffi
@@ -51,6 +50,18 @@ class Platform:
             )
 
 
+class Part(NamedTuple):
+    """A function that does a stretch of `main`'s work. The last part gives `main`'s results.
+
+    Parts pass on numbered tensors and shapes, of which the first are `main`'s arguments.
+    """
+
+    function: str
+    takes: tuple[int, ...]
+    gives: tuple[int, ...]
+    is_replayable: bool
+
+
 @dataclass(eq=False)
 class Program:
     """`copied` lists the outputs that share memory with an input, a constant or another output.
@@ -58,6 +69,7 @@ class Program:
     `checked` has the node that each check of sizes belongs to. `main` takes the inputs, then
     the `settings` that it names, and then `weights`. `faults` are the messages that its kernels
     may note. If it `is_replayable`, inputs of equal sizes always give the same launches.
+    Otherwise that may hold for some of its `parts`.
     """
 
     signature: Signature
@@ -70,6 +82,7 @@ class Program:
     settings: tuple[str, ...] = ()
     faults: tuple[str, ...] = ()
     is_replayable: bool = False
+    parts: tuple[Part, ...] = ()
 
     def __post_init__(self) -> None:
         self._idle: list[VirtualMachine] = []
@@ -133,34 +146,32 @@ class Program:
 
     def raise_fault(self, machine: VirtualMachine, tensors: Sequence[Any]) -> None:
         """Raises what a kernel noted in a run that has ended, from its arguments or results."""
-        if not self.faults:
+        if self.faults:
+            self.raise_noted(machine.download(tensors[-1]))
+
+    def raise_noted(self, record: np.ndarray) -> None:
+        if not record[0]:
             return
-        code, *numbers = machine.download(tensors[-1])
+        code, *numbers = record
         for message in (x for x in self.faults if faults.code(x) == code):
             first, *rest = message.split(faults.NUMBER)
             raise Error(first + "".join(f"{number}{text}" for number, text in zip(numbers, rest)))
 
     def new_machine(self, gpu: int = 0) -> VirtualMachine:
-        """One in this process."""
+        """One in this process. What it leaves in the pools is freed with the program."""
+        _ = self._lease
         return VirtualMachine.start(self.module(), self.device, gpu)
 
     @functools.cached_property
     def _lease(self) -> memory.Lease:
         return memory.Lease()
 
-    def _idle_machine(self, gpu: int) -> VirtualMachine:
+    def _idle_machine(self) -> VirtualMachine:
         """There are as many as have ever run at once, however many threads have come and gone."""
         try:
             return self._idle.pop()
         except IndexError:
-            return self.new_machine(gpu)
-
-    @contextlib.contextmanager
-    def machine(self, gpu: int) -> Iterator[VirtualMachine]:
-        """One that is the caller's for a while."""
-        used, _ = self._idle_machine(gpu), self._lease
-        yield used
-        self._idle.append(used)
+            return self.new_machine()
 
     def arguments(self, machine: VirtualMachine, inputs: Sequence[np.ndarray]) -> list[Any]:
         """What `main` takes, for a machine in this process."""
@@ -171,11 +182,10 @@ class Program:
         inputs: Sequence[np.ndarray],
         threads: int,
         machine: VirtualMachine | None = None,
-        gpu: int = 0,
     ) -> list[np.ndarray]:
         """Runs in this process."""
         try:
-            used = machine or self._idle_machine(gpu)
+            used = machine or self._idle_machine()
             lease, arguments = self._lease, self.arguments(used, inputs)
             try:
                 results = self.outputs_among(used.run(arguments, threads))

@@ -23,7 +23,8 @@ def median_ms(run: Callable[[], object], seconds: float) -> float:
 
 def device_median_ms(launch: Callable[[], object], seconds: float) -> float:
     """`launch` queues a run on the default stream. Batches of them go between two events."""
-    start, end, elapsed = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_float()
+    start, end = cuda.result("cudaEventCreate"), cuda.result("cudaEventCreate")
+    elapsed = ctypes.c_float()
 
     def sample(count: int) -> float:
         cuda.call("cudaEventRecord", start, None)
@@ -34,8 +35,6 @@ def device_median_ms(launch: Callable[[], object], seconds: float) -> float:
         cuda.call("cudaEventElapsedTime", ctypes.byref(elapsed), start, end)
         return elapsed.value / count
 
-    for event in (start, end):
-        cuda.call("cudaEventCreate", ctypes.byref(event))
     try:
         # A graph's first launch also uploads it.
         one = max(min(sample(1), sample(1)), _BATCH_MS / _MAX_BATCH)

@@ -3,7 +3,10 @@
 It raises TVM's exceptions as they are. What they mean depends on the caller: see `failures`.
 """
 
+import contextlib
+import ctypes
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,7 +24,9 @@ MAX_GPU_ELEMENTS = 2**31 - 2**24
 
 POOLED = 2  # TVM's allocator type
 SESSION_STEP = 128  # TVM's RPC_SESS_MASK: each session numbers the kinds of device anew
-_MAIN = "main"
+MAIN = "main"
+_SKIP = 1  # what a watcher answers to leave a call out
+_BYTE, _PAGE_BYTES = tvm_ffi.dtype("uint8"), 4096
 
 
 def devices(kind: str) -> list[str]:
@@ -65,6 +70,14 @@ def _copied(tensor: Any, code: int, index: int = 0) -> Any:
     return library.function("vm.builtin.to_device")(tensor, code, index, "global")
 
 
+@functools.lru_cache(1024)
+def _sizes_of(shape: tuple[int, ...], dtype: tvm_ffi.dtype) -> tuple[tvm_ffi.Shape, tvm_ffi.Shape]:
+    """The shape, and the bytes in eight steps to a power of two: the pool has a list for each."""
+    size = max(math.prod(shape) * dtype.itemsize, _PAGE_BYTES)
+    step = 1 << ((size - 1).bit_length() - 4)
+    return tvm_ffi.Shape(shape), tvm_ffi.Shape([size + -size % step])
+
+
 class VirtualMachine:
     """One instance of a compiled model on one device. It must not be called from two threads."""
 
@@ -74,7 +87,8 @@ class VirtualMachine:
         self.module, self.is_remote = module, offset > 0
         self.device = tvm_ffi.device(offset + device_code(kind), index)
         self._shares_memory = kind == "cpu" and not self.is_remote
-        self._main = None if self.is_remote else module[_MAIN]
+        self._main = None if self.is_remote else module[MAIN]
+        self._function = functools.cache(module.get_function)
 
     @classmethod
     def start(cls, compiled: tvm_ffi.Module, kind: str, index: int = 0) -> "VirtualMachine":
@@ -100,8 +114,8 @@ class VirtualMachine:
         """The outputs, complete and still on the device. A session sets its own threads."""
         if self._main is None:
             # Calling `main` itself fails remotely when it returns a tuple.
-            self.module["set_input"](_MAIN, *tensors)
-            self.module["invoke_stateful"](_MAIN)
+            self.module["set_input"](MAIN, *tensors)
+            self.module["invoke_stateful"](MAIN)
             return self.kept_outputs()
         main = self._main
         if self._shares_memory:
@@ -110,10 +124,38 @@ class VirtualMachine:
         self.waiter()()
         return results
 
-    def launch(self, tensors: Sequence[Any]) -> list[Any]:
+    def launch(self, tensors: Sequence[Any], function: str = MAIN) -> list[Any]:
         """The outputs, which a GPU of this process may still be writing."""
-        assert self._main is not None
-        return _listed(self._main(*tensors))
+        return _listed(self._function(function)(*tensors))
+
+    def empty(self, shape: tuple[int, ...], dtype: tvm_ffi.dtype) -> Any:
+        """A tensor from the pool of a machine in this process, if `main` uses that pool."""
+        sizes, size = _sizes_of(shape, dtype)
+        if self._context is None:
+            allocate = library.function("runtime.TVMTensorAllocWithScope")
+            return allocate(sizes, dtype, self.device, None)
+        allocate = library.function("vm.builtin.alloc_storage")
+        storage = allocate(self._context, size, 0, _BYTE, "global")
+        return library.function("vm.builtin.alloc_tensor")(storage, 0, sizes, dtype)
+
+    @functools.cached_property
+    def _context(self) -> ctypes.c_void_p | None:
+        """What TVM's allocating functions take. It shows only in the calls that `main` makes."""
+        found: list[ctypes.c_void_p] = []
+
+        def on_call(func: Any, name: str, before: bool, result: Any, *args: Any) -> int:
+            if name in ("vm.builtin.alloc_storage", "vm.builtin.alloc_shape_heap"):
+                found.append(args[0])
+                raise RuntimeError("the rest is not needed")
+            return _SKIP
+
+        self.watch(on_call)
+        try:
+            with contextlib.suppress(RuntimeError, TypeError):  # a branch lacks its condition
+                self._function(MAIN)(*[None] * self.module["get_function_arity"](MAIN))
+        finally:
+            self.watch(None)
+        return found[0] if found else None
 
     def waiter(self) -> Callable[[], None]:
         """A function that waits for the device. It does not keep the machine alive."""
@@ -126,18 +168,19 @@ class VirtualMachine:
 
         `pacing` is the rest of the arguments of `time_evaluator`, from `min_repeat_ms` on.
         """
-        self.module["set_input"](_MAIN, *tensors)
+        self.module["set_input"](MAIN, *tensors)
         timer = self.module.time_evaluator("invoke_stateful", self.device, number, repeat, *pacing)
         if self._shares_memory:
-            return pool.with_threads(threads, lambda: timer(_MAIN))
-        return timer(_MAIN)
+            return pool.with_threads(threads, lambda: timer(MAIN))
+        return timer(MAIN)
 
     def kept_outputs(self) -> list[Any]:
         """Those of the last run that was timed or remote."""
-        count, output = self.module["get_output_arity"](_MAIN), self.module["get_output"]
+        count, output = self.module["get_output_arity"](MAIN), self.module["get_output"]
         is_tuple = count >= 0
-        return [output(_MAIN, n) for n in range(count)] if is_tuple else [output(_MAIN)]
+        return [output(MAIN, n) for n in range(count)] if is_tuple else [output(MAIN)]
 
-    def watch(self, on_call: Callable[..., int]) -> None:
-        """Has the machine call `on_call` before and after every function."""
-        self.module["set_instrument"](on_call)
+    def watch(self, on_call: Callable[..., int] | None) -> None:
+        """Has the machine call `on_call` before and after every function, or no longer."""
+        # TVM takes a name for that of a function which makes the watcher.
+        self.module["set_instrument"](on_call or "vm.builtin.null_value")

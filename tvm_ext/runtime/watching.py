@@ -1,5 +1,6 @@
 """Times each kernel within whole runs of a program."""
 
+import contextlib
 import math
 import statistics
 import time
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tvm_ffi
 
+from tvm_ext.runtime import gpu_queue
 from tvm_ext.runtime.program import Program
 
 _SECONDS = 0.5
@@ -28,6 +30,13 @@ def calls(
     program: Program, functions: Sequence[str], inputs: Sequence[np.ndarray], threads: int
 ) -> list[Call | None]:
     """`functions` names the kernels in the order of their calls. One that never ran gets None."""
+    with gpu_queue.of(0).turn() if program.device == "cuda" else contextlib.nullcontext():
+        return _timed_calls(program, functions, inputs, threads)
+
+
+def _timed_calls(
+    program: Program, functions: Sequence[str], inputs: Sequence[np.ndarray], threads: int
+) -> list[Call | None]:
     machine = program.new_machine()
     recorder = _Recorder(functions, machine.waiter())
     machine.watch(recorder.on_call)

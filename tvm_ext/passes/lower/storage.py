@@ -9,7 +9,6 @@ from tvm_ext.ir.tensors import (
     Expr,
     op_name,
 )
-from tvm_ext.passes.graph import bindings_of
 from tvm_ext.passes.lower import empty_constants
 from tvm_ext.passes.lower.usage import GPU_CLASS_BITS
 from tvm_ext.schedules.dsl.builder import cast
@@ -38,16 +37,6 @@ def to_virtual_machine(mod: tvm.IRModule, is_gpu: bool = False) -> tvm.IRModule:
         mod = step(mod)
     _refuse_callbacks(mod["main"])
     return mod
-
-
-def only_launches(mod: tvm.IRModule) -> bool:
-    """Whether the host never reads a tensor, so that equal sizes always give the same launches."""
-    for value in (binding.value for binding in bindings_of(mod)):
-        if isinstance(value, relax.If):
-            return False
-        if isinstance(value, tvm.ir.Call) and op_name(value) not in ("call_tir", "reshape"):
-            return False
-    return True
 
 
 def shared_outputs(main: relax.Function) -> tuple[int, ...]:
