@@ -55,7 +55,7 @@ def swept(
     choices = entry.choices(problem, Chooser(job.target, job.options).machine)[:count]
     for n, choice in enumerate(choices if len(choices) > 1 else ()):
         trial = {**keys, "implementation": entry.name, "choice": dict(choice)}
-        path, name = folder / "forcing.jsonl", f"{stem}.tile{n}.tvmx"
+        path, name = folder / f"{stem}.jsonl", f"{stem}.tile{n}.tvmx"
         path.write_text(Record(**trial, status="confirmed", ms=1, baseline_ms=2).line())  # type: ignore[arg-type]
         tvm_ext.compile(model, target, records=path).save(folder / name, source=False)
         path.unlink()
