@@ -9,10 +9,12 @@ import onnx
 import torch
 from torch.nn import functional
 
-from tvm_ext.runtime.timing import median_ms
+from tvm_ext.runtime import timing
 from tvm_ext.verify.reference import Inputs, Runner
 
 Call = Callable[..., Any]
+
+_COPIED_BYTES = 512 << 20
 
 
 def runner(path: Path, threads: int) -> Runner:
@@ -37,14 +39,34 @@ def timer(
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
     forward = _forward(model, device, threads)
     tensors = {name: torch.from_numpy(array).to(device) for name, array in inputs.items()}
-
-    def run() -> None:
+    if device != "cuda":
         forward(tensors)
-        if device == "cuda":
-            torch.cuda.synchronize()
+        return [lambda: timing.median_ms(lambda: forward(tensors), seconds)]
+    # As for ours, the device times a replayed graph, so Python costs neither side anything.
+    return [_Replay(lambda: [x.contiguous() for x in forward(tensors)], seconds)]
 
-    run()
-    return [lambda: median_ms(run, seconds)]
+
+def bandwidth(seconds: float) -> float:
+    """The bytes that the GPU reads and writes in a second, in a copy far larger than its cache."""
+    source, target = torch.randn(2, _COPIED_BYTES // 4, device="cuda")
+    return 2 * _COPIED_BYTES / _Replay(lambda: target.copy_(source), seconds)() * 1e3
+
+
+class _Replay:
+    """Called, it gives the median milliseconds of `run`, captured as a CUDA graph."""
+
+    def __init__(self, run: Call, seconds: float) -> None:
+        # The graph reads the tensors that `run` keeps alive.
+        self._run, self._seconds, self._graph = run, seconds, torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            run()  # cuDNN chooses its kernels
+        with torch.cuda.graph(self._graph, stream=stream):
+            run()
+
+    def __call__(self) -> float:
+        return timing.device_median_ms(self._graph.replay, self._seconds)
 
 
 def _forward(model: onnx.ModelProto, device: str, threads: int) -> Call:

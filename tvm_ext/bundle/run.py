@@ -30,6 +30,7 @@ from tvm_ext.verify.reference.inputs import generate
 _EXTENSIONS = {"float16": "cl_khr_fp16", "float64": "cl_khr_fp64"}
 _ROUNDS, _ROUND_SECONDS = 5, 0.05
 _SWEEP_DEADLINE = 420  # seconds into the run, after which no further workload is swept
+_SECTOR = 32  # the fewest bytes that a GPU's memory delivers
 _MARGIN = 0.97  # as in tuning
 _LATER_KEYS = {"voices": [], "forms": ["float32"], "sweeps": {}}  # which the first bundles lack
 _RECORDS = "gpu-records.jsonl"
@@ -43,7 +44,7 @@ class _Run:
     def __init__(self, folder: Path, device: str, is_timed: bool) -> None:
         self._folder, self._device, self._is_timed = folder, device, is_timed
         self.results: list[bool] = []
-        self.rows = [["", "form", "tvm-ext ms", "PyTorch ms", "speedup"]]
+        self.rows = [["", "form", "tvm-ext ms", "PyTorch ms", "speedup", "of bandwidth"]]
         self.ratios: dict[tuple[str, str], list[float]] = defaultdict(list)
 
     def checked(self, file: str, **options: Any) -> "tvm_ext.Model | None":
@@ -73,7 +74,9 @@ class _Run:
             model = self.checked(file, inputs=given, expected=wanted, rtol=rtol)
             if model and self._is_timed:
                 peer = self._peer(variants.in_form(proto, form), given, model.threads, form)
-                self._time(workload.name, workload.family, form, model, given, peer)
+                is_bound = workload.family == "loss" and peer and self._device == "cuda"
+                moved = _loss_bytes(proto.graph.node[0], given) if is_bound else 0
+                self._time(workload.name, workload.family, form, model, given, peer, moved)
 
     def voice(self, name: str) -> None:
         """PyTorch cannot run a whole voice's file."""
@@ -90,11 +93,20 @@ class _Run:
         return pytorch.timer(proto, feeds, self._device, threads, _ROUND_SECONDS, form == "tf32")
 
     def _time(
-        self, name: str, family: str, form: str, model: "tvm_ext.Model", feeds: Any, peer: list[Any]
+        self,
+        name: str,
+        family: str,
+        form: str,
+        model: "tvm_ext.Model",
+        feeds: Any,
+        peer: list[Any],
+        moved: int = 0,
     ) -> None:
+        """`moved` are the bytes of a workload that is bound by memory."""
         ours, *theirs = _in_turns([lambda: model.time(feeds, _ROUND_SECONDS), *peer])
         compared = [milliseconds(theirs[0]), f"{theirs[0] / ours:.2f}x"] if theirs else ["-", "-"]
-        self.rows.append([name, form, milliseconds(ours), *compared])
+        share = f"{moved / ours * 1e3 / _bandwidth():.0%}" if moved else "-"
+        self.rows.append([name, form, milliseconds(ours), *compared, share])
         self.ratios[family, form].extend(ms / ours for ms in theirs)
 
     def sweep(self, workload: workloads.Workload, tiles: Sequence[Any], path: Path) -> list[str]:
@@ -113,6 +125,27 @@ class _Run:
             )
         best = tiles[times.index(min(times))]["trial"]["choice"]
         return [workload.name, milliseconds(times[0]), milliseconds(min(times)), json.dumps(best)]
+
+
+@functools.cache
+def _bandwidth() -> float:
+    from tvm_ext.bench import pytorch
+
+    found = pytorch.bandwidth(_ROUND_SECONDS)
+    print(f"a copy on the device moves {found / 1e9:,.0f} GB/s")
+    return found
+
+
+def _loss_bytes(node: onnx.NodeProto, feeds: Any) -> int:
+    """The least that memory must move. A gathered score brings the whole sector that it is in."""
+    scores, targets = (feeds[name] for name in node.input[:2])
+    has_each = any(x.name == "reduction" and x.s == b"none" for x in node.attribute)
+    others = targets.nbytes + targets.size * scores.itemsize * has_each
+    if node.op_type == "SoftmaxCrossEntropyLoss":
+        return scores.nbytes + others
+    batch, *rest = place = np.nonzero((targets >= 0) & (targets < scores.shape[1]))
+    read = np.ravel_multi_index([batch, targets[place], *rest], scores.shape) * scores.itemsize
+    return np.unique(read // _SECTOR).size * _SECTOR + others
 
 
 def _halved(arrays: Any) -> list[np.ndarray]:
