@@ -1,16 +1,18 @@
 """Primitives with one implementation for each kind of target, and nothing to tune."""
 
 from tvm_ext.schedules.cpu import bounds as cpu_bounds
+from tvm_ext.schedules.cpu import lines as cpu_lines
+from tvm_ext.schedules.cpu import sorting as cpu_sorting
 from tvm_ext.schedules.gpu import bounds as gpu_bounds
+from tvm_ext.schedules.gpu import lines as gpu_lines
+from tvm_ext.schedules.gpu import sorting as gpu_sorting
 from tvm_ext.schedules.portable import (
     boxes,
     determinant,
     extremes,
-    lines,
     noise,
     padding,
     scattering,
-    sorting,
     window,
 )
 from tvm_ext.strategies.table import Implementation
@@ -21,16 +23,19 @@ _KERNELS = {
     "compact": scattering.compact,
     "determinant": determinant.build,
     "extremes": extremes.of_parts,
-    "fold": lines.fold,
-    "locate": lines.locate,
     "noise": noise.build,
     "pad": padding.build,
-    "scan": lines.scan,
     "scatter": scattering.scatter,
-    "sort": sorting.build,
     "spread": extremes.spread,
     "suppress": boxes.suppress,
     "window": window.join,
+}
+# A CPU gives each line to one thread, and a GPU to many.
+_ALONG_LINES = {
+    "fold": (cpu_lines.fold, gpu_lines.fold),
+    "locate": (cpu_lines.locate, gpu_lines.locate),
+    "scan": (cpu_lines.scan, gpu_lines.scan),
+    "sort": (cpu_sorting.build, gpu_sorting.build),
 }
 IMPLEMENTATIONS = [
     Implementation(operator, "portable", build, target_kind="any", priority=10)
@@ -40,3 +45,8 @@ IMPLEMENTATIONS += [
     Implementation("bounds", "serial", cpu_bounds.build, priority=10),
     Implementation("bounds", "block", gpu_bounds.build, target_kind="gpu", priority=10),
 ]
+for _operator, (_on_cpu, _on_gpu) in _ALONG_LINES.items():
+    IMPLEMENTATIONS += [
+        Implementation(_operator, "serial", _on_cpu, priority=10),
+        Implementation(_operator, "block", _on_gpu, target_kind="gpu", priority=10),
+    ]

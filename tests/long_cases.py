@@ -60,6 +60,7 @@ SAMPLED = {
     r"test_masked_losses.py::test_as_": 4,
     r"test_other_operators.py::test_(agrees_with_onnx_runtime|normalising_off_centre)": 4,
     r"test_real_exports.py::test_(pytorch|keras)": 4,
+    r"test_long_lines.py::test_(extremes|sums|top_k|no_loop)": 3,
     r"test_scratch.py::": 3,
     r"test_textures.py::test_chained_layers": 2,
     r"test_(conv_transpose|einsum).py::.*\[opencl": 4,

@@ -6,8 +6,9 @@ from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Primitive
 from tvm_ext.schedules.dsl import failure
 from tvm_ext.schedules.dsl.builder import cast
-from tvm_ext.schedules.dsl.index import Expr, as_expr, ceil_div, product
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, product
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
+from tvm_ext.schedules.gpu import folding
 from tvm_ext.schedules.gpu.builder import GpuBuilder
 from tvm_ext.schedules.gpu.faults import Faults
 
@@ -15,7 +16,7 @@ _NONE = 2**31 - 1
 
 
 def build(problem: Primitive, machine: Machine, choice: Choice) -> Kernel:
-    """As the CPU's. One block does it all: indices are few beside what they gather."""
+    """As the CPU's, it reports the first of several bad indices."""
     k, (indices, data, name) = GpuBuilder(machine), problem.inputs
     axes, node = problem["axes"], problem["node"]
     source = k.parameter("indices", indices)
@@ -30,22 +31,22 @@ def build(problem: Primitive, machine: Machine, choice: Choice) -> Kernel:
             size = tirx.Select(at % len(axes) == n, cast(as_expr(other), "int64"), size)
         return size
 
-    for _, thread in k.launch(1):
-        first = k.variable(_NONE)
-        for turn in k.loop(ceil_div(count, k.threads)):
-            at = k.let(turn * k.threads + thread)
-            for _ in k.when(at < count):
-                index, size = k.let(cast(source[at], "int64")), k.let(size_at(at))
-                for _ in k.when((index < -size) | (index >= size)):
-                    first.set(tirx.min(first.value, at))
-                # The run may go on before the fault is reported, so the index is made harmless.
-                wrapped = tirx.Select(index < 0, index + size, index)
-                output[at] = tirx.max(tirx.min(wrapped, size - 1), as_expr(0))
-        (earliest,) = k.reduce(thread, k.threads, [first.value], tirx.min)
-        for _ in k.when(thread < 1):
-            faults.note(
-                earliest < _NONE, failure.bad_index(node, source[earliest], size_at(earliest))
-            )
+    def copy(at: Index) -> folding.State:
+        """Gives the position if the index there is out of range."""
+        index, size = k.let(cast(source[at], "int64")), k.let(size_at(at))
+        # The run may go on before the fault is reported, so the index is made harmless.
+        wrapped = tirx.Select(index < 0, index + size, index)
+        output[at] = tirx.max(tirx.min(wrapped, size - 1), as_expr(0))
+        return [tirx.Select((index < -size) | (index >= size), k.index(at), k.index(_NONE))]
+
+    def report(_: Index, state: folding.State) -> None:
+        (first,) = state
+        faults.note(first < _NONE, failure.bad_index(node, source[first], size_at(first)))
+
+    earliest = folding.of_values(k, k.index(_NONE), tirx.min)
+    folding.fold(
+        k, folding.split(k, machine, 1, count, k.threads), earliest, lambda _: copy, report
+    )
     # No index is harmless on an empty axis.
     faults.raise_if_noted(at_once=product(sizes) < 1)
     return faults.kernel()

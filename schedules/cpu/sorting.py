@@ -4,10 +4,10 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Primitive
-from tvm_ext.schedules.dsl.builder import Builder, Memory, cast, element_type
+from tvm_ext.schedules.common.comparing import is_less
+from tvm_ext.schedules.dsl.builder import Builder, cast
 from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, minimum
 from tvm_ext.schedules.dsl.kernel import Choice
-from tvm_ext.schedules.gpu.builder import builder_for
 
 
 def build(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
@@ -16,7 +16,7 @@ def build(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc
     The first half of a row has the positions, and the second is room to merge in. If the parameter
     `keep` is not 0, only that many positions are wanted, and no merge goes further.
     """
-    k, (spec,) = builder_for(machine), problem.inputs
+    k, (spec,) = Builder(), problem.inputs
     keys, output = k.parameter("keys", spec), k.parameter("order", problem.output)
     rows, length, width = k.sizes(spec.shape)
     length, keep = k.index(length), problem["keep"] or length
@@ -40,7 +40,7 @@ def build(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc
                     for _ in k.when(tirx.all(left.value < middle, right.value < end)):
                         a, b = (row * length + position(x.value, half) for x in (left, right))
                         a, b = (b, a) if problem["descending"] else (a, b)
-                        takes_right.set(_is_less(k, keys, b * width, a * width, width))
+                        takes_right.set(is_less(k, keys, b * width, a * width, width))
                     source = tirx.Select(takes_right.value > 0, right.value, left.value)
                     output[base + (1 - half) * length + first + at] = position(source, half)
                     right.add(takes_right.value)
@@ -51,17 +51,3 @@ def build(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc
             for at in k.loop(minimum(length, keep)):
                 output[base + at] = position(at, 1)
     return k.finish()
-
-
-def _is_less(k: Builder, keys: Memory, a: Index, b: Index, width: Index) -> Expr:
-    """1 or 0. NaN comes after every number."""
-    result = k.variable(0)
-    for step in k.loop(width):
-        x, y = (k.let(keys[start + width - 1 - step]) for start in (a, b))
-        verdict = tirx.Select(x < y, k.index(1), tirx.Select(y < x, k.index(0), result.value))
-        if "float" in element_type(x):
-            verdict = tirx.Select(tirx.isnan(y), k.index(1), verdict)
-            if_nan = tirx.Select(tirx.isnan(y), result.value, k.index(0))
-            verdict = tirx.Select(tirx.isnan(x), if_nan, verdict)
-        result.set(verdict)
-    return result.value

@@ -1,20 +1,17 @@
 """Kernels that walk the middle axis of a tensor of the shape [outer, length, inner]."""
 
 import math
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-import numpy as np
 from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Primitive, accumulator_dtype
-from tvm_ext.schedules.common import elementwise
+from tvm_ext.schedules.common.combining import combination
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
-from tvm_ext.schedules.dsl.builder import SCALAR, Lanes, cast, constant, like
-from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, is_const
+from tvm_ext.schedules.dsl.builder import SCALAR, Builder, Lanes, cast, constant, like
+from tvm_ext.schedules.dsl.index import Index, ceil_div, is_const
 from tvm_ext.schedules.dsl.kernel import Choice
-from tvm_ext.schedules.gpu.builder import builder_for
 
 _CHUNK = 64  # of the inner axis, in one work item
 _CHAINS = 4  # independent accumulators, which hide the latency of a step
@@ -23,11 +20,11 @@ _CHAINS = 4  # independent accumulators, which hide the latency of a step
 class _Lines:
     def __init__(self, problem: Primitive, machine: Machine) -> None:
         (spec,) = problem.inputs
-        self.k = k = builder_for(machine)
+        self.k = k = Builder()
         self.data, self.output = k.parameter("data", spec), k.parameter("output", problem.output)
         self.outer, self.length, self.inner = k.sizes(spec.shape)
         self.dtype = "uint8" if spec.dtype == "bool" else accumulator_dtype(spec.dtype)
-        self.width = 1 if machine.is_gpu else machine.lanes(self.dtype)
+        self.width = machine.lanes(self.dtype)
         sizes = [size for size in spec.shape if isinstance(size, int)]
         self.threaded = math.prod(sizes) * 64 ** (3 - len(sizes)) > THREADING_CYCLES
 
@@ -44,22 +41,11 @@ class _Lines:
                 yield k.let(row * self.length * inner + column), row * inner + column, lanes
 
 
-def _combination(name: str, dtype: str) -> tuple[Callable[[Expr, Expr], Expr], float]:
-    """How two values combine, and the value that changes nothing. NaN always wins."""
-    if name in ("sum", "prod"):
-        return (operator.add, 0) if name == "sum" else (operator.mul, 1)
-    if "float" in dtype:
-        step = elementwise.CHEAP["maximum" if name == "max" else "minimum"]
-        return step, -math.inf if name == "max" else math.inf
-    low, high = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return (tirx.max, low) if name == "max" else (tirx.min, high)
-
-
 def fold(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
     """The maximum, minimum or product of each line."""
     lines = _Lines(problem, machine)
     k, data, width = lines.k, lines.data, lines.width
-    combine, identity = _combination(problem["combine"], problem.output.dtype)
+    combine, identity = combination(problem["combine"], problem.output.dtype)
     is_contiguous = is_const(lines.inner, 1) and width > 1
     for start, number, lanes in lines.each():
         if not is_contiguous:
@@ -85,7 +71,7 @@ def fold(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
 def scan(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
     """The running sum or product along each line, in order."""
     lines = _Lines(problem, machine)
-    k, (combine, identity) = lines.k, _combination(problem["combine"], lines.dtype)
+    k, (combine, identity) = lines.k, combination(problem["combine"], lines.dtype)
     for start, _, lanes in lines.each():
         total = k.variable(constant(identity, lines.dtype, lanes.width))
         for step in k.loop(lines.length):
@@ -101,7 +87,7 @@ def locate(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFun
     k = lines.k
     for start, number, lanes in lines.each():
         best = k.variable(
-            constant(_combination(problem["combine"], lines.dtype)[1], lines.dtype, lanes.width)
+            constant(combination(problem["combine"], lines.dtype)[1], lines.dtype, lanes.width)
         )
         place = k.variable(constant(0, "int32", lanes.width))
         for at in k.loop(lines.length):
