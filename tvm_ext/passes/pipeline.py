@@ -53,7 +53,7 @@ def prepared(mod: tvm.IRModule, target: Target, chooser: Chooser) -> tvm.IRModul
     """The module as kernels are matched in it."""
     mod = indices.make_safe(fuse_masked_losses(to_normal_form(canonical(mod))))
     with target:
-        return arranged(decompose(to_primitives(mod)), chooser)
+        return arranged(decompose(to_primitives(mod, chooser.machine.is_gpu)), chooser)
 
 
 def scheduled(

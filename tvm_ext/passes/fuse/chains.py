@@ -11,6 +11,7 @@ from tvm_ext.passes.fuse import grouping
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.grouping import Group
 from tvm_ext.passes.fuse.matching import Match, permutation
+from tvm_ext.passes.fuse.narrowing import narrowed
 from tvm_ext.passes.graph import RESHAPES, Graph, Var
 from tvm_ext.problems import (
     Attention,
@@ -46,6 +47,8 @@ def joined(graph: Graph, chooser: Chooser) -> dict[Var, Group]:
         members = [member for part in parts for member in part.members]
         nodes = tuple(part.node for part in parts)
         groups[var] = Group(group.node, match, [selection], members, group.operands, nodes)
+    if chooser.machine.is_gpu:
+        return dict(narrowed(graph, chooser, *pair) for pair in groups.items())
     return groups
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import tvm
 from tvm import relax
 
-from tvm_ext.ir import ordering, primitives
+from tvm_ext.ir import ordering, primitives, rounding
 from tvm_ext.ir.compute import compute
 from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, has_shape, op_name, reshape
 from tvm_ext.passes.graph import Graph, Rewriter, Var, inputs_of, rewrite
@@ -16,12 +16,14 @@ from tvm_ext.passes.graph import Graph, Rewriter, Var, inputs_of, rewrite
 Rule = Callable[[relax.BlockBuilder, Expr], Expr | None]
 
 
-def to_primitives(mod: tvm.IRModule) -> tvm.IRModule:
+def to_primitives(mod: tvm.IRModule, is_gpu: bool) -> tvm.IRModule:
     """Indices must have been checked."""
 
     def start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
         def rewriter(var: Var) -> Expr | None:
             rule, call = _RULES.get(graph.op(var)), graph.value(var)
+            if graph.op(var) == "call_pure_packed":
+                return rounding.decided(bb, call, rounds=is_gpu)
             if rule is None or not all(map(has_shape, [var, *inputs_of(call)])):
                 return None
             result = rule(bb, call) if call.args[0].ty.ndim else None

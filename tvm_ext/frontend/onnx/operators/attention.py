@@ -1,4 +1,4 @@
-"""ONNX's Attention as two einsums and a softmax, which become one kernel on a CPU."""
+"""ONNX's Attention as two einsums and a softmax, which become one kernel."""
 
 import math
 from collections.abc import Sequence
@@ -60,18 +60,22 @@ def attention(node: Node) -> list[Expr | None]:
     if (cap := node.real("softcap", 0)) > 0:
         limit = constant(cap, dtype)
         capped = node.emit(op.multiply(op.tanh(op.divide(raw, limit)), limit))
-    bias, order = _bias(node, sizes, simplified(total - keys), dtype), terms[0].replace("d", "e")
-    biased = capped if bias is None else node.emit(op.add(capped, bias))
+    # The bias is exact in the operands' type, unless the mask has another.
+    is_alike = node.optional(3) is None or dtype_of(node.required(3, "mask")) in ("bool", narrow)
+    bias = _bias(node, sizes, simplified(total - keys), narrow if is_alike else dtype)
+    order = terms[0].replace("d", "e")
+    biased = capped if bias is None else node.emit(op.add(capped, node.cast(bias, dtype)))
     shares = node.emit(op.nn.softmax(biased))
-    mixed = op.einsum([shares, v], f"bhgqk,{terms[2]}->{order}")
+    mixed = node.cast(op.einsum([shares, v], f"bhgqk,{terms[2]}->{order}"), narrow)
     if bias is not None and _may_hide_all(node):
         # A query that may see no key gives zeros.
-        sees = node.emit(op.not_equal(op.max(bias, -1, keepdims=True), constant(-math.inf, dtype)))
+        hidden = constant(-math.inf, dtype_of(bias))
+        sees = node.emit(op.not_equal(op.max(bias, -1, keepdims=True), hidden))
         shares = op.where(sees, shares, constant(0, dtype))
         sees = op.permute_dims(sees, ["bhgqe".index(label) for label in order])
-        mixed = op.where(sees, mixed, constant(0, dtype))
+        mixed = node.emit(op.where(sees, mixed, constant(0, narrow)))
     dims = [batch, queries, heads * width] if is_flat else [batch, heads, queries, width]
-    results = [reshape(node.cast(mixed, narrow), dims), *(given[1:] if has_cache else [None, None])]
+    results = [reshape(mixed, dims), *(given[1:] if has_cache else [None, None])]
     if node.wants(3):
         if not 0 <= (mode := node.integer("qk_matmul_output_mode", 0)) <= 3:
             raise Error(f"qk_matmul_output_mode cannot be {mode}")

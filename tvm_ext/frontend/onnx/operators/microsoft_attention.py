@@ -1,8 +1,9 @@
-"""ONNX Runtime's own attention operators, in the form that becomes one kernel on a CPU."""
+"""ONNX Runtime's own attention operators, in the form that becomes one kernel."""
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from tvm import tirx
 from tvm.relax import op
 
@@ -11,7 +12,8 @@ from tvm_ext.frontend.onnx import broadcasting, quantising
 from tvm_ext.frontend.onnx.delegating import convert_as
 from tvm_ext.frontend.onnx.node import Node, common_dtype, static
 from tvm_ext.frontend.onnx.registry import MICROSOFT, operator
-from tvm_ext.ir.signature import FLOATS
+from tvm_ext.ir import rounding
+from tvm_ext.ir.signature import FLOATS, dtype_called
 from tvm_ext.ir.tensors import (
     Dim,
     Expr,
@@ -40,7 +42,9 @@ def attention(node: Node) -> Expr:
         convert_as(node, "MatMul", [data, part])
         for part in _columns(node, node.cast(weights, wide), widths)
     ]
-    return node.cast(_attend(node, _biased(node, parts, 2), 3, node.optional(5)), narrow)
+    return _attend(
+        node, _rounded(node, _biased(node, parts, 2), narrow), 3, node.optional(5), narrow
+    )
 
 
 @operator("QAttention", domain=MICROSOFT, outputs=1, limits=_LIMITS)
@@ -50,7 +54,7 @@ def quantised_attention(node: Node) -> Expr:
     _with_rank(node, 0, 3, "data")
     data, weights = quantising.read_left(node, 0, 3, 6), quantising.read_right(node, 1, 4, 7)
     parts = _columns(node, quantising.real_matmul(node, data, weights), widths)
-    return node.cast(_attend(node, _biased(node, parts, 2), 5, None), dtype_of(data.scale))
+    return _attend(node, _biased(node, parts, 2), 5, None, dtype_of(data.scale))
 
 
 @operator(
@@ -64,7 +68,13 @@ def multi_head_attention(node: Node) -> Expr:
     parts = [_with_rank(node, n, 3, role) for n, role in enumerate(("queries", "keys", "values"))]
     narrow = common_dtype([*parts, node.optional(3), node.optional(5)], FLOATS)
     parts = [node.cast(part, accumulator_dtype(narrow)) for part in parts]
-    return node.cast(_attend(node, _biased(node, parts, 3), 4, node.optional(5)), narrow)
+    if node.given(3) is not None:
+        parts = _rounded(node, _biased(node, parts, 3), narrow)
+    return _attend(node, parts, 4, node.optional(5), narrow)
+
+
+def _rounded(node: Node, parts: Sequence[Expr], narrow: str) -> list[Expr]:
+    return [rounding.may_round(node.builder, part, narrow) for part in parts]
 
 
 def _refuse_unsupported(node: Node, cache: Sequence[int]) -> None:
@@ -106,8 +116,13 @@ def _biased(node: Node, parts: Sequence[Expr], position: int) -> list[Expr]:
     return [node.emit(op.add(*pair)) for pair in zip(parts, _columns(node, bias, widths))]
 
 
-def _attend(node: Node, parts: Sequence[Expr], mask_position: int, bias: Expr | None) -> Expr:
-    """`parts` are the queries, keys and values, each [batch, length, heads * size]."""
+def _attend(
+    node: Node, parts: Sequence[Expr], mask_position: int, bias: Expr | None, narrow: str
+) -> Expr:
+    """`parts` are the queries, keys and values, each [batch, length, heads * size].
+
+    The result has the type `narrow`, and so has each term of the scores that is exact in it.
+    """
     heads, dtype = node.integer("num_heads", 0), dtype_of(parts[0])
     depth, _, width = static([dims_of(part)[-1] for part in parts], "hidden sizes")
     if heads < 1 or depth % heads or width % heads:
@@ -129,16 +144,24 @@ def _attend(node: Node, parts: Sequence[Expr], mask_position: int, bias: Expr | 
         bias = broadcasting.to_shape(node, bias, [batch, heads, queries, keys], "attention bias")
         scores = op.add(scores, node.cast(bias, dtype))
     if (mask := node.optional(mask_position)) is not None:
-        scores = op.add(scores, _penalties(node, mask, [batch, queries, keys], dtype))
+        penalty = node.real("mask_filter_value", _MASKED)
+        own = narrow if _is_exact(penalty, narrow) else dtype
+        penalties = _penalties(node, mask, [batch, queries, keys], tirx.const(penalty, own))
+        scores = op.add(scores, node.cast(penalties, dtype))
     if node.integer("unidirectional", 0):
-        zero, hidden = (tirx.const(x, dtype) for x in (0, -math.inf))
+        zero, hidden = (tirx.const(x, narrow) for x in (0, -math.inf))
         later = node.compute([queries, keys], lambda at: tirx.Select(at[1] > at[0], hidden, zero))
-        scores = op.add(scores, later)
-    mixed = node.emit(op.einsum([op.nn.softmax(scores), v], "bhqk,bkhe->bqhe"))
+        scores = op.add(scores, node.cast(later, dtype))
+    mixed = node.cast(op.einsum([op.nn.softmax(scores), v], "bhqk,bkhe->bqhe"), narrow)
     return reshape(mixed, [batch, queries, width])
 
 
-def _penalties(node: Node, mask: Expr, sizes: Sequence[Dim], dtype: str) -> Expr:
+def _is_exact(number: float, dtype: str) -> bool:
+    with np.errstate(over="ignore"):
+        return float(np.array(number).astype(dtype_called(dtype))) == number
+
+
+def _penalties(node: Node, mask: Expr, sizes: Sequence[Dim], penalty: Expr) -> Expr:
     """The mask holds flags, or each sequence's end, or the ends and then the starts."""
     common_dtype([mask], ("int32", "int64", "bool"))
     (batch, queries, keys), rank = sizes, mask.ty.ndim
@@ -149,7 +172,7 @@ def _penalties(node: Node, mask: Expr, sizes: Sequence[Dim], dtype: str) -> Expr
         mask = node.conform(mask, [2 * batch if has_starts else batch], "mask")
     else:
         mask = broadcasting.to_shape(node, mask, [batch, keys] if rank == 2 else sizes, "mask")
-    zero, penalty = (tirx.const(x, dtype) for x in (0, node.real("mask_filter_value", _MASKED)))
+    zero = tirx.const(0, str(penalty.ty))
 
     def element(index: Sequence[Expr], x: Expr) -> Expr:
         sequence, _, query, key = index
