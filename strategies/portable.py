@@ -1,9 +1,10 @@
-"""Primitives with one implementation for each kind of target, and nothing to tune."""
+"""Operators with one implementation for each kind of target, and nothing to tune."""
 
 from tvm_ext.schedules.cpu import bounds as cpu_bounds
 from tvm_ext.schedules.cpu import lines as cpu_lines
 from tvm_ext.schedules.cpu import sorting as cpu_sorting
 from tvm_ext.schedules.gpu import bounds as gpu_bounds
+from tvm_ext.schedules.gpu import column_normalisation
 from tvm_ext.schedules.gpu import lines as gpu_lines
 from tvm_ext.schedules.gpu import sorting as gpu_sorting
 from tvm_ext.schedules.portable import (
@@ -44,6 +45,14 @@ IMPLEMENTATIONS = [
 IMPLEMENTATIONS += [
     Implementation("bounds", "serial", cpu_bounds.build, priority=10),
     Implementation("bounds", "block", gpu_bounds.build, target_kind="gpu", priority=10),
+    Implementation(
+        "column_normalisation",
+        "block",
+        column_normalisation.build,
+        target_kind="gpu",
+        priority=10,
+        fuses=True,
+    ),
 ]
 for _operator, (_on_cpu, _on_gpu) in _ALONG_LINES.items():
     IMPLEMENTATIONS += [

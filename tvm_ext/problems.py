@@ -287,6 +287,15 @@ class Normalisation:
 
 
 @dataclass(frozen=True)
+class ColumnNormalisation(Normalisation):
+    """Over the static axes from `axis` to just before `end`. Others follow them."""
+
+    end: int = 0
+
+    operator = "column_normalisation"
+
+
+@dataclass(frozen=True)
 class Attention:
     """`scores` of queries and keys, a softmax over the label `key`, then `mixing` with values.
 

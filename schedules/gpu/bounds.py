@@ -23,7 +23,10 @@ def build(problem: Primitive, machine: Machine, choice: Choice) -> Kernel:
     k.parameter("data", data)
     k.parameter("name", name)  # on the device, where the host cannot read it
     faults, output = Faults(k), k.parameter("output", indices)
-    count, sizes = k.let(product(k.sizes(indices.shape))), k.sizes([data.shape[n] for n in axes])
+    count, sizes = (
+        k.let(product(k.sizes(indices.shape))),
+        k.sizes(problem["sizes"] or [data.shape[n] for n in axes]),
+    )
 
     def size_at(at: Expr) -> Expr:
         size = cast(as_expr(sizes[0]), "int64")

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import Map, MapStep, Size, accumulator_dtype
-from tvm_ext.schedules.common import elementwise, scalar_steps
+from tvm_ext.problems import Map, Size
+from tvm_ext.schedules.common import elementwise
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES
-from tvm_ext.schedules.dsl.builder import SCALAR, Builder, Lanes, cast, element_type
+from tvm_ext.schedules.dsl.builder import SCALAR, Builder, Lanes
 from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
@@ -20,8 +20,9 @@ from tvm_ext.schedules.dsl.index import (
     product,
     row_major_strides,
 )
-from tvm_ext.schedules.gpu import opencl, wide
+from tvm_ext.schedules.gpu import wide
 from tvm_ext.schedules.gpu.builder import GpuBuilder, builder_for, within
+from tvm_ext.schedules.portable.map_steps import Steps
 
 _CHUNK = 2048  # elements of the innermost axis in one work item
 _ASSUMED_SIZE = 128
@@ -40,7 +41,7 @@ class _Axis(NamedTuple):
 
 def build(problem: Map, machine: Machine) -> tirx.PrimFunc:
     k = builder_for(machine)
-    kernel = _Kernel(k, problem, machine.kind == "opencl")
+    kernel = _Kernel(k, problem, machine)
     if isinstance(k, GpuBuilder):
         _on_gpu(k, problem, kernel)
         return k.finish()
@@ -122,14 +123,10 @@ def _axes(problem: Map) -> list[_Axis]:
 
 
 class _Kernel:
-    def __init__(self, k: Builder, problem: Map, is_opencl: bool) -> None:
-        self._k, self._problem = k, problem
-        # Many OpenCL devices have no float16, but all convert it to and from its bits.
-        self._as_bits = {"float16": "uint16"} if is_opencl else {}
+    def __init__(self, k: Builder, problem: Map, machine: Machine) -> None:
+        self._k, self._problem, self._steps = k, problem, Steps(k, machine)
         specs = [*(view.spec for view in problem.views), problem.output]
-        *self._inputs, self._output = (
-            k.parameter("tensor", x, self._as_bits.get(x.dtype)) for x in specs
-        )
+        *self._inputs, self._output = map(self._steps.parameter, specs)
         axes = _axes(problem)
         self.extents = [k.let(product(k.sizes(axis.sizes))) for axis in axes] or [1]
         self._origins, self._strides = [], []
@@ -161,56 +158,21 @@ class _Kernel:
             loaded.append(
                 [k.let(memory[offset])] * count if is_single else wide.load(k, memory, offset)
             )
-        results = [self._result([k.let(x[n]) for x in loaded], SCALAR) for n in range(count)]
+        results = [
+            self._steps.result(self._problem.steps, [k.let(x[n]) for x in loaded], SCALAR)
+            for n in range(count)
+        ]
         wide.store(k, self._output, dot(place, row_major_strides(self.extents)), results)
 
-    def _result(self, values: list[Expr], lanes: Lanes) -> Expr:
-        for step in self._problem.steps:
-            values.append(self._k.let(self._step(step, values, lanes)))
-        return values[-1]
-
     def compute(self, place: Sequence[Index], lanes: Lanes) -> None:
-        k, values = self._k, []
+        k, problem, values = self._k, self._problem, []
         for memory, origin, strides, view in zip(
-            self._inputs, self._origins, self._strides, self._problem.views
+            self._inputs, self._origins, self._strides, problem.views
         ):
-            loaded = memory.load(k.index(origin + dot(place, strides)), lanes, strides[-1])
-            is_bits = view.spec.dtype in self._as_bits
-            values.append(k.let(opencl.from_half(k, loaded) if is_bits else loaded))
-        result = self._result(values, lanes)
-        offset = dot(place, row_major_strides(self.extents))
-        is_bits = self._problem.output.dtype in self._as_bits
-        result = opencl.to_half(k, result) if is_bits else result
-        self._output.store(k.index(offset), result, lanes)
-
-    def _step(self, step: MapStep, values: Sequence[Expr], lanes: Lanes) -> Expr:
-        k, args = self._k, [values[n] for n in step.args]
-        if len(args) == 2 and step.args[0] == step.args[1] and step.op != "multiply":
-            # TVM takes x - x for 0 and x == x for true, even if x is NaN.
-            args[1] = k.let(k.variable(args[1]).value)
-        if lanes.width > 1 and step.op == "astype":
-            is_kept = element_type(args[0]) == step.dtype
-            return args[0] if is_kept else cast(cast(args[0], "int32"), step.dtype)
-        if lanes.width > 1:
-            return elementwise.step_value(k, step.op, args)
-        if step.op != "astype":
-            return self._rounded(scalar_steps.value(k, step.op, args), step.dtype)
-        if step.dtype == "bool":
-            return scalar_steps.is_nonzero(args[0])
-        if step.dtype == "float16" and element_type(args[0]) == "float64":
-            return self._rounded(args[0], step.dtype)  # once, not by way of float32
-        return self._rounded(cast(args[0], _held(step.dtype)), step.dtype)
-
-    def _rounded(self, value: Expr, dtype: str) -> Expr:
-        """Half-precision values are held as float32, and rounded after each step as ONNX has it."""
-        if accumulator_dtype(dtype) == dtype:
-            return value
-        if dtype in self._as_bits:
-            return opencl.from_half(self._k, opencl.to_half(self._k, value))
-        cell = self._k.scratch(1, "uint16" if dtype == "bfloat16" else dtype).holding(dtype)
-        cell[0] = value
-        return cell[0]
-
-
-def _held(dtype: str) -> str:
-    return scalar_steps.FLAG if dtype == "bool" else accumulator_dtype(dtype)
+            offset = k.index(origin + dot(place, strides))
+            values.append(
+                k.let(self._steps.load(memory, view.spec.dtype, offset, lanes, strides[-1]))
+            )
+        result = self._steps.result(problem.steps, values, lanes)
+        offset = k.index(dot(place, row_major_strides(self.extents)))
+        self._steps.store(self._output, problem.output.dtype, offset, result, lanes)

@@ -3,9 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import tvm
 from tvm import relax, te, tirx
 
-from tvm_ext.ir.tensors import OPAQUE, Dim, Expr, as_expr, dims_of, dtype_of, same_dim
+from tvm_ext.ir.tensors import OPAQUE, Dim, Expr, as_expr, dims_of, dtype_of, op_name, same_dim
+
+_MARK = "tvm_ext.mark"
 
 
 class Operand:
@@ -25,11 +28,13 @@ def compute(
     dims: Sequence[Dim],
     element: Callable[..., Expr],
     *arguments: Any,
+    mark: str = "",
 ) -> Expr:
     """A tensor of the shape `dims`, whose element at `index` is `element(index, *arguments)`.
 
     An argument is a tensor or a list of sizes. In the kernel each symbolic size is a plain
     variable, however it was derived. Like layers then share a kernel, and TVM's simplifier rests.
+    A pass can tell the kernel by its `mark`.
     """
     variables: list[tuple[Dim, tirx.Var]] = []
 
@@ -56,6 +61,13 @@ def compute(
     scalars = variables[in_shapes:]
     func = te.create_prim_func([*inputs, *(variable for _, variable in scalars), result], "int64")
     func = func.without_attr("global_symbol").with_attr("op_pattern", OPAQUE)
+    func = func.with_attr(_MARK, mark) if mark else func
     ty = relax.TensorType([as_expr(dim) for dim in dims], result.dtype)
     operands = [*tensors, *(dim for dim, _ in scalars)]
     return builder.emit(relax.call_tir(builder.add_func(func, name), operands, ty))
+
+
+def mark_of(mod: tvm.IRModule, value: Expr) -> str:
+    """The mark that `compute` gave a call's kernel, if any."""
+    attrs = mod[value.args[0]].attrs if op_name(value) == "call_tir" else None
+    return str(attrs[_MARK]) if attrs and _MARK in attrs else ""

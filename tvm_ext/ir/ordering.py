@@ -7,9 +7,10 @@ from tvm import relax, tirx
 
 from tvm_ext.ir import computed, primitives
 from tvm_ext.ir.compute import compute
-from tvm_ext.ir.tensors import Dim, Expr, as_expr, constant, dims_of, dtype_of, reshape
+from tvm_ext.ir.tensors import Dim, Expr, as_expr, constant, dims_of, dtype_of, is_static, reshape
 
 _NAME_BYTES = 200  # as many as a kernel's message has room for
+COUNTING, COORDINATES = "counting", "coordinates"  # the marks of two kernels
 
 
 def viewed(bb: relax.BlockBuilder, tensor: Expr, dims: Sequence[Dim]) -> Expr:
@@ -48,6 +49,24 @@ def positions(bb: relax.BlockBuilder, flags: Expr) -> Expr:
     return primitives.call(bb, "compact", [running], [count], "int64")
 
 
+def counting(bb: relax.BlockBuilder, count: Dim) -> Expr:
+    """The int64 numbers from 0."""
+    return compute(bb, "range", [count], lambda at: at[0], mark=COUNTING)
+
+
+def listed_coordinates(bb: relax.BlockBuilder, places: Expr, tensor: Expr) -> Expr:
+    """A row for each axis of `tensor`, with the coordinates of the flat positions `places`."""
+
+    def element(index: Sequence[Expr], flat: Expr, x: Expr) -> Expr:
+        result = as_expr(0)
+        for axis, value in enumerate(coordinates(flat[index[1]], x.shape)):
+            result = tirx.Select(tirx.EQ(index[0], as_expr(axis)), value, result)
+        return result
+
+    dims = [tensor.ty.ndim, *dims_of(places)]
+    return compute(bb, "nonzero", dims, element, places, tensor, mark=COORDINATES)
+
+
 def coordinates(flat: Expr, dims: Sequence[Expr]) -> list[Expr]:
     """Those of a flat position that is not negative, within a formula."""
     found = []
@@ -72,8 +91,12 @@ def checked(
 
     A run in which one lies outside its axis of `data` fails, and names `node`.
     """
-    dims, options = dims_of(indices), {"axes": list(axes), "node": f"node {node!r}"}
+    dims, options = dims_of(indices), {"axes": list(axes), "node": f"node {node!r}", "sizes": []}
     name = f"node {node!r}".encode()[:_NAME_BYTES].decode(errors="ignore").encode()
+    sizes = [dims_of(data)[axis] for axis in axes]
+    if is_static(*sizes) and all(sizes):
+        # Data that is passed only for its shape would have to be written first.
+        data, options = constant(0, "uint8"), options | {"sizes": sizes}
     tensors = [indices, data, constant([*name.ljust(_NAME_BYTES + 1, b"\0")], "uint8")]
     return primitives.call(bb, "bounds", tensors, dims, dtype_of(indices), **options)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from dataclasses import dataclass, field
 
 import tvm
@@ -35,6 +36,17 @@ def attach(func: tirx.PrimFunc, note: Note) -> tirx.PrimFunc:
 def attached(func: tirx.PrimFunc) -> Note | None:
     text = func.attrs.get(NOTE)
     return None if text is None else Note(**json.loads(str(text)))
+
+
+def of_call(mod: tvm.IRModule, call: tvm.ir.Call, node: str) -> Note:
+    name = call.args[0].name_hint
+    return attached(mod[name]) or default(name, node)
+
+
+def default(function: str, node: str) -> Note:
+    """For a kernel that TVM wrote from a formula."""
+    reason, step = "no table of implementations", re.sub(r"\d+$", "", function)
+    return Note([node], "other", "default", reason, fused=[step])
 
 
 def listed(mod: tvm.IRModule) -> list[Note]:

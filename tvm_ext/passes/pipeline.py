@@ -21,6 +21,7 @@ from tvm_ext.passes.normalise.decompose import decompose
 from tvm_ext.passes.normalise.masked_losses import fuse_masked_losses
 from tvm_ext.passes.normalise.normal_form import to_normal_form
 from tvm_ext.passes.normalise.to_primitives import to_primitives
+from tvm_ext.problems import Map, Problem
 
 # TVM would hand an unknown exception back from a pass as a RuntimeError.
 for _kind in (Error, NeedsStaticSizes):
@@ -51,7 +52,9 @@ def pipeline(
 
 def prepared(mod: tvm.IRModule, target: Target, chooser: Chooser) -> tvm.IRModule:
     """The module as kernels are matched in it."""
-    mod = indices.make_safe(fuse_masked_losses(to_normal_form(canonical(mod))))
+    mod = indices.make_safe(
+        fuse_masked_losses(to_normal_form(canonical(mod))), chooser.machine.is_gpu
+    )
     with target:
         return arranged(decompose(to_primitives(mod, chooser.machine.is_gpu)), chooser)
 
@@ -66,7 +69,6 @@ def scheduled(
     chooser = Chooser(target, options, reports_later=expect is not None)
     mod = prepared(mod, target, chooser)
     with target:
-        mod = maps.lower(lower(mod, chooser, expect), chooser.machine, expect)
-        return schedule_rest(
-            mod, chooser.machine, defers=bool(expect) and not chooser.machine.is_gpu
-        )
+        machine, described = chooser.machine, dict[str, Problem | Map]()
+        mod = maps.lower(lower(mod, chooser, described, expect), machine, described, expect)
+        return schedule_rest(mod, machine, bool(expect) and not machine.is_gpu, described)

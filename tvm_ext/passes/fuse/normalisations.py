@@ -8,10 +8,11 @@ from tvm import relax
 from tvm_ext.ir.tensors import Expr, SizeNames, has_shape, value_of
 from tvm_ext.passes.graph import Graph, Var
 from tvm_ext.passes.normalise.decompose import is_average
-from tvm_ext.problems import Normalisation, nominal
+from tvm_ext.problems import ColumnNormalisation, Normalisation, TensorSpec, nominal
 
 # A row goes to one thread and along the lanes. Otherwise separate sums are quicker.
 _SHORT_ROW, _LONG_ROW, _FEW_ROWS = 8, 1 << 16, 4
+_LONG_COLUMN = 4096  # only a few threads share one
 
 
 class Found(NamedTuple):
@@ -37,8 +38,8 @@ def recognise(graph: Graph, var: Var, names: SizeNames) -> Found | None:
         parts.append(expr)
         return list(graph.value(expr).args)
 
-    def averaged(expr: Expr) -> tuple[Expr, int | None]:
-        """What `expr` is the mean of, and the first of the trailing axes that it is taken over."""
+    def averaged(expr: Expr) -> tuple[Expr, range | None]:
+        """What `expr` is the mean of, and the neighbouring axes that it is taken over."""
         expr = unaliased(expr)
         total, count = args(expr, "divide")
         if count is not None and graph.op(count) == "call_tir":
@@ -52,31 +53,40 @@ def recognise(graph: Graph, var: Var, names: SizeNames) -> Found | None:
         ):
             return None, None
         axes = sorted(int(axis) % data.ty.ndim for axis in graph.value(total).attrs.axis)
-        return data, axes[0] if axes and axes == list(range(axes[0], data.ty.ndim)) else None
+        run = range(axes[0], axes[-1] + 1) if axes else None
+        return data, run if run and axes == list(run) else None
 
-    def centred(expr: Expr) -> tuple[Expr, int | None]:
+    def centred(expr: Expr) -> tuple[Expr, range | None]:
         data, mean = args(expr, "subtract")
-        source, axis = averaged(mean)
-        return data, axis if source is not None and source.same_as(data) else None
+        source, axes = averaged(mean)
+        return data, axes if source is not None and source.same_as(data) else None
 
-    data, axis = centred(call.args[0])
+    data, axes = centred(call.args[0])
     variance, epsilon = args(args(call.args[1], "sqrt", 1)[0], "add")
     squares, over = averaged(variance)
     factors = [centred(factor) for factor in args(squares, "multiply")]
     if (
-        axis is None
-        or over != axis
+        axes is None
+        or over != axes
         or not has_shape(data)
-        or any(n != axis or not x.same_as(data) for x, n in factors)
+        or any(n != axes or not x.same_as(data) for x, n in factors)
     ):
         return None
     value, shape = value_of(epsilon), names.spec(var).shape
     if value is None or value.size != 1 or len(shape) != data.ty.ndim or 0 in shape:
         return None
-    rows, length = (math.prod(nominal(n, 64) for n in x) for x in (shape[:axis], shape[axis:]))
     inner = {*parts, *others, var}
-    is_shared = any(graph.escapes(x) or not {*graph.users[x]} <= inner for x in inner - {var})
-    if is_shared or length < _SHORT_ROW or (rows < _FEW_ROWS and length > _LONG_ROW):
+    if any(graph.escapes(x) or not {*graph.users[x]} <= inner for x in inner - {var}):
         return None
-    problem = Normalisation(names.spec(var), axis, float(value.item()))
-    return Found(problem, data, list(dict.fromkeys(parts)))
+    problem = _problem(names.spec(var), axes, float(value.item()))
+    return problem and Found(problem, data, list(dict.fromkeys(parts)))
+
+
+def _problem(spec: TensorSpec, axes: range, epsilon: float) -> Normalisation | None:
+    sizes = spec.shape[axes.start : axes.stop]
+    rows, length = (math.prod(nominal(n, 64) for n in x) for x in (spec.shape[: axes.start], sizes))
+    if axes.stop < len(spec.shape):
+        is_short = all(isinstance(n, int) for n in sizes) and length <= _LONG_COLUMN
+        return ColumnNormalisation(spec, axes.start, epsilon, end=axes.stop) if is_short else None
+    is_unsuited = length < _SHORT_ROW or (rows < _FEW_ROWS and length > _LONG_ROW)
+    return None if is_unsuited else Normalisation(spec, axes.start, epsilon)

@@ -15,7 +15,7 @@ from tvm_ext.hardware.machine import Machine
 from tvm_ext.ir.tensors import Expr, dims_of, has_shape, op_name, reshape
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, content_name, node_names, rewrite
-from tvm_ext.passes.lower import constants, textures
+from tvm_ext.passes.lower import constants, merging, textures
 from tvm_ext.schedules.common.blocks import accept_unaligned, with_plain_names
 from tvm_ext.schedules.cpu import default as cpu_default
 from tvm_ext.schedules.dsl.builder import SCHEDULED
@@ -23,7 +23,12 @@ from tvm_ext.schedules.gpu import cuda, opencl
 from tvm_ext.schedules.gpu import default as gpu_default
 
 
-def schedule_rest(mod: tvm.IRModule, machine: Machine, defers: bool = False) -> tvm.IRModule:
+def schedule_rest(
+    mod: tvm.IRModule,
+    machine: Machine,
+    defers: bool = False,
+    described: merging.Described | None = None,
+) -> tvm.IRModule:
     """With `defers`, large constants may be recipes, which only our driver can build."""
     schedule = gpu_default.schedule if machine.is_gpu else cpu_default.schedule
     mod = rewrite(mod, _as_views)
@@ -36,11 +41,13 @@ def schedule_rest(mod: tvm.IRModule, machine: Machine, defers: bool = False) -> 
         transform.DeadCodeElimination(),
     ):
         mod = step(mod)
+    if machine.is_gpu and described is not None:
+        mod = merging.merge(mod, machine, described)
     listed: list[notes.Note] = []
     scheduled: dict[int, tuple[tirx.PrimFunc, tirx.PrimFunc]] = {}
 
     def finish(name: str, func: tirx.PrimFunc, node: str) -> tirx.PrimFunc:
-        note = notes.attached(func) or _default_note(name, node)
+        note = notes.attached(func) or notes.default(name, node)
         listed.append(dataclasses.replace(note, scopes=textures.scopes(func)))
         func = func.without_attr(notes.NOTE)
         key = tvm_ffi.structural_hash(func)
@@ -73,11 +80,6 @@ def _as_views(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
         return reshape(graph.value(var).args[0], dims_of(var))
 
     return rewriter
-
-
-def _default_note(name: str, node: str) -> notes.Note:
-    reason, step = "no table of implementations", re.sub(r"\d+$", "", name)
-    return notes.Note([node], "other", "default", reason, fused=[step])
 
 
 def _relax_functions(mod: tvm.IRModule) -> Iterator[relax.Function]:

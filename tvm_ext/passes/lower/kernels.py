@@ -16,6 +16,7 @@ from tvm_ext.passes.fuse import chains
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.grouping import Group
 from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
+from tvm_ext.passes.lower.merging import Described
 from tvm_ext.passes.lower.textures import Textures
 from tvm_ext.problems import Problem, TensorSpec
 from tvm_ext.schedules.dsl.builder import EXPLICIT
@@ -28,8 +29,10 @@ FAULT_RECORD = constant([0] * faults.SIZE, "int64")
 Expecting = Callable[[str, tirx.PrimFunc], None]
 
 
-def lower(mod: tvm.IRModule, chooser: Chooser, expect: Expecting | None = None) -> tvm.IRModule:
-    lowering = _Lowering(chooser, expect)
+def lower(
+    mod: tvm.IRModule, chooser: Chooser, described: Described, expect: Expecting | None = None
+) -> tvm.IRModule:
+    lowering = _Lowering(chooser, described, expect)
     mod = lowering.textures.declare(rewrite(mod, lowering.start))
     require_known(chooser, lowering.nodes)
     return mod
@@ -45,7 +48,8 @@ def require_known(chooser: Chooser, nodes: Sequence[str]) -> None:
 
 
 class _Lowering:
-    def __init__(self, chooser: Chooser, expect: Expecting | None) -> None:
+    def __init__(self, chooser: Chooser, described: Described, expect: Expecting | None) -> None:
+        self._described = described
         self._chooser, self._machine, self._expect = chooser, chooser.machine, expect
         self.nodes: list[str] = []
         self.textures = Textures(Target.current(), chooser.machine)
@@ -89,10 +93,23 @@ class _Lowering:
             is_final = is_last and ty.ndim == var.ty.ndim
             result = var if is_final else relax.Var("stage", ty)
             call = call_kernel(bb, self.textures, kernel, note, args, result)
+            if self._may_be_merged(group.node, problem, selection):
+                self._described[call.args[0].name_hint] = problem
             if is_final:
                 return call
             values.append(bb.emit(call))
         return reshape(values[-1], dims_of(var))
+
+    def _may_be_merged(self, node: str, problem: Problem, selection: table.Selection) -> bool:
+        """Not what a user forced, tuned or registered, nor a kernel that works in tiles."""
+        entry, is_forced = (
+            selection.implementation,
+            self._chooser.options.forced(node, problem.operator),
+        )
+        is_usual = (
+            not is_forced and selection.choice is None and entry.priority < table.USERS_PRIORITY
+        )
+        return is_usual and (isinstance(problem, problems.Primitive) or entry.name == "stream")
 
 
 def call_kernel(

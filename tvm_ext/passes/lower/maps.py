@@ -23,6 +23,7 @@ from tvm_ext.ir.tensors import (
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
 from tvm_ext.passes.lower.kernels import Expecting
+from tvm_ext.passes.lower.merging import Described
 from tvm_ext.problems import Map, MapStep, TensorSpec, View, accumulator_dtype
 from tvm_ext.schedules.common import scalar_steps
 from tvm_ext.schedules.portable import maps
@@ -33,7 +34,9 @@ _MAX_STEPS = 32
 _ATTRIBUTES = {"leakyrelu": ("alpha",), "softplus": ("beta", "threshold")}
 
 
-def lower(mod: tvm.IRModule, machine: Machine, expect: Expecting | None = None) -> tvm.IRModule:
+def lower(
+    mod: tvm.IRModule, machine: Machine, described: Described, expect: Expecting | None = None
+) -> tvm.IRModule:
     @functools.cache
     def kernel(problem: Map) -> tirx.PrimFunc:
         func = maps.build(problem, machine).with_attr("op_pattern", OPAQUE)
@@ -52,7 +55,9 @@ def lower(mod: tvm.IRModule, machine: Machine, expect: Expecting | None = None) 
             fused = [step.op for step in problem.steps]
             note = notes.Note(nodes, "other", "map", "element-wise steps", fused=fused)
             func = notes.attach(kernel(problem), note)
-            return relax.call_tir(bb.add_func(func, "map"), tensors, var.ty)
+            name = bb.add_func(func, "map")
+            described[name.name_hint] = problem
+            return relax.call_tir(name, tensors, var.ty)
 
         return rewriter
 

@@ -3,9 +3,11 @@
 An index that is out of range is an error, unless the graph masks out what it reads.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import tvm
 from tvm import relax, tirx
 
@@ -20,20 +22,23 @@ from tvm_ext.ir.tensors import (
     dtype_of,
     emit_named,
     has_shape,
+    is_static,
     op_name,
     reshape,
     same_size,
     value_of,
 )
 from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, inputs_of, rewrite
+from tvm_ext.passes.normalise.known_indices import KnownIndices
 
 # Steps through which a value may pass, position for position, on its way to a mask.
 _PASSING = (*RESHAPES, "add", "astype", "divide", "multiply", "negative", "subtract")
 _ALONG_ONE_AXIS = ("gather_elements", "scatter_elements", "take")
 
 
-def make_safe(mod: tvm.IRModule) -> tvm.IRModule:
-    return rewrite(rewrite(mod, _skip_masked), _check_bounds)
+def make_safe(mod: tvm.IRModule, is_gpu: bool) -> tvm.IRModule:
+    mod = rewrite(mod, _skip_masked)
+    return rewrite(mod, functools.partial(_check_bounds, mod, is_gpu))
 
 
 def _with_argument(call: Expr, old: Expr, new: Expr) -> Expr:
@@ -125,7 +130,21 @@ class _Mask:
         return compute(self.bb, "unmasked", dims, element, indices, reshape(shown, dims), [size])
 
 
-def _check_bounds(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
+def _check_bounds(
+    mod: tvm.IRModule, is_gpu: bool, graph: Graph, bb: relax.BlockBuilder
+) -> Rewriter:
+    known, checked = KnownIndices(mod, graph, bb), dict[tuple[object, ...], Expr]()
+
+    def checked_once(indices: Expr, data: Expr, axes: list[int], node: str) -> Expr:
+        """Of the nodes that would refuse the same index, only the first is ever heard."""
+        sizes = [dims_of(data)[axis] for axis in axes]
+        if not is_static(*sizes):
+            return ordering.checked(bb, indices, data, axes, node)
+        key = (graph.origin(indices), dtype_of(indices), *sizes)
+        if key not in checked:
+            checked[key] = ordering.checked(bb, indices, data, axes, node)
+        return ordering.viewed(bb, checked[key], dims_of(indices))
+
     def rewriter(var: Var) -> Expr | None:
         op, call = graph.op(var), graph.value(var)
         if op not in (*_ALONG_ONE_AXIS, "gather_nd", "scatter_nd"):
@@ -145,16 +164,29 @@ def _check_bounds(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
             axes = list(range(first, first + dims_of(indices)[-1]))
         if op.endswith("elements"):
             _refuse_oversized(node, dims_of(indices), sizes, axes[0])
-        values = value_of(indices)
-        if values is not None and len(axes) == 1 and isinstance(size := sizes[axes[0]], int):
-            if (outside := values[(values < -size) | (values >= size)]).size:
-                raise Error(f"{node}: index {outside[0]} is outside an axis of size {size}")
-            return _reading(call, constant(values % max(size, 1), dtype_of(given)))
         if not axes:
             return None
-        return _reading(call, ordering.checked(bb, indices, data, axes, graph.names[var]))
+        if op.endswith("_nd") and (direct := known.masked(op, call)) is not None:
+            return direct
+        # A CPU is quicker to copy all the data, and then write the updates.
+        if is_gpu and op == "scatter_nd" and (direct := known.assigned(call)) is not None:
+            return direct
+        values, limits = value_of(indices), [sizes[axis] for axis in axes]
+        if values is not None and is_static(*limits):
+            return _reading(call, constant(_from_front(node, values, limits), dtype_of(given)))
+        return _reading(call, checked_once(indices, data, axes, graph.names[var]))
 
     return rewriter
+
+
+def _from_front(node: str, indices: np.ndarray, sizes: list[int]) -> np.ndarray:
+    """Successive indices belong to each of the sizes in turn."""
+    limits = np.broadcast_to(sizes if sizes[1:] else sizes[0], indices.shape)
+    if (outside := (indices < -limits) | (indices >= limits)).any():
+        raise Error(
+            f"{node}: index {indices[outside][0]} is outside an axis of size {limits[outside][0]}"
+        )
+    return indices % np.maximum(limits, 1)
 
 
 def _reading(call: Expr, checked: Expr) -> Expr:

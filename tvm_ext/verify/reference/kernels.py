@@ -82,7 +82,7 @@ def _compute(problem: Problem, inputs: Sequence[Array], shape: Sequence[int]) ->
     if isinstance(problem, problems.Contraction):
         return _contraction(problem, inputs)
     if isinstance(problem, problems.Normalisation):
-        axes = tuple(range(problem.axis, len(shape)))
+        axes = tuple(range(problem.axis, getattr(problem, "end", len(shape))))
         centred = inputs[0] - inputs[0].mean(axes, keepdims=True)
         return np.asarray(centred / np.sqrt(centred.var(axes, keepdims=True) + problem.epsilon))
     if isinstance(problem, problems.Attention):

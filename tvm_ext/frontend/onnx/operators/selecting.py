@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tvm import te, tirx
+from tvm import relax, te, tirx
 from tvm.relax import op
 
 from tvm_ext.errors import Error
@@ -17,7 +17,12 @@ from tvm_ext.ir.tensors import Expr, as_expr, constant, dims_of, dtype_of
 
 def _true_positions(node: Node, position: int, role: str) -> Expr:
     """Nodes that select by one mask share its count, so their results are known to be alike."""
-    key = ("positions", node.proto.input[position])
+    mask = node.required(position, role)
+    while isinstance(mask, relax.Var) and isinstance(
+        other := node.builder.lookup_binding(mask), relax.Var
+    ):
+        mask = other
+    key = ("positions", mask if isinstance(mask, relax.Var) else node.proto.input[position])
     if key not in node.around.shared:
         flags = node.cast(node.required(position, role), "bool")
         node.around.shared[key] = ordering.positions(node.builder, flags)
@@ -45,15 +50,8 @@ def _along_axis(node: Node) -> tuple[Expr, int]:
 
 @operator("NonZero", folds=False, limits="A scalar gives no rows; ONNX Runtime gives one.")
 def non_zero(node: Node) -> Expr:
-    dims, found = dims_of(node.required(0, "data")), _true_positions(node, 0, "data")
-
-    def element(index: Sequence[Expr], flat: Expr, sizes: list[Expr]) -> Expr:
-        result = as_expr(0)
-        for axis, value in enumerate(ordering.coordinates(flat[index[1]], sizes)):
-            result = tirx.Select(tirx.EQ(index[0], as_expr(axis)), value, result)
-        return result
-
-    return node.compute([len(dims), *dims_of(found)], element, found, dims)
+    found = _true_positions(node, 0, "data")
+    return ordering.listed_coordinates(node.builder, found, node.required(0, "data"))
 
 
 @operator("Compress", folds=False)

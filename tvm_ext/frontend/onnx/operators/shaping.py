@@ -14,7 +14,7 @@ from tvm_ext.frontend.onnx.axes import Chosen
 from tvm_ext.frontend.onnx.joining import joined
 from tvm_ext.frontend.onnx.node import Node, common_dtype, supported
 from tvm_ext.frontend.onnx.registry import operator
-from tvm_ext.ir import computed, tensors
+from tvm_ext.ir import computed, ordering, tensors
 from tvm_ext.ir.computed import choose, simplified
 from tvm_ext.ir.signature import DTYPES
 from tvm_ext.ir.tensors import (
@@ -251,6 +251,8 @@ def arange(node: Node) -> Expr:
         found = node.compute([2], _count_and_fault, start, limit, step)
         count, fault = computed.read_counts(node.builder, found, is_from_data)
         node.require(fault, "delta is 0, or one of its inputs is not finite")
+    if wide == "int64" and [node.value(0), node.value(2)] == [0, 1]:
+        return node.cast(ordering.counting(node.builder, count), dtype)
     values = node.compute([count], lambda at, a, d: a[()] + at[0].astype(wide) * d[()], start, step)
     return node.cast(values, dtype)
 

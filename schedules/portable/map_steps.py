@@ -1,0 +1,69 @@
+"""Loads, computes and stores the values of a map, in any type."""
+
+from collections.abc import Sequence
+
+from tvm_ext.hardware.machine import Machine
+from tvm_ext.problems import MapStep, TensorSpec, accumulator_dtype
+from tvm_ext.schedules.common import elementwise, scalar_steps
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, cast, element_type
+from tvm_ext.schedules.dsl.index import Expr, Index
+from tvm_ext.schedules.gpu import opencl
+
+
+class Steps:
+    def __init__(self, k: Builder, machine: Machine) -> None:
+        self._k = k
+        # Many OpenCL devices have no float16, but all convert it to and from its bits.
+        self._as_bits = {"float16": "uint16"} if machine.kind == "opencl" else {}
+
+    def parameter(self, spec: TensorSpec) -> Memory:
+        return self._k.parameter("tensor", spec, self._as_bits.get(spec.dtype))
+
+    def load(
+        self, memory: Memory, dtype: str, offset: Index, lanes: Lanes, stride: Index = 1
+    ) -> Expr:
+        loaded = memory.load(offset, lanes, stride)
+        return opencl.from_half(self._k, loaded) if dtype in self._as_bits else loaded
+
+    def store(self, memory: Memory, dtype: str, offset: Index, value: Expr, lanes: Lanes) -> None:
+        memory.store(
+            offset, opencl.to_half(self._k, value) if dtype in self._as_bits else value, lanes
+        )
+
+    def result(self, steps: Sequence[MapStep], operands: Sequence[Expr], lanes: Lanes) -> Expr:
+        values = list(operands)
+        for step in steps:
+            values.append(self._k.index(self._k.let(self._step(step, values, lanes))))
+        return values[-1]
+
+    def _step(self, step: MapStep, values: Sequence[Expr], lanes: Lanes) -> Expr:
+        k, args = self._k, [values[n] for n in step.args]
+        if len(args) == 2 and args[0].same_as(args[1]) and step.op != "multiply":
+            # TVM takes x - x for 0 and x == x for true, even if x is NaN.
+            args[1] = k.let(k.variable(args[1]).value)
+        if lanes.width > 1 and step.op == "astype":
+            is_kept = element_type(args[0]) == step.dtype
+            return args[0] if is_kept else cast(cast(args[0], "int32"), step.dtype)
+        if lanes.width > 1:
+            return elementwise.step_value(k, step.op, args)
+        if step.op != "astype":
+            return self.rounded(scalar_steps.value(k, step.op, args), step.dtype)
+        if step.dtype == "bool":
+            return scalar_steps.is_nonzero(args[0])
+        if step.dtype == "float16" and element_type(args[0]) == "float64":
+            return self.rounded(args[0], step.dtype)  # once, not by way of float32
+        return self.rounded(cast(args[0], _held(step.dtype)), step.dtype)
+
+    def rounded(self, value: Expr, dtype: str) -> Expr:
+        """Half-precision values are held as float32, and rounded after each step as ONNX has it."""
+        if accumulator_dtype(dtype) == dtype:
+            return value
+        if dtype in self._as_bits:
+            return opencl.from_half(self._k, opencl.to_half(self._k, value))
+        cell = self._k.scratch(1, "uint16" if dtype == "bfloat16" else dtype).holding(dtype)
+        cell[0] = value
+        return cell[0]
+
+
+def _held(dtype: str) -> str:
+    return scalar_steps.FLAG if dtype == "bool" else accumulator_dtype(dtype)
