@@ -11,6 +11,7 @@ from tvm_ext.schedules.common.einsum_nest import Nest
 from tvm_ext.schedules.cpu.einsum.transpose import read_loop
 from tvm_ext.schedules.gpu import (
     attention,
+    attention_cores,
     conv_direct,
     conv_patch,
     conv_tiled,
@@ -124,6 +125,16 @@ _IMPLEMENTATIONS = [
         target_kind="gpu",
         priority=20,
         choices=normalisation.choices,
+        fuses=True,
+    ),
+    Implementation(
+        "attention",
+        "tensor_cores",
+        attention_cores.build,
+        target_kind="cuda",
+        priority=40,
+        condition=attention_cores.objection,
+        choices=attention_cores.choices,
         fuses=True,
     ),
     Implementation(

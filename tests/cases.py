@@ -276,12 +276,14 @@ def winograd(seed, op_type):
     return case
 
 
-def attention(seed):
+def attention(seed, dtype=None, multiple=1):
     """Any order of axes, keys shared among heads, and masks that hide some keys or whole rows."""
     case = Case(seed)
-    case.dtype = case.pick(["float32"] * 4 + ["float64"])
+    drawn = case.pick(["float32"] * 4 + ["float64"])
+    case.dtype = dtype or drawn
     ranges = {"b": (1, 3), "h": (2, 3), "q": (16, 90), "k": (2, 220), "d": (2, 40), "e": (2, 40)}
     sizes = {label: case.between(*bounds) for label, bounds in ranges.items()}
+    sizes |= {label: -(-sizes[label] // multiple) * multiple for label in "qkde"}
     declared = dict(zip(sizes, case.declared(sizes.values(), ["b", "", "q", "k", "", ""])))
     heads = case.pick(["h", "h", ""])
     terms = ["bqhd", f"bk{heads}d", f"bk{heads}e", "bhqk", "bqhe"]
@@ -305,7 +307,8 @@ def attention(seed):
         scores = case.Add(scores, tensor(both, mask, case.pick(["bk", "qk", "bhqk", "q"])))
     shares = case.Softmax(scores, axis=both.index("k"))
     mixed = case.Einsum(shares, v, equation=f"{both},{terms[2]}->{result}")
-    case.trailing_steps(mixed, [sizes[label] for label in result])
+    if case.dtype != "float16":  # whose shares are rounded, which a later step could magnify
+        case.trailing_steps(mixed, [sizes[label] for label in result])
     return case
 
 

@@ -122,11 +122,14 @@ class GpuBuilder(Builder):
         self._dynamic_bytes = 0
 
     def _ask_for_dynamic(self) -> None:
-        """A buffer of the whole size makes TVM ask for that much at the launch."""
+        """A buffer of the whole size makes TVM ask for that much at the launch.
+
+        `explain` reads the size from the call that keeps the buffer in use.
+        """
         options = {"scope": "shared.dyn", "layout": None}
         whole = tirx.decl_buffer([self._most_dynamic], "uint8", "dynamic", **options)
         self.emit(tirx.AllocBuffer(whole))
-        ptx.call(self, "keep", whole.data)
+        ptx.call(self, "reserve", whole.data, self._most_dynamic)
         self._dynamic_bytes = self._most_dynamic = 0
 
     def barrier(self) -> None:

@@ -1,9 +1,11 @@
 """The few lines of PTX that our kernels need, each in a function that a kernel can call."""
 
+import math
+
 from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
-from tvm_ext.schedules.dsl.builder import Builder
+from tvm_ext.schedules.dsl.builder import Builder, like
 from tvm_ext.schedules.dsl.index import Expr
 
 _SHARED = '"r"((unsigned)__cvta_generic_to_shared({}))'
@@ -50,7 +52,7 @@ _FUNCTIONS = {
         ),
     ),
     "commit_copies": ("void", "", _since(80, 'asm volatile("cp.async.commit_group;");')),
-    "keep": ("void", "void* unused", ""),
+    "reserve": ("void", "void* unused, int bytes", ""),
     "load_matrices": ("void", "unsigned* r, void* row", _load_matrices("")),
     "load_transposed": ("void", "unsigned* r, void* row", _load_matrices(".trans")),
     "mma_f16": ("void", _FACTORS, _since(80, _mma("m16n8k16", "f16", *_WHOLE), _IN_HALVES)),
@@ -74,6 +76,7 @@ _FUNCTIONS = {
             f"return fmaxf(fminf(x, {_LARGEST}), -{_LARGEST});",
         ),
     ),
+    "from_lane": ("float32", "float x, int lane", "return __shfl_sync(~0u, x, lane);"),
     "times_toward_zero": ("float32", "float a, float b", "return __fmul_rz(a, b);"),
     # Within two units in the last place. A result under 2^-126 is zero.
     "power_of_two": (
@@ -96,6 +99,11 @@ def value(name: str, *arguments: Expr) -> Expr:
 
 def call(k: Builder, name: str, *arguments: Expr) -> None:
     k.emit(tirx.Evaluate(value(name, *arguments)))
+
+
+def quick_exp(x: Expr) -> Expr:
+    """In two instructions, a quarter of CUDA's own. Its relative error is about |x| / 2^24."""
+    return value("power_of_two", x * like(x, math.log2(math.e)))
 
 
 def wait_for_copies(k: Builder, pending: int) -> None:

@@ -113,10 +113,7 @@ def _larger(k: GpuBuilder, a: Expr, b: Expr) -> Expr:
 
 
 def _exp(k: GpuBuilder, x: Expr) -> Expr:
-    """CUDA's own takes four times the instructions, which would leave memory idle."""
-    if k.is_cuda and element_type(x) == "float32":
-        return ptx.value("power_of_two", x * like(x, math.log2(math.e)))
-    return tirx.exp(x)
+    return ptx.quick_exp(x) if k.is_cuda and element_type(x) == "float32" else tirx.exp(x)
 
 
 def build(problem: Softmax, machine: Machine, choice: Choice) -> Kernel:

@@ -52,7 +52,7 @@ def builder(machine: Machine, choice: Choice) -> GpuBuilder:
 
 def multiplier(k: GpuBuilder, thread: Index, choice: Choice, dtype: str) -> Multiplier:
     if "tensor_cores" in choice:
-        return tensor_cores.Multiplier(k, thread, choice)
+        return tensor_cores.multiplier(k, thread, Tile.of(choice))
     return multiply_adds.multiplier(k, thread, choice, dtype)
 
 

@@ -34,13 +34,13 @@ def verify(request, monkeypatch, tmp_path, seed):
 
 @cases.seeds(18)
 def test_conv_transpose(seed, verify):
-    name = [*["tiled", "direct"] * 4, "naive"][seed % 9]
+    name = [*["tiled", "direct"] * 2, *["tiled", "patch"] * 2, "naive"][seed % 9]
     verify(cases.conv_transpose, f"conv_transpose.{name}")
 
 
 @cases.seeds(8)
 def test_conv(seed, verify):
-    verify(cases.conv, ["conv.tiled", "conv.direct"][seed % 2])
+    verify(cases.conv, ["conv.tiled", "conv.patch", "conv.tiled", "conv.direct"][seed % 4])
 
 
 @cases.seeds(28)
@@ -76,6 +76,15 @@ def test_tensor_cores(seed, monkeypatch, tmp_path):
         monkeypatch, np.random.default_rng([seed, 3]), tmp_path, f"{operator}.tensor_cores"
     )
     trial.verify(getattr(cases, operator), seed)
+
+
+@cases.seeds(12)
+def test_attention_on_tensor_cores(seed, monkeypatch, tmp_path):
+    skip_unless_usable("cuda")
+    monkeypatch.setattr(Graph, "target", "cuda")
+    trial = Trial(monkeypatch, np.random.default_rng([seed, 3]), tmp_path, "attention.tensor_cores")
+    dtype = ["float32", "float16", "float32"][seed % 3]
+    trial.verify(lambda n: cases.attention(n, dtype, multiple=[8, 1][seed % 2]), seed)
 
 
 @cases.seeds(16)

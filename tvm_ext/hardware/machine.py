@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tvm_ext.hardware import nvidia
+
 GPU_KINDS = ("cuda", "opencl")
 DOT_PRODUCTS = ("avx512vnni", "avxvnni", "dotprod")  # the features that multiply bytes
 PRECISIONS = ("split", "plain", "split-bf16", "tf32")  # the default first
@@ -33,8 +35,6 @@ class Machine:
     oldest: int = 0
     newest: int = 0
     dynamic_bytes: int = 0
-    multiprocessors: int = 1
-    multiprocessor_bytes: int = 0  # of shared memory, for all its blocks
     precision: str = "plain"  # how tensor cores may multiply float32: see `PRECISIONS`
     reports_later: bool = False  # a GPU kernel may leave a fault for the end of the run
     features: frozenset[str] = frozenset()  # LLVM's names for extensions of the instruction set
@@ -42,6 +42,11 @@ class Machine:
     @property
     def is_gpu(self) -> bool:
         return self.kind in GPU_KINDS
+
+    @property
+    def generation(self) -> nvidia.Generation:
+        """The one that CUDA's tiles are chosen for."""
+        return nvidia.generation(self.newest)
 
     def lanes(self, dtype: str) -> int:
         """Elements in one vector register. Narrow integers use only part of it."""

@@ -9,7 +9,7 @@ import tvm
 from tvm.target import Target, codegen
 
 from tvm_ext.errors import Error, cause, choices
-from tvm_ext.hardware import host, nvcc, nvidia
+from tvm_ext.hardware import host, nvcc
 from tvm_ext.hardware.machine import DOT_PRODUCTS, GPU_KINDS, PRECISIONS, Machine
 from tvm_ext.rpc_configs import shipped
 
@@ -110,8 +110,6 @@ def _gpu(resolved: Target) -> Machine:
         oldest=oldest,
         newest=newest,
         dynamic_bytes=(99 if oldest >= 80 else 64) << 10,
-        multiprocessors=nvidia.generation(newest).multiprocessors,
-        multiprocessor_bytes=nvidia.generation(newest).shared_bytes,
         precision=PRECISIONS[0],
     )
 

@@ -13,7 +13,7 @@ from tvm import tirx
 from tvm_ext.schedules.dsl.builder import Variable, cast, constant, joined, like
 from tvm_ext.schedules.dsl.index import Expr, Index, both
 from tvm_ext.schedules.gpu import ptx
-from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded, within
+from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder, guarded, within
 from tvm_ext.schedules.gpu.cores.layouts import ByGroup, ByLine, ByTerm, Layout, Reader
 from tvm_ext.schedules.gpu.cores.tile import WORDS, Tile
 from tvm_ext.schedules.gpu.factors import Factor, Line, Packed
@@ -56,7 +56,7 @@ class Route:
         return slabs * self.parts(tile) * self.layout(tile, side).words
 
     def buffers(self, tile: Tile) -> int:
-        return 2 if self.way is Way.HELD else tile.stages
+        return min(2, tile.stages) if self.way is Way.HELD else tile.stages
 
 
 class Copy:
@@ -70,15 +70,16 @@ class Copy:
         self._layout: Layout = route.layout(tile, side)
         self._words = route.slice_words(tile, side)
         self._memory = k.shared(route.buffers(tile) * self._words, "uint32")
+        self._lane = k.let(thread % WARP)
         self._lines: dict[str, Line] = {}
 
     def fetch(self, step: Index, buffer: Index) -> None:
         """Starts on a slice."""
         raise NotImplementedError
 
-    def fragment(self, lane: Index, buffer: Index, tap: int, line: Index, group: int) -> list[Expr]:
+    def fragment(self, buffer: Index, tap: int, line: Index, group: int) -> list[Expr]:
         """The four registers of each part, one part after another."""
-        reader, held_as = Reader(self._k, self._memory, lane, self._side), self._tile.format
+        reader, held_as = Reader(self._k, self._memory, self._lane, self._side), self._tile.format
         line += self.route.taps[tap]
         words = [
             word
@@ -121,6 +122,20 @@ class Copy:
             exists = within(index, factor.total, self._span) if is_whole else index < factor.total
             self._lines[key] = factor.line(index, both(is_mine, exists))
         return self._lines[key]
+
+
+@dataclass(frozen=True)
+class Staged:
+    """The slice in one of a copy's buffers, as a side of a product."""
+
+    source: Copy
+    buffer: Index
+
+    def fragment(self, corner: Index, tap: int, line: int, group: int) -> list[Expr]:
+        return self.source.fragment(self.buffer, tap, corner + line, group)
+
+    def values(self, corner: Index, tap: int, line: tuple[Index, int], word: Index) -> list[Expr]:
+        return self.source.values(self.buffer, tap, corner + sum(line), word)
 
 
 class PackedCopy(Copy):

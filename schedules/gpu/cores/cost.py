@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tvm_ext.hardware import nvidia
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.schedules.dsl.index import ceil_div, clamp
 from tvm_ext.schedules.dsl.kernel import Choice
@@ -24,7 +25,7 @@ _BLOCKS = (
 )
 MOST_THREADS = 8 * WARP
 _GROUPS, _STAGES, _SPLITS = (2, 4, 8), (2, 3, 4), (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-_REGISTERS, _MOST_REGISTERS, _MOST_RESIDENT = 65536, 255, 4
+_MOST_REGISTERS, _MOST_RESIDENT = 255, 4
 _MOST_INSTRUCTIONS = 768  # of a warp in one step, which is unrolled
 
 
@@ -91,7 +92,7 @@ def registers(tile: Tile, routes: Sequence[Route]) -> int:
 
 def planned(tile: Tile, routes: Sequence[Route]) -> int:
     """The blocks whose registers one multiprocessor should hold."""
-    return clamp(_REGISTERS // (tile.threads * registers(tile, routes)), 1, _MOST_RESIDENT)
+    return clamp(nvidia.REGISTERS // (tile.threads * registers(tile, routes)), 1, _MOST_RESIDENT)
 
 
 def estimates(machine: Machine, works: Sequence[Work], held_as: int) -> list[tuple[float, Choice]]:
@@ -100,7 +101,7 @@ def estimates(machine: Machine, works: Sequence[Work], held_as: int) -> list[tup
         for choice in _fitting(machine, work, held_as):
             steps = work.repeats * ceil_div(work.depth, choice["slice"])
             tile = Tile.of(choice)
-            most = 4 * machine.multiprocessors // _tiles(work, tile)
+            most = 4 * machine.generation.multiprocessors // _tiles(work, tile)
             for splits in (n for n in _SPLITS if n == 1 or n <= min(most, steps // 2)):
                 if (splits - 1) * ceil_div(steps, splits) < max(steps, 1):
                     time = cycles(machine, work, tile, splits)
@@ -158,14 +159,14 @@ def cycles(machine: Machine, work: Work, tile: Tile, splits: int, costs: Costs =
     writing = math.prod(tile.spans) * (costs.written_value + strided * (splits == 1))
     busy = math.hypot(multiplying, moving) + costs.step
     # A multiprocessor's blocks hide each other's waits, if it has room for several.
-    blocks = ceil_div(_tiles(work, tile) * splits, machine.multiprocessors)
-    room = machine.multiprocessor_bytes // (shared_bytes(tile, work.routes) + 1024)
-    waves = ceil_div(blocks, clamp(room, 1, planned(tile, work.routes)))
+    blocks = ceil_div(_tiles(work, tile) * splits, machine.generation.multiprocessors)
+    needs = tile.threads, registers(tile, work.routes), shared_bytes(tile, work.routes)
+    waves = ceil_div(blocks, max(1, machine.generation.resident(*needs)))
     slowed = 1 + costs.alone * 4 / tile.warps
     alone = costs.block_latency + steps * math.hypot(busy * slowed, latency) + writing * slowed
     total = ((blocks * (steps * busy + writing)) ** 3 + (waves * alone) ** 3) ** (1 / 3)
-    results = math.prod(work.sizes) / machine.multiprocessors
+    results = math.prod(work.sizes) / machine.generation.multiprocessors
     if splits > 1:
         total += costs.launch + results * (splits * costs.part_value + strided)
-    moved = sum(work.rearranged) / machine.multiprocessors
+    moved = sum(work.rearranged) / machine.generation.multiprocessors
     return total + len(work.rearranged) * costs.launch + moved * costs.rearranged_value

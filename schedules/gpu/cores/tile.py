@@ -17,6 +17,7 @@ class Tile:
     groups: int  # in a slice
     warps: int
     stages: int  # slices that asynchronous copies keep in shared memory
+    has_whole_rows: bool = False  # in each warp
 
     @classmethod
     def of(cls, choice: Choice) -> "Tile":
@@ -30,7 +31,9 @@ class Tile:
 
     @property
     def shares(self) -> tuple[int, int]:
-        """The rows and columns of one warp, as square as can be."""
-        (rows, columns), downs = self.spans, (n for n in (1, 2, 4, 8) if n <= self.warps)
+        """The rows and columns of one warp, as square as can be, and else with fewer rows."""
+        if self.has_whole_rows:
+            return self.spans[0] // self.warps, self.spans[1]
+        (rows, columns), downs = self.spans, (n for n in (8, 4, 2, 1) if n <= self.warps)
         cuts = ((rows // down, columns * down // self.warps) for down in downs)
         return min((cut for cut in cuts if min(cut) >= SIDE), key=sum)
