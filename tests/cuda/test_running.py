@@ -77,7 +77,7 @@ def branching():
             zero = Constant<value_float=0.0>() test = Greater(sum, zero)
             y = If(test) <
                 then_branch = yes () => (float[4, 8] p) { p = Identity(c) },
-                else_branch = no () => (float[4, 8] q) { q = Neg(c) }>
+                else_branch = no () => (float[4, 8] q) { q = Sub(x, c) }>
         }""")
 
 
@@ -85,7 +85,7 @@ def branching_by_hand(x):
     y = x.astype(np.float64)
     for axis in (0, 1, 0):
         y = np.exp(y) / np.exp(y).sum(axis, keepdims=True)
-    return np.float32(y if x.sum() > 0 else -y)
+    return np.float32(y if x.sum() > 0 else x - y)
 
 
 def saved_once(model):
@@ -206,14 +206,13 @@ def test_a_run_comes_between_the_streams_that_write_and_read_its_tensors(
 
 def test_a_condition_is_read_after_the_callers_stream_has_written_it(saved_branching, replays):
     model, stream, results = tvm_ext.load(saved_branching), Stream(), []
-    given = on_device(np.zeros((4, 8), np.float32))
-    for seed, shift in enumerate([1, -1, 1, 1, -1, 1]):
-        x = Graph(seed=seed).normal(4, 8) + np.float32(shift)
-        source = on_device(x)
-        stream.copy_late(source, given)
-        results.append((x, *model.run({"x": given}, stream=stream.handle)))
+    inputs = [Graph(seed=n).normal(4, 8) + x for n, x in enumerate([1, -1, 1, 1, -1, 1])]
+    given, *sources = map(on_device, [np.zeros((4, 8), np.float32), *inputs])
+    for source in sources:
+        stream.copy_late(source, given)  # which must also wait for the last run to read it
+        results += model.run({"x": given}, stream=stream.handle)
     assert len(replays) == 4
-    for x, y in results:  # one branch gives back what the graph before it wrote
+    for x, y in zip(inputs, results):  # one branch gives back what the graph before it wrote
         assert_agrees([on_host(y)], [branching_by_hand(x)])
 
 
@@ -377,6 +376,16 @@ def test_the_parts_between_computed_sizes_are_replayed(saved_voice, replays, sta
     assert counts == [0, 0, 2, 2, 1, 1, 2, 2, 1, 0, 2]
     for outputs, expected in kept:
         assert_agrees([on_host(x) if stays else x for x in outputs], expected)
+
+
+def test_a_part_knows_the_sizes_of_an_input_that_only_a_later_part_reads():
+    g = Graph()
+    late, x = g.input(g.normal(5), ["n"]), g.input(g.normal(3, 1))
+    x = g.Expand(x, g.Shape(late))
+    for axis in (0, 1, 0):
+        x = g.LogSoftmax(g.CumSum(x, np.int64(1)), axis=axis)
+    g.Mul(g.Compress(x, g.input([True, False, True]), axis=0), late)
+    assert g.verify(target=TARGET)._contents.programs[0].parts
 
 
 def test_each_replayed_part_reports_its_bad_indices(saved_voice):

@@ -34,7 +34,7 @@ class Runner:
     def __init__(self, program: Program, gpu: int) -> None:
         # One machine serves all runs and graphs, since each has its own copy of the weights.
         self.machine = program.new_machine(gpu)
-        gpu_queue.wait()  # TVM uploads them on the default stream
+        gpu_queue.wait()  # TVM does not wait for their upload
         first_setting = len(program.signature.inputs)
         arguments = tuple(range(first_setting + len(program.settings)))
         self._parts = program.parts or (Part(vm.MAIN, arguments, (), program.is_replayable),)

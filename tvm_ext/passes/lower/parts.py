@@ -122,9 +122,11 @@ def _functions(
     """A variable belongs to the first stretch that names it. The last gives `main`'s result."""
     used = [_variables(*(x for b in s.bindings for x in (b.var, b.value))) for s in stretches]
     used[-1] |= _variables(main.body.body)
-    # The first part learns the inputs' sizes for the others.
+    # The first part learns the inputs' sizes, for itself and the others.
+    known = _variables(*(param.ty for param in main.params if param in used[0]))
     for param in main.params:
-        if _variables(param.ty).keys() - used[0].keys():
+        if (sizes := _variables(param.ty)).keys() - known.keys():
+            known |= sizes
             used[0] |= _variables(param)
     places = {param: n for n, param in enumerate(main.params)}
     for number, stretch in enumerate(stretches):
