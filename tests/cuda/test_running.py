@@ -171,6 +171,17 @@ def on_host(tensor):
     return tvm.runtime.from_dlpack(tensor).numpy()
 
 
+@pytest.mark.parametrize("is_blocking", [False, True])
+def test_the_stand_in_lets_a_read_overtake_a_stream_that_it_does_not_follow(is_blocking):
+    count("launches")
+    stream = cuda.result("cudaStreamCreateWithFlags", int(not is_blocking))
+    one, target = on_device(np.ones(1, np.int32)), on_device(np.zeros(1, np.int32))
+    cuda.call("cudaMemcpyAsync", target.data_ptr(), one.data_ptr(), 4, ON_DEVICE, stream)
+    assert target.numpy() == is_blocking
+    del one  # freeing waits for the whole device
+    assert target.numpy() == 1
+
+
 def test_tensors_stay_on_the_device_and_on_the_callers_stream(saved):
     g, model, stream = network(), tvm_ext.load(saved), Stream()
     given = all_on_device(g.feeds)
@@ -262,6 +273,7 @@ def test_an_output_follows_the_dlpack_protocol(saved):
 def test_a_stream_that_is_being_captured_is_refused(saved):
     model, given, stream = tvm_ext.load(saved), all_on_device(network().feeds), Stream()
     model.run(given)
+    gc.collect()  # nothing may be freed in a capture
     graph = ctypes.c_void_p()
     cuda.call("cudaStreamBeginCapture", stream.handle, 1)
     try:

@@ -114,7 +114,7 @@ class OnCuda:
         # Graphs and pools may hold buffers of other sizes, from earlier runs.
         with queue.turn():
             for runner in list(self._runners.values()):
-                runner.forget_graphs()
+                runner.forget()
             library.function("vm.builtin.memory_manager.clear")()
         return attempt()
 

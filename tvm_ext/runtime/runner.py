@@ -1,6 +1,5 @@
 """Launches one program on a CUDA device, part by part, replaying the parts that repeat."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -44,10 +43,11 @@ class Runner:
         self._limit: tuple[int, Any] = (-1, None)
         last_uses = {n: part for part in self._parts for n in part.takes}
         self._spent = {x: [n for n in x.takes if last_uses[n] is x] for x in self._parts}
-        self._graphs = Graphs()
+        self._graphs, self._uploads = Graphs(), dict[int, Any]()
 
-    def forget_graphs(self) -> None:
-        self._graphs = Graphs()
+    def forget(self) -> None:
+        """Lets go of the graphs and the buffers of earlier runs."""
+        self._graphs, self._uploads = Graphs(), {}
 
     def values(self, arguments: Sequence[Any]) -> dict[int, Any]:
         """What `launch` takes. Only the host reads the memory limit, so it stays there."""
@@ -55,7 +55,7 @@ class Runner:
         if self._limit_place is not None:
             if (limit := values[self._limit_place].item()) != self._limit[0]:
                 self._limit = limit, arrays.to_tensor(np.array([limit], np.int64))
-                self.forget_graphs()
+                self.forget()
             values[self._limit_place] = self._limit[1]
         return values
 
@@ -67,6 +67,7 @@ class Runner:
         If the result `stays` on the device, it has to be copied out of a graph.
         """
         self._graphs.next_run()
+        # A later graph reads an earlier one's results where they are: at `fixed` addresses.
         in_graphs, fixed, last = set[int](), {self._limit_place}, self._parts[-1]
         for part in self._parts:
             graph = self._graph(part, values, fixed, stream, stays and part is last, now)
@@ -77,7 +78,7 @@ class Runner:
                 in_graphs |= graph.addresses
                 fixed.update(part.gives)
             else:
-                self.place(values, part.takes, stream)
+                self.place(values, part.takes, stream, stays)
                 results = self.machine.launch([values[n] for n in part.takes], part.function)
             if part is not last:
                 values.update(zip(part.gives, results))
@@ -85,11 +86,28 @@ class Runner:
                     del values[n]
         return Launched(results, in_graphs, graph if len(self._parts) == 1 else None)
 
-    def place(self, values: dict[int, Any], places: Sequence[int], stream: int) -> None:
+    def place(
+        self, values: dict[int, Any], places: Sequence[int], stream: int, stays: bool = False
+    ) -> None:
         """Replaces those of the values that kernels cannot take by copies on the device."""
         for n in places:
-            if n != self._limit_place and _needs_copy(values[n]):
-                values[n] = transfers.copy(values[n], self.machine, stream)
+            if n == self._limit_place or not _needs_copy(value := values[n]):
+                continue
+            if isinstance(value, np.ndarray) and not stays:
+                values[n] = self._uploaded(n, value, stream)
+            else:
+                values[n] = transfers.copy(value, self.machine, stream)
+
+    def _uploaded(self, place: int, array: np.ndarray, stream: int) -> Any:
+        """In a buffer with no spare bytes, so that a sanitizer sees a kernel read past its end.
+
+        Freeing one waits for the device, so it is used again, and only by runs that wait anyway.
+        """
+        tensor = self._uploads.get(place)
+        if tensor is None or tensor.shape != array.shape:
+            tensor = self._uploads[place] = transfers.exact_like(array, self.machine)
+        transfers.write(array, tensor.data_ptr(), array.nbytes, stream)
+        return tensor
 
     def _graph(
         self,
@@ -103,22 +121,23 @@ class Runner:
         if not part.is_replayable:
             return None
         taken = [values[n] for n in part.takes]
-        sizes = [tuple(x) if isinstance(x, tvm_ffi.Shape) else x.shape for x in taken]
-        are_fixed = [n in fixed for n in part.takes]
-        capture = functools.partial(self._captured, part, taken, are_fixed, stream, copies_results)
-        return self._graphs.find((part.function, copies_results, *sizes), capture, now)
 
-    def _captured(
-        self, part: Part, taken: list[Any], are_fixed: list[bool], stream: int, copies_results: bool
-    ) -> Graph | None:
-        """None too if the copies that fixed addresses need would cost more than the launches."""
-        graph = Graph(self.machine, part.function)
-        if not graph.capture(taken, are_fixed, stream):
-            return None
-        copied = [x for x, is_fixed in zip(taken, are_fixed) if not is_fixed]
-        copied += graph.outputs if copies_results else ()
-        sizes = [transfers.size_of(x) for x in copied if isinstance(x, tvm_ffi.Tensor)]
-        return graph if graph.launches > len(sizes) + sum(sizes) / _BYTES_PER_LAUNCH else None
+        def captured() -> Graph | None:
+            graph, are_fixed = Graph(self.machine, part.function), [n in fixed for n in part.takes]
+            if not graph.capture(taken, are_fixed, stream):
+                return None
+            copied = [x for x, is_fixed in zip(taken, are_fixed) if not is_fixed]
+            copied += graph.outputs if copies_results else ()
+            return graph if graph.launches > _cost_in_launches(copied) else None
+
+        sizes = [tuple(x) if isinstance(x, tvm_ffi.Shape) else x.shape for x in taken]
+        return self._graphs.find((part.function, copies_results, *sizes), captured, now)
+
+
+def _cost_in_launches(copied: list[Any]) -> float:
+    """Of the copies that a graph's fixed addresses need. An array is uploaded in any case."""
+    sizes = [transfers.size_of(x) for x in copied if isinstance(x, tvm_ffi.Tensor)]
+    return len(sizes) + sum(sizes) / _BYTES_PER_LAUNCH
 
 
 def _needs_copy(value: Any) -> bool:

@@ -26,6 +26,10 @@ def size_of(value: Any) -> int:
     return value.nbytes if isinstance(value, np.ndarray) else value.numel() * value.dtype.itemsize
 
 
+def exact_like(array: np.ndarray, machine: VirtualMachine) -> tvm_ffi.Tensor:
+    return machine.unpooled(array.shape, _tvm_dtype(array.dtype))
+
+
 def write(value: Any, address: int, size: int, stream: int) -> None:
     """Queues a copy of an array or a tensor, unless it lies at that address."""
     if not size:

@@ -130,13 +130,16 @@ class VirtualMachine:
 
     def empty(self, shape: tuple[int, ...], dtype: tvm_ffi.dtype) -> Any:
         """A tensor from the pool of a machine in this process, if `main` uses that pool."""
-        sizes, size = _sizes_of(shape, dtype)
         if self._context is None:
-            allocate = library.function("runtime.TVMTensorAllocWithScope")
-            return allocate(sizes, dtype, self.device, None)
+            return self.unpooled(shape, dtype)
+        sizes, size = _sizes_of(shape, dtype)
         allocate = library.function("vm.builtin.alloc_storage")
         storage = allocate(self._context, size, 0, _BYTE, "global")
         return library.function("vm.builtin.alloc_tensor")(storage, 0, sizes, dtype)
+
+    def unpooled(self, shape: tuple[int, ...], dtype: tvm_ffi.dtype) -> Any:
+        allocate = library.function("runtime.TVMTensorAllocWithScope")
+        return allocate(tvm_ffi.Shape(shape), dtype, self.device, None)
 
     @functools.cached_property
     def _context(self) -> ctypes.c_void_p | None:
