@@ -77,7 +77,7 @@ def branching():
             zero = Constant<value_float=0.0>() test = Greater(sum, zero)
             y = If(test) <
                 then_branch = yes () => (float[4, 8] p) { p = Identity(c) },
-                else_branch = no () => (float[4, 8] q) { q = Neg(c) }>
+                else_branch = no () => (float[4, 8] q) { q = Sub(x, c) }>
         }""")
 
 
@@ -85,7 +85,7 @@ def branching_by_hand(x):
     y = x.astype(np.float64)
     for axis in (0, 1, 0):
         y = np.exp(y) / np.exp(y).sum(axis, keepdims=True)
-    return np.float32(y if x.sum() > 0 else -y)
+    return np.float32(y if x.sum() > 0 else x - y)
 
 
 def saved_once(model):
@@ -171,6 +171,17 @@ def on_host(tensor):
     return tvm.runtime.from_dlpack(tensor).numpy()
 
 
+@pytest.mark.parametrize("is_blocking", [False, True])
+def test_the_stand_in_lets_a_read_overtake_a_stream_that_it_does_not_follow(is_blocking):
+    count("launches")
+    stream = cuda.result("cudaStreamCreateWithFlags", int(not is_blocking))
+    one, target = on_device(np.ones(1, np.int32)), on_device(np.zeros(1, np.int32))
+    cuda.call("cudaMemcpyAsync", target.data_ptr(), one.data_ptr(), 4, ON_DEVICE, stream)
+    assert target.numpy() == is_blocking
+    del one  # freeing waits for the whole device
+    assert target.numpy() == 1
+
+
 def test_tensors_stay_on_the_device_and_on_the_callers_stream(saved):
     g, model, stream = network(), tvm_ext.load(saved), Stream()
     given = all_on_device(g.feeds)
@@ -206,14 +217,13 @@ def test_a_run_comes_between_the_streams_that_write_and_read_its_tensors(
 
 def test_a_condition_is_read_after_the_callers_stream_has_written_it(saved_branching, replays):
     model, stream, results = tvm_ext.load(saved_branching), Stream(), []
-    given = on_device(np.zeros((4, 8), np.float32))
-    for seed, shift in enumerate([1, -1, 1, 1, -1, 1]):
-        x = Graph(seed=seed).normal(4, 8) + np.float32(shift)
-        source = on_device(x)
-        stream.copy_late(source, given)
-        results.append((x, *model.run({"x": given}, stream=stream.handle)))
+    inputs = [Graph(seed=n).normal(4, 8) + x for n, x in enumerate([1, -1, 1, 1, -1, 1])]
+    given, *sources = map(on_device, [np.zeros((4, 8), np.float32), *inputs])
+    for source in sources:
+        stream.copy_late(source, given)  # which must also wait for the last run to read it
+        results += model.run({"x": given}, stream=stream.handle)
     assert len(replays) == 4
-    for x, y in results:  # one branch gives back what the graph before it wrote
+    for x, y in zip(inputs, results):  # one branch gives back what the graph before it wrote
         assert_agrees([on_host(y)], [branching_by_hand(x)])
 
 
@@ -263,6 +273,7 @@ def test_an_output_follows_the_dlpack_protocol(saved):
 def test_a_stream_that_is_being_captured_is_refused(saved):
     model, given, stream = tvm_ext.load(saved), all_on_device(network().feeds), Stream()
     model.run(given)
+    gc.collect()  # nothing may be freed in a capture
     graph = ctypes.c_void_p()
     cuda.call("cudaStreamBeginCapture", stream.handle, 1)
     try:
@@ -377,6 +388,16 @@ def test_the_parts_between_computed_sizes_are_replayed(saved_voice, replays, sta
     assert counts == [0, 0, 2, 2, 1, 1, 2, 2, 1, 0, 2]
     for outputs, expected in kept:
         assert_agrees([on_host(x) if stays else x for x in outputs], expected)
+
+
+def test_a_part_knows_the_sizes_of_an_input_that_only_a_later_part_reads():
+    g = Graph()
+    late, x = g.input(g.normal(5), ["n"]), g.input(g.normal(3, 1))
+    x = g.Expand(x, g.Shape(late))
+    for axis in (0, 1, 0):
+        x = g.LogSoftmax(g.CumSum(x, np.int64(1)), axis=axis)
+    g.Mul(g.Compress(x, g.input([True, False, True]), axis=0), late)
+    assert g.verify(target=TARGET)._contents.programs[0].parts
 
 
 def test_each_replayed_part_reports_its_bad_indices(saved_voice):
