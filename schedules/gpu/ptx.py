@@ -55,6 +55,13 @@ _FUNCTIONS = {
     "reserve": ("void", "void* unused, int bytes", ""),
     "load_matrices": ("void", "unsigned* r, void* row", _load_matrices("")),
     "load_transposed": ("void", "unsigned* r, void* row", _load_matrices(".trans")),
+    # nvcc would take some of these apart, and the halves would meet bank conflicts.
+    "store_pair": (
+        "void",
+        "void* to, float a, float b",
+        'asm volatile("st.shared.v2.f32 [%0], {%1, %2};" '
+        f':: {_SHARED.format("to")}, "f"(a), "f"(b) : "memory");',
+    ),
     "mma_f16": ("void", _FACTORS, _since(80, _mma("m16n8k16", "f16", *_WHOLE), _IN_HALVES)),
     "mma_bf16": ("void", _FACTORS, _since(80, _mma("m16n8k16", "bf16", *_WHOLE))),
     "mma_tf32": ("void", _FACTORS, _since(80, _mma("m16n8k8", "tf32", *_WHOLE))),

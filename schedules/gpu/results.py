@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tvm_ext.schedules.dsl.builder import Lanes, joined, shuffle
+from tvm_ext.schedules.dsl.builder import Lanes, shuffle
 from tvm_ext.schedules.dsl.index import Expr, Index, both
+from tvm_ext.schedules.gpu import ptx
 from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder, within
 from tvm_ext.schedules.gpu.factors import Sums
 
@@ -63,7 +64,8 @@ class Writer:
         cells = k.shared(height * width, "float32")
         for r, row in enumerate(rows):
             for c in range(0, len(columns), 2):
-                cells[self._cell(row, columns[c], 2)] = joined([values[r, c], values[r, c + 1]])
+                place = cells.address(self._cell(row, columns[c], order))
+                ptx.call(k, "store_pair", place, values[r, c], values[r, c + 1])
         k.barrier()
         # A line is the rows that lie together, and its items are the accesses that write them.
         items, lines = width * order.rows // order.columns, height // order.rows
@@ -86,12 +88,15 @@ class Writer:
                     for _ in k.when(both(has_row, exists)):
                         found, count = [], min(order.columns, 4)
                         for first in range(0, order.columns, count):
-                            cell = self._cell(own_row, own_column + first, count)
+                            cell = self._cell(own_row, own_column + first, order, count)
                             vector = k.let(cells.load(cell, Lanes(count)))
                             found += [shuffle([vector], [m]) for m in range(count) if count > 1]
                         self.target.write(row, column, found or [vector])
 
-    def _cell(self, row: Index, column: Index, aligned: int) -> Index:
-        """Each of eight rows orders its columns another way, so that no access meets a conflict."""
-        turn = row % 2 * 16 + row // 2 % 2 * 8 + row // 4 % 2 * 4
-        return self.k.let((row * self.spans[1] + (turn ^ column)) // aligned) * aligned
+    def _cell(self, row: Index, column: Index, order: Order, aligned: int = 1) -> Index:
+        """Each row orders its columns another way, so that no access meets a bank conflict."""
+        start = row * self.spans[1]
+        # A thread with eight columns reads 32 bytes, in two halves.
+        half = (start + column) // 32 if order.columns > 4 else row // 4
+        turn = row % 2 * 16 + row // 2 % 2 * 8 + half % 2 * 4
+        return self.k.let((start + (turn ^ column)) // aligned) * aligned

@@ -56,6 +56,17 @@ def test_a_planted_fault_is_caught(make, pattern, replacement, message, monkeypa
         make().verify(cache=False)
 
 
+def test_bank_conflicts_are_counted(monkeypatch):
+    """A square of 32 is transposed through shared memory, whose rows are padded to 33."""
+    g, assemble, counts = Graph(), nvcc.fatbin, [cuda_stand_in.count("bank conflicts")]
+    g.Transpose(g.input(g.normal(31, 31)))
+    for pitch in ("33", "32"):
+        monkeypatch.setattr(nvcc, "fatbin", lambda x, y, n=pitch: assemble(x.replace("33", n), y))
+        g.run(cache=False)
+        counts.append(cuda_stand_in.count("bank conflicts"))
+    assert counts[0] == counts[1] < counts[2] - 30 * 30
+
+
 def test_the_host_cannot_read_device_memory(monkeypatch):
     cuda_stand_in.for_children(monkeypatch)
     code = """

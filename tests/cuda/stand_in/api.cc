@@ -2,6 +2,7 @@
 //
 // These variables of the environment describe the machine, and are read at each call:
 // STAND_IN_DEVICES (2), STAND_IN_CAPABILITY (90), STAND_IN_MEMORY (8 GiB), STAND_IN_DRIVER (13000).
+// STAND_IN_BLOCKS is the most blocks of a launch that are run.
 #include <chrono>
 #include <cstdio>
 #include <mutex>
@@ -145,8 +146,9 @@ void require_limits(const Configuration& c, const Kernel& kernel) {
 }  // namespace
 
 // For tests: "launches", "graph launches", "waits", "uploads", "downloads", "allocations", "bytes",
-// the last "stream", or a bit for each of the "open devices".
+// "bank conflicts", the last "stream", or a bit for each of the "open devices".
 extern "C" __attribute__((visibility("default"))) long stand_in_count(const char* name) {
+  if (name == std::string("bank conflicts")) return bank_conflicts;
   return name == std::string("bytes") ? state.memory.used : state.counts[name];
 }
 
@@ -339,7 +341,8 @@ API cuLaunchKernelEx(const Configuration* c, Kernel* kernel, void** arguments, v
   return attempt([&] {
     require_limits(*c, *kernel);
     state.counts["launches"]++;
-    Launch launch{kernel, c->grid, c->block, c->dynamic_bytes, std::vector<uint8_t>(kernel->parameter_bytes), current_device};
+    Launch launch{kernel, c->grid, c->block, c->dynamic_bytes, std::vector<uint8_t>(kernel->parameter_bytes), current_device,
+                  size_t(setting("STAND_IN_BLOCKS", -1))};
     for (auto [offset, size] : kernel->parameters) std::memcpy(&launch.parameters[offset], *arguments++, size);
     enqueue(c->stream, [launch] {
       try {

@@ -12,6 +12,28 @@ inline Bits address_in(const Warp& w, const Operand& address, int lane) {
   return w.registers[address.registers[0]][lane] + address.offset;
 }
 
+// The turns that shared memory has taken beyond the fewest. It serves 128 bytes' worth of lanes together,
+// and each of its 32 banks gives one word in a turn.
+inline long bank_conflicts = 0;
+
+inline void count_conflicts(const Warp& w, Mask mask, Space space, const Operand& address, size_t size) {
+  constexpr int kBanks = 32;
+  int together = std::min<int>(kLanes, 4 * kBanks / size);
+  for (int first = 0; first < kLanes; first += together) {
+    uint32_t words[kBanks][kLanes];
+    int counts[kBanks] = {}, turns = 1;
+    FOR_LANES(n, mask & Mask(low_bits(together) << first)) {
+      Bits at = address_in(w, address, n);
+      if (space != Space::kShared && (space != Space::kGeneric || at / kSharedWindow != 1)) return;
+      uint32_t word = uint32_t(at) / 4, *seen = words[word % kBanks];
+      int& count = counts[word % kBanks];
+      if (std::find(seen, seen + count, word) == seen + count) seen[count++] = word;
+      turns = std::max(turns, count);
+    }
+    bank_conflicts += turns - 1;
+  }
+}
+
 inline Action load_or_store(const Statement& s) {
   bool stores = s.name == "st";
   Operand address = s.operands[!stores], values = s.operands[stores];
@@ -19,6 +41,7 @@ inline Action load_or_store(const Statement& s) {
   Type t = s.types[0];
   size_t size = t.bits * t.parts / 8, count = values.registers.size();
   return [=](Warp& w, Mask mask) {
+    count_conflicts(w, mask, space, address, size * count);
     FOR_LANES(n, mask) {
       uint8_t* place = w.at(space, address_in(w, address, n), size * count, n, stores);
       for (int number : values.registers) {
@@ -52,6 +75,7 @@ inline Action asynchronous_copy(const Statement& s) {
     };
   }
   return [to = s.operands[0], from = s.operands[1], whole = s[2], part = s[3]](Warp& w, Mask mask) {
+    count_conflicts(w, mask, Space::kShared, to, w.registers[whole][0]);
     FOR_LANES(n, mask) {
       Copy copy{address_in(w, to, n), std::vector<uint8_t>(w.registers[whole][n])};
       if (size_t size = uint32_t(w.registers[part][n]))
@@ -97,6 +121,7 @@ inline void require_whole(Mask mask) {
 inline Action load_matrices(const Statement& s) {
   return [results = s.operands[0].registers, address = s.operands[1], transposes = s.has("trans")](Warp& w, Mask mask) {
     require_whole(mask);
+    count_conflicts(w, low_bits(8 * results.size()), Space::kShared, address, 16);
     uint16_t rows[kLanes][8];
     for (size_t row = 0; row < 8 * results.size(); row++)
       std::memcpy(rows[row], w.at(Space::kShared, address_in(w, address, row), 16, row, false), 16);
