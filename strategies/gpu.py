@@ -62,7 +62,7 @@ def _not_for_tensor_cores(problem: Convolution | Contraction, machine: Machine) 
     if machine.threads < cost.MOST_THREADS:
         return f"it needs blocks of {cost.MOST_THREADS} threads"
     if not _format(problem, machine):
-        return f"the GPU's tensor cores do not take this type with precision {machine.precision!r}"
+        return f"this GPU's tensor cores do not suit this type with precision {machine.precision!r}"
     return not_a_product(problem, machine) if isinstance(problem, Contraction) else None
 
 

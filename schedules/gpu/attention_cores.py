@@ -73,7 +73,9 @@ def _format(problem: Attention, machine: Machine) -> int | None:
     """A softmax magnifies the errors of its scores, which two bfloat16 leave too large."""
     dtypes = {spec.dtype for spec in (*problem.scores.inputs, problem.mixing.inputs[1])}
     held_as = formats.chosen(dtypes.pop(), machine) if len(dtypes) == 1 else None
-    return formats.SPLIT_TF32 if held_as == formats.SPLIT_BF16 else held_as
+    if held_as == formats.SPLIT_BF16:
+        return formats.chosen("float32", replace(machine, precision="split"))
+    return held_as
 
 
 def objection(problem: Attention, machine: Machine) -> str | None:
@@ -87,7 +89,7 @@ def objection(problem: Attention, machine: Machine) -> str | None:
         return f"it needs {_FEWEST_QUERIES} queries or more"
     if not _format(problem, machine):
         return (
-            f"the GPU's tensor cores do not take these types with precision {machine.precision!r}"
+            f"this GPU's tensor cores do not suit these types with precision {machine.precision!r}"
         )
     return None if choices(problem, machine) else "its heads do not fit shared memory"
 

@@ -13,6 +13,7 @@ from tvm_ext.schedules.gpu import ptx
 
 # A larger float32 might be rounded to infinity.
 _LARGEST_ROUNDED = 3.38e38
+_SPLIT_PRODUCTS = 3
 _UPPER_HALF, _TF32_BITS = 0xFFFF0000, 0xFFFFE000
 # Tensor cores drop the last 13 bits of a float32. On average this factor first adds half of what
 # they can hold, and so rounds in one instruction, which keeps NaNs, infinities and exact values.
@@ -125,4 +126,6 @@ def chosen(dtype: str, machine: Machine) -> int | None:
         number = {"split": SPLIT_TF32, "split-bf16": SPLIT_BF16, "tf32": TF32}.get(
             machine.precision
         )
+    if number == SPLIT_TF32 and machine.generation.tf32_speed <= _SPLIT_PRODUCTS:
+        return None  # one plain multiply-add is quicker, and as exact
     return number if machine.newest >= (75 if number == FLOAT16 else 80) else None
