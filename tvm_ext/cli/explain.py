@@ -8,6 +8,8 @@ from tvm_ext.cli.output import Outcome
 from tvm_ext.options import Options
 from tvm_ext.support.text import milliseconds, table
 
+_COMMONEST = 5  # of a loop's instructions are named
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="an ONNX file or an MXNet checkpoint")
@@ -55,8 +57,24 @@ def _describe(kernel: dict[str, Any]) -> str:
         ),
         f"  why: {kernel['reason']}",
         *(f"  not {name}: {reason}" for name, reason in kernel["passed_over"].items()),
+        *map(_launch, kernel.get("launches", ())),
     ]
     return "\n".join(lines)
+
+
+def _launch(launch: dict[str, Any]) -> str:
+    from tvm_ext.explain.machine_code import tensor_share
+
+    text = (
+        "  launch on {architecture}: {threads} threads, {registers} registers, "
+        "{spilled_bytes} bytes spilled, {shared_bytes:,} bytes shared, "
+        "{resident} blocks a multiprocessor ({occupancy:.0%} occupancy)"
+    ).format(**launch)
+    if not (loop := launch["main_loop"]):
+        return text
+    commonest = ", ".join(f"{count} {name}" for name, count in [*loop.items()][:_COMMONEST])
+    share = f"{tensor_share(loop):.0%} on tensor cores"
+    return f"{text}\n    main loop: {sum(loop.values())} instructions, {share} ({commonest})"
 
 
 def _profile(data: dict[str, Any]) -> str:

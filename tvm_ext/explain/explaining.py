@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 import onnx
+import tvm
 
 from tvm_ext.compiler.driver import Job
-from tvm_ext.errors import NeedsStaticSizes
-from tvm_ext.explain import profiling
+from tvm_ext.errors import Error, NeedsStaticSizes
+from tvm_ext.explain import machine_code, profiling
 from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.hardware import host, targets
+from tvm_ext.hardware import host, nvcc, targets
 from tvm_ext.ir.signature import Shapes
 from tvm_ext.options import Options
 from tvm_ext.options.records import Sources
@@ -66,6 +67,8 @@ def explain(
         {key: value for key, value in vars(note).items() if key not in ("work", "fault")}
         for note in listed
     ]
+    if job.platform.device == "cuda":
+        _add_machine_code(kernels, lowered, job)
     data: dict[str, Any] = {"target": str(job.target), "kernels": kernels}
     if not profile:
         return data
@@ -92,3 +95,15 @@ def explain(
             "memory_gbps": limits.bandwidth() / 1e9,
         },
     }
+
+
+def _add_machine_code(kernels: list[dict[str, Any]], lowered: tvm.IRModule, job: Job) -> None:
+    try:
+        for tool in ("nvcc", "cuobjdump", "nvdisasm"):
+            nvcc.find(tool)
+    except Error as error:
+        _log.warning("the kernels' machine code is not shown: %s", error)
+        return
+    found = machine_code.launches(lowered, job.target)
+    for kernel in kernels:
+        kernel["launches"] = [dataclasses.asdict(x) for x in found[kernel["function"]]]

@@ -32,13 +32,14 @@ def _installed(package: str, name: str) -> Path | None:
     return next((Path(str(file.locate())) for file in listed if file.name == name), None)
 
 
-def find() -> str:
+def find(tool: str = "nvcc") -> str:
     """The one under CUDA_HOME, else pip's, else the system's."""
-    chosen = shutil.which("nvcc", path=f"{os.environ.get('CUDA_HOME', os.devnull)}/bin")
-    found = chosen or _installed("nvidia-cuda-nvcc", "nvcc") or shutil.which("nvcc")
-    found = found or shutil.which("nvcc", path="/usr/local/cuda/bin")
+    chosen = shutil.which(tool, path=f"{os.environ.get('CUDA_HOME', os.devnull)}/bin")
+    found = chosen or _installed(f"nvidia-cuda-{tool}", tool) or shutil.which(tool)
+    found = found or shutil.which(tool, path="/usr/local/cuda/bin")
     if found is None:
-        raise Error(f"compiling for CUDA needs nvcc: {_ADVICE}, or set CUDA_HOME")
+        purpose = "compiling for CUDA" if tool == "nvcc" else "reading CUDA's machine code"
+        raise Error(f"{purpose} needs {tool}: {_ADVICE}, or set CUDA_HOME")
     return str(found)
 
 
@@ -75,3 +76,15 @@ def fatbin(source: str, architectures: Sequence[str]) -> tuple[bytes, str]:
         if done.returncode:
             raise Error(f"nvcc failed: {cause(Exception(done.stderr or done.stdout))}")
         return Path(folder, "kernels.fatbin").read_bytes(), done.stderr
+
+
+def disassembled(code: bytes) -> str:
+    """The listing of a fatbin's machine code."""
+    settings = os.environ | {"NVDISASM_PATH": str(Path(find("nvdisasm")).parent)}
+    with tempfile.NamedTemporaryFile(suffix=".fatbin") as file:
+        Path(file.name).write_bytes(code)
+        command = [find("cuobjdump"), "--dump-sass", file.name]
+        done = subprocess.run(command, env=settings, capture_output=True, text=True)
+    if done.returncode:
+        raise Error(f"cuobjdump failed: {cause(Exception(done.stderr))}")
+    return done.stdout

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 REGISTERS = 65536  # of a multiprocessor, in four equal files
-_RESERVED_BYTES = 1024  # of shared memory, for each block from Ampere on
+RESERVED_BYTES = 1024  # of shared memory, for each block from Ampere on
 
 
 class Generation(NamedTuple):
@@ -15,7 +15,7 @@ class Generation(NamedTuple):
     def resident(self, threads: int, registers: int, shared_bytes: int) -> int:
         """The blocks that a multiprocessor holds. Registers are given out by eights and warps."""
         warps = 4 * (REGISTERS // 4 // (32 * max(registers + -registers % 8, 8)))
-        reserved = _RESERVED_BYTES if self.tf32_speed else 0
+        reserved = RESERVED_BYTES if self.tf32_speed else 0
         by_memory = self.shared_bytes // max(shared_bytes + reserved, 1)
         return min(min(warps, self.threads // 32) // -(-threads // 32), by_memory)
 

@@ -49,7 +49,8 @@ class Route:
 
     def parts(self, tile: Tile) -> int:
         """Those that are stored. A float32 that was copied whole is split when it is read."""
-        return tile.format.parts if self.way is Way.HELD else tile.format.packed_parts
+        held_as = tile.format
+        return {Way.HELD: held_as.parts, Way.PACKED: held_as.packed_parts, Way.DIRECT: 1}[self.way]
 
     def slice_words(self, tile: Tile, side: int) -> int:
         slabs = len(self.taps) if self.way is Way.PACKED else 1

@@ -26,6 +26,7 @@ _BLOCKS = (
 MOST_THREADS = 8 * WARP
 _GROUPS, _STAGES, _SPLITS = (2, 4, 8), (2, 3, 4), (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _MOST_REGISTERS, _MOST_RESIDENT = 255, 4
+_LEAST_ROOM = 64 << 10
 _MOST_INSTRUCTIONS = 768  # of a warp in one step, which is unrolled
 
 
@@ -111,6 +112,9 @@ def estimates(machine: Machine, works: Sequence[Work], held_as: int) -> list[tup
 
 def _fitting(machine: Machine, work: Work, held_as: int) -> Iterator[Choice]:
     is_queued = any(route.way is not Way.HELD for route in work.routes)
+    # Two blocks hide each other's waits, but small multiprocessors cannot spare the room.
+    half = machine.generation.shared_bytes // 2 - nvidia.RESERVED_BYTES
+    room = min(machine.dynamic_bytes, max(half, _LEAST_ROOM))
     for (m, n, warps), groups, stages in itertools.product(_BLOCKS, _GROUPS, _STAGES):
         size = groups * FORMATS[held_as].group
         choice = {"rows": m, "columns": n, "slice": size, "tensor_cores": held_as}
@@ -121,7 +125,7 @@ def _fitting(machine: Machine, work: Work, held_as: int) -> Iterator[Choice]:
             (is_smallest or all(span < 2 * total or span == 2 * SIDE for span, total in sides))
             and (groups == _GROUPS[0] or size < 2 * work.depth)
             and (stages == 2 or (is_queued and (stages - 1) * size < work.repeats * work.depth))
-            and shared_bytes(tile, work.routes) <= machine.dynamic_bytes
+            and shared_bytes(tile, work.routes) <= room
             and registers(tile, work.routes) <= _MOST_REGISTERS
             and _instructions(tile, work) <= _MOST_INSTRUCTIONS * warps
         ):
