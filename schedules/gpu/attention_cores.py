@@ -45,7 +45,8 @@ class _Plan:
         queries, self.keys = SIDE * choice["rows"], SIDE * choice["columns"]
         groups = max(2, ceil_div(labels.nominal(labels.depth), held_as.group))
         groups = round_up(groups, 8) if groups > 4 else round_up(groups, 2)
-        self.scoring = Tile(held_as, (queries, self.keys), groups, choice["warps"], 2, True)
+        scores, warps = (queries, self.keys), choice["warps"]
+        self.scoring = Tile(held_as, scores, groups, warps, 2, held_as.parts, has_whole_rows=True)
         spans = queries, round_up(labels.nominal(labels.value), SIDE)
         self.mixing = replace(self.scoring, spans=spans, groups=self.keys // held_as.group)
         self.places = [(replace(self.scoring, stages=1), 0), (self.scoring, 1), (self.mixing, 1)]

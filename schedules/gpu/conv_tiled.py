@@ -24,7 +24,7 @@ from tvm_ext.schedules.gpu.conv_plan import Plan
 from tvm_ext.schedules.gpu.conv_weights import Weights
 from tvm_ext.schedules.gpu.cores import cost
 from tvm_ext.schedules.gpu.cores.copies import Route, Way
-from tvm_ext.schedules.gpu.cores.formats import FORMATS, Format
+from tvm_ext.schedules.gpu.cores.formats import FORMATS, SPLIT_TF32, Format
 from tvm_ext.schedules.gpu.factors import Factor, Line, Packed, Slice
 from tvm_ext.schedules.gpu.results import MOST_ROWS_TOGETHER, Order
 
@@ -51,7 +51,7 @@ def _nominal_sizes(plan: Plan) -> tuple[int, int, int]:
     return problem.groups * math.prod(plan.products), plan.rows, columns.count
 
 
-def _routes(plan: Plan, held_as: Format) -> list[Route]:
+def _routes(plan: Plan, held_as: Format, is_unsplit: bool) -> list[Route]:
     """The data is copied as it lies if the positions are its own."""
     problem, sizes = plan.problem, plan.problem.in_size
     is_in_place = (
@@ -64,7 +64,7 @@ def _routes(plan: Plan, held_as: Format) -> list[Route]:
     )
     taps = [offset for _, offset in plan.window]
     way = Way.DIRECT if is_in_place else Way.HELD
-    return [Route(Way.PACKED, taps=[0] * len(taps)), Route(way, taps=taps)]
+    return [Route(Way.PACKED, taps=[0] * len(taps), is_unsplit=is_unsplit), Route(way, taps=taps)]
 
 
 def _order(plan: Plan) -> Order:
@@ -88,13 +88,14 @@ def works(problem: Convolution, held_as: int) -> list[cost.Work]:
         cost.Work(
             _nominal_sizes(plan),
             problem.group_inputs,
-            _routes(plan, FORMATS[held_as]),
-            plan.parameters,
+            _routes(plan, FORMATS[held_as], bool(weights)),
+            plan.parameters | weights,
             repeats=ceil_div(plan.steps, math.prod(plan.products)),
             write_stride=plan.axes[-1].phases // _order(plan).rows,
             read_strides=(1, plan.axes[-1].step),
         )
         for plan in Plan.every(problem)
+        for weights in (({}, {"unsplit": 1}) if held_as == SPLIT_TF32 else ({},))
     ]
 
 
@@ -106,7 +107,7 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     read_tables = tables if math.prod(plan.products) > 1 else ()
     io = Operands(k, problem, weights.spec, read_tables)
     columns = _Columns(plan, k.size(problem.batch), io.in_sizes, io.out_sizes)
-    routes = _routes(plan, weights.tile.format) if weights.tile else []
+    routes = _routes(plan, weights.tile.format, weights.is_unsplit) if weights.tile else []
     grid = [k.let(size) for size in (*columns.grid, columns.last)]
     is_aligned = bool(routes) and routes[1].way is Way.DIRECT
     whole = tiled.Product(
@@ -153,7 +154,7 @@ class _Matrices:
         def start(tile: Index, step: Index) -> Index:
             return dot([self._group, tile, self._first, step], strides)
 
-        return [Packed(io.weights, start, len(taps)), data]
+        return [Packed(io.weights, start, len(taps), self._weights.is_unsplit), data]
 
     def _row(self, index: Index, exists: Expr) -> Line:
         strides = row_major_strides(self._weights.spec.shape)

@@ -19,9 +19,11 @@ class Weights:
         self.tile = tile = Tile.of(choice) if "tensor_cores" in choice else None
         shape = (problem.groups, plan.steps, self.slices * self._size, plan.rows)
         self.spec = TensorSpec(shape, accumulator_dtype(problem.dtype))
+        self.is_unsplit = bool(choice.get("unsplit"))
         if tile:
+            parts = 1 if self.is_unsplit else tile.format.parts
             outer = (problem.groups, ceil_div(plan.rows, tile.spans[0]), plan.steps, self.slices)
-            inner = (len(plan.window), tile.format.packed_parts, tile.groups, tile.spans[0], WORDS)
+            inner = (len(plan.window), parts, tile.groups, tile.spans[0], WORDS)
             self.spec = TensorSpec((*outer, *inner), "uint32")
 
     def pack(self, weights: te.Tensor, taps: te.Tensor) -> te.Tensor:
@@ -51,7 +53,9 @@ class Weights:
             source = piece * self._size + bunch * held_as.group + n * held_as.each
             row = number * tile.spans[0] + line
             values = [plain(group, tap, source + m, row, shared) for m in range(held_as.each)]
-            high, *low = (held_as.word(values, m) for m in range(held_as.packed_parts))
+            if self.is_unsplit:
+                return tirx.reinterpret("uint32", values[0])
+            high, *low = (held_as.word(values, m) for m in range(held_as.parts))
             return tirx.Select(part > 0, low[0], high) if low else high
 
         return te.compute(self.spec.shape, word, name="packed")

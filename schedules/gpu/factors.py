@@ -45,6 +45,7 @@ class Packed:
     memory: Memory
     start: Callable[[Index, Index], Index]  # from a tile's number and a step
     taps: int
+    is_unsplit: bool  # float32 that takes half the room of its two parts, and is split when read
 
 
 # A thread's rows and columns within the tile, and the sum for each pair of them.

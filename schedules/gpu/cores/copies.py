@@ -32,11 +32,12 @@ class Route:
     way: Way
     along_depth: bool = False
     taps: Sequence[int] = (0,)
+    is_unsplit: bool = False  # of packed float32, as in `Packed`
 
     @classmethod
     def of(cls, factor: Factor | Packed) -> "Route":
         if isinstance(factor, Packed):
-            return cls(Way.PACKED, taps=[0] * factor.taps)
+            return cls(Way.PACKED, taps=[0] * factor.taps, is_unsplit=factor.is_unsplit)
         return cls(Way.DIRECT if factor.is_aligned else Way.HELD, factor.along_depth, factor.taps)
 
     def layout(self, tile: Tile, side: int) -> ByGroup | ByLine | ByTerm:
@@ -47,10 +48,14 @@ class Route:
             return ByLine(lines, tile.groups)
         return ByTerm(lines, tile.groups, tile.format.each)
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether words hold the tensor's own type, to be rounded or split when they are read."""
+        return self.way is Way.DIRECT or self.is_unsplit
+
     def parts(self, tile: Tile) -> int:
-        """Those that are stored. A float32 that was copied whole is split when it is read."""
-        held_as = tile.format
-        return {Way.HELD: held_as.parts, Way.PACKED: held_as.packed_parts, Way.DIRECT: 1}[self.way]
+        """Those that are stored."""
+        return 1 if self.is_whole else tile.format.parts
 
     def slice_words(self, tile: Tile, side: int) -> int:
         slabs = len(self.taps) if self.way is Way.PACKED else 1
@@ -87,15 +92,14 @@ class Copy:
             for start in self._starts(buffer, tap)
             for word in self._layout.fragment(reader, start, line, group)
         ]
-        is_whole = self.route.way is Way.DIRECT or self.route.parts(self._tile) < held_as.parts
-        return held_as.from_whole(self._k, words) if is_whole else words
+        return held_as.from_whole(self._k, words) if self.route.is_whole else words
 
     def values(self, buffer: Index, tap: int, line: Index, number: Index) -> list[Expr]:
         """Those in one word of a line, as float32."""
         line += self.route.taps[tap]
         starts = self._starts(buffer, tap)
         words = [self._k.let(self._layout.word(self._memory, x, line, number)) for x in starts]
-        return self._tile.format.decoded(words, self.route.way is Way.DIRECT)
+        return self._tile.format.decoded(words, self.route.is_whole)
 
     def _starts(self, buffer: Index, tap: int = 0) -> list[Index]:
         parts = self.route.parts(self._tile)
@@ -119,8 +123,8 @@ class Copy:
         key = f"{line} {is_mine}"
         if key not in self._lines:
             index = self._k.index(self._k.let(self._first + line))
-            is_whole = len(factor.taps) == 1
-            exists = within(index, factor.total, self._span) if is_whole else index < factor.total
+            is_tile = len(factor.taps) == 1
+            exists = within(index, factor.total, self._span) if is_tile else index < factor.total
             self._lines[key] = factor.line(index, both(is_mine, exists))
         return self._lines[key]
 

@@ -15,7 +15,7 @@ from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.schedules.gpu.builder import WARP
 from tvm_ext.schedules.gpu.cores.copies import Route, Way
 from tvm_ext.schedules.gpu.cores.formats import FORMATS
-from tvm_ext.schedules.gpu.cores.tile import SIDE, Tile
+from tvm_ext.schedules.gpu.cores.tile import SIDE, WORDS, Tile
 
 # A block's rows and columns in sixteens, and its warps.
 _BLOCKS = (
@@ -25,20 +25,22 @@ _BLOCKS = (
 )
 MOST_THREADS = 8 * WARP
 _GROUPS, _STAGES, _SPLITS = (2, 4, 8), (2, 3, 4), (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
+_BATCHES = {1: (1,), 2: (4, 2)}  # by the parts of a value
 _MOST_REGISTERS, _MOST_RESIDENT = 255, 4
+_LOOPING = 25  # the instructions that a warp spends on a step itself
 _LEAST_ROOM = 64 << 10
-_MOST_INSTRUCTIONS = 768  # of a warp in one step, which is unrolled
+_MOST_PRODUCTS = 768  # of a warp in one step, which is unrolled
 
 
 @dataclass(frozen=True)
 class Costs:
     """What a multiprocessor spends on each of these."""
 
-    instruction: float = 1.6  # of 16 by 8 sums, on tensor cores
-    shared_byte: float = 1 / 128
-    fetched_byte: float = 1 / 48
-    split_value: float = 0.03  # in registers
-    held_value: float = 0.04
+    # Four units work side by side, and the busiest sets the pace.
+    product: float = 1.6  # of 16 by 8 sums, on tensor cores
+    instruction: float = 0.3  # of a warp
+    shared_byte: float = 0.0078
+    fetched_byte: float = 0.021
     strided_value: float = 0.1
     written_value: float = 0.15
     strided_write: float = 0.1
@@ -46,7 +48,7 @@ class Costs:
     held_latency: float = 700
     copy_latency: float = 700
     block_latency: float = 2000
-    alone: float = 0.5  # how much longer its work takes a block of four warps with no neighbour
+    alone: float = 0.3  # how much longer its work takes a block of four warps with no neighbour
     launch: float = 3000
     part_value: float = 0.15
     rearranged_value: float = 1.0
@@ -78,8 +80,9 @@ def shared_bytes(tile: Tile, routes: Sequence[Route]) -> int:
 
 def registers(tile: Tile, routes: Sequence[Route]) -> int:
     """A thread's, generously."""
-    count, parts = math.prod(tile.shares) // WARP + 40, tile.format.parts
-    count += (min(tile.shares) // 4 + 4) * parts * 2 + min(tile.shares) // 2 * (parts - 1)
+    parts = tile.format.parts
+    count = math.prod(tile.shares) // WARP + 40 + min(tile.shares) // 2 * (parts - 1)
+    count += (min(tile.shares) // 4 + 4) * parts * max(tile.batch, 2) + 12 * (parts - 1)
     for span, route in zip(tile.spans, routes):
         rounds = sum(ceil_div(n * tile.groups, tile.threads) for n in (span, max(route.taps)))
         each = {
@@ -115,19 +118,24 @@ def _fitting(machine: Machine, work: Work, held_as: int) -> Iterator[Choice]:
     # Two blocks hide each other's waits, but small multiprocessors cannot spare the room.
     half = machine.generation.shared_bytes // 2 - nvidia.RESERVED_BYTES
     room = min(machine.dynamic_bytes, max(half, _LEAST_ROOM))
-    for (m, n, warps), groups, stages in itertools.product(_BLOCKS, _GROUPS, _STAGES):
-        size = groups * FORMATS[held_as].group
-        choice = {"rows": m, "columns": n, "slice": size, "tensor_cores": held_as}
-        tile = Tile.of(choice := choice | {"warps": warps, "stages": stages})
+    kind, taps = FORMATS[held_as], len(work.routes[0].taps)
+    for (m, n, warps), groups, stages, batch in itertools.product(
+        _BLOCKS, _GROUPS, _STAGES, _BATCHES[kind.parts]
+    ):
+        size = groups * kind.group
+        choice = {"rows": m, "columns": n, "slice": size, "tensor_cores": held_as, "warps": warps}
+        choice |= {"stages": stages} | ({"batch": batch} if batch > 1 else {})
+        tile = Tile.of(choice)
         is_smallest = (m, n) == (2, 2) or (m, n) == (1, 4)
         sides = zip(tile.spans, work.sizes[1:])
         if (
             (is_smallest or all(span < 2 * total or span == 2 * SIDE for span, total in sides))
+            and (batch <= 2 or taps * groups // 2 > 2)
             and (groups == _GROUPS[0] or size < 2 * work.depth)
             and (stages == 2 or (is_queued and (stages - 1) * size < work.repeats * work.depth))
             and shared_bytes(tile, work.routes) <= room
             and registers(tile, work.routes) <= _MOST_REGISTERS
-            and _instructions(tile, work) <= _MOST_INSTRUCTIONS * warps
+            and _products(tile, work) <= _MOST_PRODUCTS * warps
         ):
             yield choice
 
@@ -136,39 +144,59 @@ def _tiles(work: Work, tile: Tile) -> int:
     return max(1, work.sizes[0] * math.prod(map(ceil_div, work.sizes[1:], tile.spans)))
 
 
-def _instructions(tile: Tile, work: Work) -> int:
-    """Those of a block's step that run on tensor cores."""
+def _products(tile: Tile, work: Work) -> int:
+    """The instructions of a block's step that run on tensor cores."""
     depth = len(work.routes[0].taps) * tile.groups // 2
     return math.prod(tile.spans) // 128 * depth * (2 * tile.format.parts - 1)
 
 
-def cycles(machine: Machine, work: Work, tile: Tile, splits: int, costs: Costs = COSTS) -> float:
-    size, taps = tile.groups * tile.format.group, len(work.routes[0].taps)
-    steps = ceil_div(work.repeats * ceil_div(work.depth, size), splits)
-    multiplying, moving, latency = _instructions(tile, work) * costs.instruction, 0.0, 0.0
+def _step_cycles(work: Work, tile: Tile, costs: Costs) -> float:
+    kind, products, taps = tile.format, _products(tile, work), len(work.routes[0].taps)
+    batches = ceil_div(taps * tile.groups // 2, tile.batch) * (kind.parts - 1)
+    instructions = 2.0 * products + batches * math.prod(tile.spans) / WARP + _LOOPING * tile.warps
+    shared = fetched = strided = 0.0
+    converting = 3 if kind.parts > 1 else kind.each % 2  # instructions for a value
     for side, route in enumerate(work.routes):
-        read = tile.warps * tile.shares[side] * taps * tile.groups * 16
-        multiplying += read * route.parts(tile) * costs.shared_byte
-        if route.way is not Way.HELD and tile.format.each == 1:
-            multiplying += read / 4 * costs.split_value * (tile.format.parts - 1 or 0.3)
-        stored = 4 * route.slice_words(tile, side)
-        moving += stored / route.parts(tile) * costs.fetched_byte
+        words = tile.warps * tile.shares[side] * taps * tile.groups * WORDS * route.parts(tile)
+        is_scalar = route.way is Way.DIRECT and not route.along_depth and kind.each == 1
+        instructions += words / WARP * ((1 if is_scalar else 0.25) + converting * route.is_whole)
+        stored = route.slice_words(tile, side)
+        shared += 4 * (words + stored)
         if route.way is Way.HELD:
-            values = (tile.spans[side] + max(route.taps)) * size
-            strided = (min(work.read_strides[side], 8) - 1) * costs.strided_value
-            moving += values * (costs.held_value * tile.format.parts + strided)
-        waiting = costs.copy_latency / (tile.stages - 1)
-        latency = max(latency, costs.held_latency if route.way is Way.HELD else waiting)
+            values = (tile.spans[side] + max(route.taps)) * tile.groups * kind.group
+            instructions += values / WARP * (4 + converting)
+            strided += values * (min(work.read_strides[side], 8) - 1)
+            fetched += 4 * stored / route.parts(tile)
+        else:
+            instructions += stored / WARP
+            fetched += 4 * stored
+    return costs.step + _slowest(
+        products * costs.product,
+        instructions * costs.instruction,
+        shared * costs.shared_byte,
+        fetched * costs.fetched_byte + strided * costs.strided_value,
+    )
+
+
+def _slowest(*times: float) -> float:
+    """A little more than the largest, since nothing overlaps perfectly."""
+    return sum(time**3 for time in times) ** (1 / 3)
+
+
+def cycles(machine: Machine, work: Work, tile: Tile, splits: int, costs: Costs = COSTS) -> float:
+    size, busy = tile.groups * tile.format.group, _step_cycles(work, tile, costs)
+    steps = ceil_div(work.repeats * ceil_div(work.depth, size), splits)
+    is_held = any(route.way is Way.HELD for route in work.routes)
+    latency = costs.held_latency if is_held else costs.copy_latency / (tile.stages - 1)
     strided = (min(work.write_stride, 8) - 1) * costs.strided_write
     writing = math.prod(tile.spans) * (costs.written_value + strided * (splits == 1))
-    busy = math.hypot(multiplying, moving) + costs.step
     # A multiprocessor's blocks hide each other's waits, if it has room for several.
     blocks = ceil_div(_tiles(work, tile) * splits, machine.generation.multiprocessors)
     needs = tile.threads, registers(tile, work.routes), shared_bytes(tile, work.routes)
     waves = ceil_div(blocks, max(1, machine.generation.resident(*needs)))
     slowed = 1 + costs.alone * 4 / tile.warps
-    alone = costs.block_latency + steps * math.hypot(busy * slowed, latency) + writing * slowed
-    total = ((blocks * (steps * busy + writing)) ** 3 + (waves * alone) ** 3) ** (1 / 3)
+    alone = costs.block_latency + steps * _slowest(busy * slowed, latency) + writing * slowed
+    total = _slowest(blocks * (steps * busy + writing), waves * alone)
     results = math.prod(work.sizes) / machine.generation.multiprocessors
     if splits > 1:
         total += costs.launch + results * (splits * costs.part_value + strided)

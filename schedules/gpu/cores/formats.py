@@ -54,15 +54,8 @@ class Format:
         """The values in 16 bytes. An instruction takes two such groups."""
         return 4 * self.each
 
-    @property
-    def packed_parts(self) -> int:
-        """Two TF32 are stored as the float32 that they come from, which is half their size."""
-        return self.parts if self.each == 2 else 1
-
     def word(self, values: Sequence[Expr], part: int) -> Expr:
         """As weights are packed, with operations that any target has."""
-        if self.packed_parts < self.parts:
-            return _bits(values[0])
         first, *second = (self._encoded(value, part) for value in values)
         return first >> like(first, 16) | second[0] if second else first
 
@@ -78,7 +71,8 @@ class Format:
         # the factor's sign, and is zero only if the factor is.
         sign = _float(_bits(value) & like(_bits(value), 0xBF800000))  # of an infinity, +1 or -1
         is_infinite = tirx.EQ(tirx.abs(value), like(value, math.inf))
-        high = _rounded(tirx.Select(is_infinite, sign, value), dropped)
+        finite = tirx.Select(is_infinite, sign, value)
+        high = _rounded(finite, dropped) if self.each == 2 else _cut(_bits(finite))  # as below
         return _rounded(value - _float(high), dropped) if part else high
 
     def in_kernel(self, k: Builder, values: Sequence[Expr]) -> list[Expr]:

@@ -10,10 +10,6 @@ from tvm_ext.schedules.gpu import ptx
 from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder
 from tvm_ext.schedules.gpu.cores.tile import SIDE, WORDS, Tile
 
-# Tensor cores round toward zero, which would add up along a sum, and plain additions do not. So a
-# split product is summed apart for this many instructions' depth, and then added.
-_FRESH_DEPTH = 2
-
 Depth = tuple[int, int]  # a tap, and the first of two groups
 
 
@@ -67,13 +63,12 @@ class WarpSums:
         """The fragments of the narrower side are kept, while the other's pass by."""
         tile = self._tile
         depths = list(itertools.product(range(taps), range(0, tile.groups, 2)))
-        size = _FRESH_DEPTH if tile.format.parts > 1 else 1
         kept = int(tile.shares[1] <= tile.shares[0])
 
         def fragments(side: int, line: int, chosen: Sequence[Depth]) -> list[list[Expr]]:
             return [sides[side].fragment(self._corner[side], t, line, g) for t, g in chosen]
 
-        for chosen in (depths[n : n + size] for n in range(0, len(depths), size)):
+        for chosen in (depths[n : n + tile.batch] for n in range(0, len(depths), tile.batch)):
             staying = {x: fragments(kept, x, chosen) for x in range(0, tile.shares[kept], SIDE)}
             for line in range(0, tile.shares[1 - kept], SIDE):
                 passing, products = fragments(1 - kept, line, chosen), {}

@@ -17,13 +17,17 @@ class Tile:
     groups: int  # in a slice
     warps: int
     stages: int  # slices that asynchronous copies keep in shared memory
+    # Tensor cores round toward zero, which would add up along a sum, and plain additions do not.
+    # So a split product is summed apart for this many instructions' depth, and then added.
+    batch: int = 1
     has_whole_rows: bool = False  # in each warp
 
     @classmethod
     def of(cls, choice: Choice) -> "Tile":
         held = FORMATS[choice["tensor_cores"]]
         spans = (SIDE * choice["rows"], SIDE * choice["columns"])
-        return cls(held, spans, choice["slice"] // held.group, choice["warps"], choice["stages"])
+        groups, warps, stages = choice["slice"] // held.group, choice["warps"], choice["stages"]
+        return cls(held, spans, groups, warps, stages, choice.get("batch", 1))
 
     @property
     def threads(self) -> int:
