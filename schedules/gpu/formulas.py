@@ -1,14 +1,18 @@
 """Kernels as formulas for one element of their result, so that a later kernel can evaluate them."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tvm_ext.problems import Contraction, Map, Primitive, Problem, accumulator_dtype
+from tvm import tirx
+
+from tvm_ext.problems import Contraction, Map, Primitive, Problem, Softmax, accumulator_dtype
 from tvm_ext.schedules.common import elementwise
 from tvm_ext.schedules.common.combining import combination
+from tvm_ext.schedules.dsl import vector_math
 from tvm_ext.schedules.dsl.builder import SCALAR, constant
 from tvm_ext.schedules.dsl.index import Expr, Index, product
 from tvm_ext.schedules.gpu.builder import GpuBuilder
@@ -54,6 +58,12 @@ def of_problem(problem: Problem | Map) -> Formula | None:
         reads = (product(sizes),) * len(problem.inputs) + (1,) * len(problem.epilogue.operands)
         cost = product(sizes) + sum(_cost(x.op) for x in problem.epilogue.steps)
         return Formula(functools.partial(_contraction, problem), reads, cost)
+    if isinstance(problem, Softmax):
+        length = problem.output.shape[problem.axis]
+        if isinstance(length, int) and length <= _SHORT_LINE:
+            return Formula(
+                functools.partial(_softmax, problem), (2 * length + 1,), _COSTLY * length
+            )
     if isinstance(problem, Primitive) and problem.operator == "pad":
         return Formula(functools.partial(_pad, problem), (1, 1), 4)
     if isinstance(problem, Primitive) and problem.operator in ("fold", "scan"):
@@ -103,6 +113,24 @@ def _contraction(problem: Contraction, reader: Reader, index: Sequence[Index]) -
     ]
     value = elementwise.evaluate(k, problem.epilogue, total.value if summed else term([]), operands)
     return reader.steps.rounded(value, problem.dtype)
+
+
+def _softmax(problem: Softmax, reader: Reader, index: Sequence[Index]) -> Expr:
+    k, axis, dtype = reader.k, problem.axis, accumulator_dtype(problem.output.dtype)
+
+    def line() -> Iterator[Expr]:
+        for at in reader.scoped(k.loop(reader.shapes[0][axis])):
+            yield reader.read(0, [*index[:axis], at, *index[axis + 1 :]])
+
+    top, total = k.variable(constant(-math.inf, dtype)), k.variable(constant(0, dtype))
+    for value in line():
+        top.set(vector_math.at_least(top.value, value))
+    shift = k.let(top.value)
+    for value in line():
+        total.add(tirx.exp(value - shift))
+    own = k.let(reader.read(0, index) - shift)
+    result = own - tirx.log(total.value) if problem.log else tirx.exp(own) / total.value
+    return reader.steps.rounded(result, problem.output.dtype)
 
 
 def _pad(problem: Primitive, reader: Reader, index: Sequence[Index]) -> Expr:

@@ -1,5 +1,6 @@
-"""One kernel for several small steps. A thread evaluates what one element of the last one needs."""
+"""One kernel for several small steps. A thread evaluates what one element of each result needs."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,15 @@ from tvm import tirx
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Shape, Size, TensorSpec
 from tvm_ext.schedules.dsl.builder import SCALAR, Builder, cast
-from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, dot, product, row_major_strides
+from tvm_ext.schedules.dsl.index import (
+    Expr,
+    Index,
+    as_expr,
+    dot,
+    maximum,
+    product,
+    row_major_strides,
+)
 from tvm_ext.schedules.gpu.builder import GpuBuilder
 from tvm_ext.schedules.gpu.formulas import Formula
 from tvm_ext.schedules.portable.map_steps import Steps
@@ -31,16 +40,19 @@ class Merged:
     tensors: tuple[TensorSpec, ...]
     scalars: tuple[str, ...]
     members: tuple[Member, ...]
-    output: TensorSpec
+    outputs: tuple[tuple[int, TensorSpec], ...]  # each with the number of its value
 
 
 def build(problem: Merged, machine: Machine) -> tirx.PrimFunc:
     kernel = _Kernel(problem, machine)
-    k, extents = kernel.k, kernel.extents(problem.output.shape)
-    for item in k.each(product(extents)):
-        last = len(problem.tensors) + len(problem.members) - 1
-        value = kernel.value(last, problem.output.shape, k.unravel(item, extents))
-        kernel.steps.store(kernel.output, problem.output.dtype, item, value, SCALAR)
+    k, shapes = kernel.k, [kernel.extents(spec.shape) for _, spec in problem.outputs]
+    outputs = [kernel.steps.parameter(spec) for _, spec in problem.outputs]
+    counts = [k.let(product(extents)) for extents in shapes]
+    for item in k.each(functools.reduce(maximum, counts)):
+        for (number, spec), output, extents, count in zip(problem.outputs, outputs, shapes, counts):
+            for _ in kernel.scoped(k.when(len(counts) == 1 or item < count)):
+                value = kernel.value(number, spec.shape, k.unravel(item, extents))
+                kernel.steps.store(output, spec.dtype, item, value, SCALAR)
     return k.finish()
 
 
@@ -50,7 +62,6 @@ class _Kernel:
         self.steps, self._problem = Steps(k, machine), problem
         self._tensors = [self.steps.parameter(spec) for spec in problem.tensors]
         self._scalars = {name: k.scalar_parameter(name) for name in problem.scalars}
-        self.output = self.steps.parameter(problem.output)
         self._known: dict[tuple[object, ...], Expr] = {}
 
     def size(self, size: Size) -> Index:

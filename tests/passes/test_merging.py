@@ -178,3 +178,54 @@ def test_normalising_channels_is_one_launch(shape, axes):
     )
     g.verify()
     assert_launches(g, 1)
+
+
+def test_steps_that_do_not_need_each_other_share_a_launch():
+    g = Graph()
+    x, y = g.input(g.normal(3, 40), ["n", 40]), g.input(g.normal(40, 300), [40, "m"])
+    left, right = g.Exp(g.Pad(x, i64([1, 0, 0, 0]))), g.Reshape(g.Abs(y), i64([1, 40, -1]))
+    g.MatMul(left, right)
+    g.verify()
+    assert_launches(g, 2)
+
+
+def test_shared_results_count_towards_the_memory_limit():
+    g = Graph()
+    x = g.input(g.normal(1, 32), ["n", 32], "x")
+    wide = g.Tile(x, i64([1, 64]))
+    g.Einsum(g.Exp(wide), g.Abs(wide), equation="nk,nk->n")
+    model = g.compile(memory_limit=4 << 20)
+    model.run({"x": g.normal(10, 32)})
+    with pytest.raises(tvm_ext.Error, match="memory"):
+        model.run({"x": g.normal(300, 32)})
+
+
+@pytest.mark.parametrize(("pads", "count"), [([1, 2, 0, 1], 1), ([3, 0, 0, 0], 2)])
+def test_a_convolution_does_its_own_padding(pads, count):
+    g = Graph()
+    x = g.Pad(
+        g.input(g.normal(1, 3, 5, 6), [1, 3, "h", 6]), i64([0, 0, *pads[:2], 0, 0, *pads[2:]])
+    )
+    g.Conv(x, g.normal(4, 3, 3, 3), pads=[0, 1, 1, 0], strides=[2, 1])
+    g.verify()
+    assert len(g.kernels()) == count
+
+
+def test_a_step_comes_before_a_broadcast():
+    g = Graph()
+    x = g.input(g.normal(5, 20), ["n", 20])
+    factors = g.Exp(g.Neg(g.Expand(g.normal(20), g.Shape(x))))
+    g.Mul(g.MatMul(x, g.normal(20, 20)), factors)
+    g.verify()
+    assert len(g.kernels()) == 1
+
+
+@pytest.mark.parametrize("op", ["Softmax", "LogSoftmax"])
+def test_a_short_softmax_of_special_values(op):
+    g, inf = Graph(), np.inf
+    x = np.float32([[-inf, 1e4, 1e4], [-inf, -inf, -inf], [0, np.nan, 1], [-200, 0, -inf]])
+    getattr(g, op)(g.Neg(g.input(-x)))
+    half = np.log(0.5)
+    logs = np.float32([[-inf, half, half], [np.nan] * 3, [np.nan] * 3, [-200, 0, -inf]])
+    np.testing.assert_allclose(g.run()[0], np.exp(logs) if op == "Softmax" else logs, rtol=1e-6)
+    assert_launches(g, 1)

@@ -159,10 +159,10 @@ class _BlockMutator(relax.PyExprMutator):
 
     def visit_dataflow_block_(self, block: relax.DataflowBlock) -> relax.DataflowBlock:
         builder = self.builder_
-        rewriter = self._start(Graph(block), builder)
+        rewriter = self._start(graph := Graph(block), builder)
         tvm_private.begin_block(builder)
         try:
-            for binding in block.bindings:
+            for binding in graph.bindings:
                 value = rewriter(binding.var) if isinstance(binding, relax.VarBinding) else None
                 if value is not None:
                     binding = relax.VarBinding(binding.var, builder.normalize(value))
@@ -175,7 +175,10 @@ class _BlockMutator(relax.PyExprMutator):
 def rewrite(
     mod: tvm.IRModule, start: Callable[[Graph, relax.BlockBuilder], Rewriter]
 ) -> tvm.IRModule:
-    """Gives variables new values of the same type, then drops what is no longer used."""
+    """Gives variables new values of the same type, then drops what is no longer used.
+
+    `start` may put the graph's bindings in another order.
+    """
     mutator = _BlockMutator(mod, start)
     for name, func in mod.functions_items():
         if isinstance(func, relax.Function):

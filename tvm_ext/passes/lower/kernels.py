@@ -101,7 +101,7 @@ class _Lowering:
         return reshape(values[-1], dims_of(var))
 
     def _may_be_merged(self, node: str, problem: Problem, selection: table.Selection) -> bool:
-        """Not what a user forced, tuned or registered, nor a kernel that works in tiles."""
+        """Not what a user forced, tuned or registered, nor a product that repays its tiles."""
         entry, is_forced = (
             selection.implementation,
             self._chooser.options.forced(node, problem.operator),
@@ -109,7 +109,8 @@ class _Lowering:
         is_usual = (
             not is_forced and selection.choice is None and entry.priority < table.USERS_PRIORITY
         )
-        return is_usual and (isinstance(problem, problems.Primitive) or entry.name == "stream")
+        is_product = isinstance(problem, problems.Contraction) and len(problem.terms) > 1
+        return is_usual and (not is_product or entry.name == "stream")
 
 
 def call_kernel(

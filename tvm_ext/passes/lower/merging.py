@@ -2,6 +2,7 @@
 
 A step is a kernel with a formula for one element: a map, a slice, a pad, a gather, a short sum.
 It is merged if only such steps read it, and either about once or it is cheap to repeat.
+Steps whose results must be written still share a launch, if neither needs the other.
 """
 
 import functools
@@ -28,8 +29,8 @@ from tvm_ext.ir.tensors import (
     require,
 )
 from tvm_ext.passes import notes
-from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
-from tvm_ext.problems import Map, Problem
+from tvm_ext.passes.graph import Graph, Rewriter, Var, inputs_of, rewrite
+from tvm_ext.problems import Map, Primitive, Problem
 from tvm_ext.schedules.dsl.builder import SCHEDULED
 from tvm_ext.schedules.gpu import formulas, loop_nests, merged
 from tvm_ext.schedules.gpu.formulas import Formula
@@ -38,11 +39,12 @@ from tvm_ext.schedules.gpu.formulas import Formula
 Described = dict[str, Problem | Map]
 
 # In instructions for one element. They are reasoned, and not measured on a real GPU.
-_LOAD, _CHEAP, _MOST = 4, 48, 400
+_LOAD, _CHEAP, _MOST = 4, 48, 640
 _ABOUT_ONCE = 2.5  # a pad or a concatenation seems to read more elements than it does
 _MOST_TENSORS = 48  # OpenCL promises room for 128 parameters
-_LARGE = 1 << 18  # a map of so many elements gains more from wide loads than from a launch saved
-_ASSUMED_SIZE = 64
+_MOST_RESULTS = 4
+_LARGE = 1 << 18  # elements, from which the quickest kernel counts for more than a launch
+_ASSUMED_SIZE = 32
 _MOST_ELEMENTS = 2**31 - 1  # a kernel's indices have 32 bits
 
 
@@ -51,7 +53,8 @@ class _Step:
     formula: Formula
     tensors: list[Expr]
     sizes: list[Dim]
-    is_map: bool
+    is_tuned: bool  # alone it would have a kernel with wide loads or tiles
+    is_in_order: bool = True  # not a transpose, and with no loop for each element
     # Of the step with those that are merged into it.
     instructions: int = 0
     leaves: set[Expr] = field(default_factory=set)
@@ -69,19 +72,24 @@ def merge(mod: tvm.IRModule, machine: Machine, described: Described) -> tvm.IRMo
     def start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
         plan = _Plan(graph, steps)
 
+        graph.bindings, launches = plan.launches()
+        results: dict[Var, Expr] = {}
+
         def rewriter(var: Var) -> Expr | None:
             plan.keep_checks(bb, var)
-            members = plan.members(var)
-            if len(members) < 2:
-                return None
-            problem, arguments = plan.problem(members)
+            if var not in launches or len(members := plan.members(roots := launches[var])) < 2:
+                return results.get(var)
+            problem, arguments = plan.problem(members, roots)
             parts = [notes.of_call(mod, graph.value(x), graph.names[x]) for x in members]
             nodes = list(dict.fromkeys(node for part in reversed(parts) for node in part.nodes))
             fused = [name for part in parts for name in part.fused]
             note = notes.Note(nodes, "other", "merged", "small steps in one launch", fused=fused)
-            return relax.call_tir(
-                bb.add_func(notes.attach(kernel(problem), note), "merged"), arguments, var.ty
-            )
+            name = bb.add_func(notes.attach(kernel(problem), note), "merged")
+            if len(roots) == 1:
+                return relax.call_tir(name, arguments, var.ty)
+            written = bb.emit(relax.call_tir(name, arguments, [root.ty for root in roots]))
+            results.update({x: relax.TupleGetItem(written, n) for n, x in enumerate(roots)})
+            return results[var]
 
         return rewriter
 
@@ -105,12 +113,10 @@ class _Steps:
             return None
         if (problem := self._described.get(name)) is not None:
             formula = self._of_problem(problem)
-            is_plain = formula is not None and len(formula.reads) == len(arguments)
-            return (
-                _Step(formula, tensors, [], isinstance(problem, Map))
-                if formula and is_plain
-                else None
-            )
+            if formula is None or len(formula.reads) != len(arguments):
+                return None
+            is_copy = isinstance(problem, Primitive) and problem.operator == "pad"
+            return _Step(formula, tensors, [], not is_copy, is_copy or isinstance(problem, Map))
         formula, symbols = self._of_function(name)
         values = _symbols(self._mod[name], lambda n: [*arguments, var][n])
         return formula and _Step(formula, tensors, [values[x] for x in symbols], False)
@@ -190,29 +196,74 @@ class _Plan:
         evaluated = 0
         for user in users:
             reader, count = self._steps[user], self._elements(user)
-            if reader.is_map and count >= max(_LARGE, _ABOUT_ONCE * own):
+            # For two maps and the copies between them, a pass over memory saved makes up for it.
+            saves_a_pass = step.is_in_order and reader.is_in_order and count < _ABOUT_ONCE * own
+            if (
+                (step.is_tuned or reader.is_tuned)
+                and max(count, own) >= _LARGE
+                and not saves_a_pass
+            ):
                 return False
             pairs = zip(reader.tensors, reader.formula.reads)
             evaluated += count * sum(n for x, n in pairs if self._origin(x).same_as(var))
         return step.instructions <= (_MOST if evaluated <= _ABOUT_ONCE * own else _CHEAP)
 
-    def members(self, root: Var) -> list[Var]:
-        """The steps of the kernel that writes `root`, in order."""
-        if root not in self._steps or root in self.merged:
-            return []
-        found, waiting = {root}, [root]
+    def launches(self) -> tuple[list[relax.Binding], dict[Var, list[Var]]]:
+        """The bindings in a new order, and the results of each launch, by the first of them.
+
+        A step waits for the next one, unless something needs it before that. None starts earlier
+        than it did, and so none before the checks that protect it.
+        """
+        graph, order, found = self._graph, list[Var](), dict[Var, list[Var]]()
+        roots, followers, place = list[Var](), list[Var](), 0
+
+        def start_waiting() -> None:
+            order[place:place] = roots
+            order.extend(followers)
+            found.update({x: list(roots) for x in roots[:1]})
+            roots.clear()
+            followers.clear()
+
+        for binding in graph.bindings:
+            var, read = binding.var, set(inputs_of(binding.value))
+            is_dependent = not read.isdisjoint([*roots, *followers])
+            if var in self._steps and var not in self.merged:
+                if is_dependent or not self._may_share([*roots, var]):
+                    start_waiting()
+                roots.append(var)
+                place = len(order)
+            elif is_dependent and (var in self.merged or graph.op(var) == "reshape"):
+                followers.append(var)
+            else:
+                if is_dependent:
+                    start_waiting()
+                order.append(var)
+        start_waiting()
+        return [graph.bindings[graph.position[var]] for var in order], found
+
+    def _may_share(self, roots: list[Var]) -> bool:
+        """A model's output that came from a kernel with several would be copied."""
+        if any(self._graph.escapes(view) for x in roots for view in self._views(x)):
+            return False
+        tensors = sum(len(self._steps[x].leaves) for x in roots)
+        are_small = all(self._elements(x) < _LARGE for x in roots)
+        return are_small and len(roots) <= _MOST_RESULTS and tensors <= _MOST_TENSORS
+
+    def members(self, roots: list[Var]) -> list[Var]:
+        """The steps of the kernel that writes `roots`, in order."""
+        found, waiting = set(roots), list(roots)
         while waiting:
             sources = {*map(self._origin, self._steps[waiting.pop()].tensors)} & self.merged
             waiting += sources - found
             found |= sources
         return sorted(found, key=self._graph.position.__getitem__)
 
-    def problem(self, members: list[Var]) -> tuple[merged.Merged, list[Expr]]:
+    def problem(self, members: list[Var], roots: list[Var]) -> tuple[merged.Merged, list[Expr]]:
         """And the kernel's arguments."""
         steps, names = [self._steps[var] for var in members], SizeNames()
         read = (x for step in steps for x in step.tensors)
         leaves = list(dict.fromkeys(x for x in read if self._origin(x) not in self.merged))
-        specs, output = tuple(map(names.spec, leaves)), names.spec(members[-1])
+        specs, written = tuple(map(names.spec, leaves)), tuple(map(names.spec, roots))
         in_shapes = len(names.items())
         numbers = {value: n for n, value in enumerate([*leaves, *members])}
 
@@ -227,7 +278,11 @@ class _Plan:
 
         described = tuple(map(member, members, steps))
         scalars = dict(names.items()[in_shapes:])
-        return merged.Merged(specs, tuple(scalars), described, output), [*leaves, *scalars.values()]
+        outputs = tuple(zip(map(numbers.__getitem__, roots), written))
+        return merged.Merged(specs, tuple(scalars), described, outputs), [
+            *leaves,
+            *scalars.values(),
+        ]
 
     def keep_checks(self, bb: relax.BlockBuilder, var: Var) -> None:
         """A run is refused for a tensor's sizes or its views', even if it is merged away."""

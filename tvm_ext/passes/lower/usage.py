@@ -56,15 +56,21 @@ class Usage:
         self.tensors: dict[int, Tensor] = {}  # by the position that allocates it
         self._last_use: dict[int, int] = {}
         owners: dict[relax.Var, int] = {}
+        calls: dict[relax.Var, Expr] = {}
         for position, binding in enumerate(self.bindings):
             if found := requirement(binding):
                 self.requirements[position] = found, max(map(self._stage_of, found.gaps))
                 continue
             if isinstance(binding, relax.MatchCast):
                 self._stages = dict.fromkeys(_symbols(binding.ty), position) | self._stages
-            read = [owners[x] for x in inputs_of(binding.value) if x in owners]
+            value = binding.value
+            if op_name(value) == "call_tir":
+                calls[binding.var] = value
+            elif isinstance(value, relax.TupleGetItem):
+                value = calls.get(value.tuple_value, value)  # one of a kernel's several results
+            read = [owners[x] for x in inputs_of(value) if x in owners]
             self._last_use.update(dict.fromkeys(read, position))
-            if op_name(binding.value) == "call_tir" and has_shape(binding.var):
+            if op_name(value) == "call_tir" and has_shape(binding.var):
                 self.tensors[position] = self._tensor(binding.var, self.names[binding.var])
                 owners[binding.var] = position
             elif len(read) == 1 and has_shape(binding.var):

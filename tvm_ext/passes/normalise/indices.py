@@ -133,7 +133,7 @@ class _Mask:
 def _check_bounds(
     mod: tvm.IRModule, is_gpu: bool, graph: Graph, bb: relax.BlockBuilder
 ) -> Rewriter:
-    known, checked = KnownIndices(mod, graph, bb), dict[tuple[object, ...], Expr]()
+    known, checked = KnownIndices(mod, graph, bb, is_gpu), dict[tuple[object, ...], Expr]()
 
     def checked_once(indices: Expr, data: Expr, axes: list[int], node: str) -> Expr:
         """Of the nodes that would refuse the same index, only the first is ever heard."""
@@ -166,10 +166,7 @@ def _check_bounds(
             _refuse_oversized(node, dims_of(indices), sizes, axes[0])
         if not axes:
             return None
-        if op.endswith("_nd") and (direct := known.masked(op, call)) is not None:
-            return direct
-        # A CPU is quicker to copy all the data, and then write the updates.
-        if is_gpu and op == "scatter_nd" and (direct := known.assigned(call)) is not None:
+        if op.endswith("_nd") and (direct := known.direct(op, call)) is not None:
             return direct
         values, limits = value_of(indices), [sizes[axis] for axis in axes]
         if values is not None and is_static(*limits):

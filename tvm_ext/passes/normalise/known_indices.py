@@ -11,7 +11,7 @@ import numpy as np
 import tvm
 from tvm import relax, tirx
 
-from tvm_ext.ir import ordering
+from tvm_ext.ir import ordering, primitives
 from tvm_ext.ir.compute import compute, mark_of
 from tvm_ext.ir.tensors import (
     Dim,
@@ -37,11 +37,21 @@ _Column = int | _Along
 
 
 class KnownIndices:
-    def __init__(self, mod: tvm.IRModule, graph: Graph, bb: relax.BlockBuilder) -> None:
+    def __init__(
+        self, mod: tvm.IRModule, graph: Graph, bb: relax.BlockBuilder, is_gpu: bool
+    ) -> None:
         self._mod, self._graph, self._bb = mod, graph, bb
+        # A CPU is quicker to copy all the data and then write the updates, than to choose for each.
+        self._chooses = is_gpu
 
-    def masked(self, op: str, call: Expr) -> Expr | None:
-        """A `gather_nd` or `scatter_nd` at a mask's coordinates, from their flat positions."""
+    def direct(self, op: str, call: Expr) -> Expr | None:
+        """The result of a `gather_nd` or `scatter_nd`, if its indices are known."""
+        found = self._masked(op, call)
+        may_assign = found is None and op == "scatter_nd" and self._chooses
+        return self._assigned(call) if may_assign else found
+
+    def _masked(self, op: str, call: Expr) -> Expr | None:
+        """At a mask's coordinates, from their flat positions."""
         graph, (data, indices) = self._graph, call.args[:2]
         indices = self._unaliased(indices)
         if graph.op(indices) != "permute_dims" or indices.ty.ndim != 2:
@@ -56,10 +66,9 @@ class KnownIndices:
         if not 0 < depth <= len(dims) or not all(map(same_dim, dims_of(mask), dims)):
             return None
         if op == "scatter_nd":
-            is_update = call.attrs.reduction == "update"
             return (
-                ordering.scattered(self._bb, data, depth, places, call.args[2], "update")
-                if is_update
+                self._filled(data, depth, places, call.args[2])
+                if call.attrs.reduction == "update"
                 else None
             )
         if call.attrs.batch_dims:
@@ -70,7 +79,24 @@ class KnownIndices:
             self._bb, "gather", shape, lambda at, x, n: x[(n[at[0]], *at[1:])], rows, places
         )
 
-    def assigned(self, call: Expr) -> Expr | None:
+    def _filled(self, data: Expr, depth: int, places: Expr, updates: Expr) -> Expr:
+        """The mask's running count tells both whether an element has an update, and which."""
+        compacting = self._graph.value(self._unaliased(places))
+        if not self._chooses or primitives.parse(compacting) != ("compact", ()):
+            return ordering.scattered(self._bb, data, depth, places, updates, "update")
+
+        def element(index: Sequence[Expr], old: Expr, new: Expr, running: Expr) -> Expr:
+            at = ordering.flat_position(index[:depth], old.shape)
+            before = tirx.if_then_else(at > 0, running[at - 1], as_expr(0))
+            return tirx.if_then_else(
+                before < running[at], new[(running[at] - 1, *index[depth:])], old[index]
+            )
+
+        return compute(
+            self._bb, "assign", dims_of(data), element, data, updates, compacting.args[1]
+        )
+
+    def _assigned(self, call: Expr) -> Expr | None:
         """A `scatter_nd` into a box of the data, as a choice for each element."""
         data, indices, updates = call.args
         (*outer, depth), dims = dims_of(indices), dims_of(data)

@@ -6,9 +6,10 @@ import tvm
 from tvm import relax
 
 from tvm_ext.errors import Error
-from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, emit_named, has_shape, reshape
+from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, emit_named, has_shape, is_static, reshape
 from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, Var, canonical, inputs_of, rewrite
 from tvm_ext.passes.normalise import (
+    broadcasts,
     flat_products,
     layouts,
     slices,
@@ -37,7 +38,9 @@ def to_normal_form(mod: tvm.IRModule) -> tvm.IRModule:
 def _operators(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
     def rewriter(var: Var) -> Expr | None:
         rule = _RULES.get(graph.op(var))
-        if rule is None or not all(map(has_shape, [var, *inputs_of(graph.value(var))])):
+        if rule is None:
+            return broadcasts.postponed(graph, bb, var)
+        if not all(map(has_shape, [var, *inputs_of(graph.value(var))])):
             return None
         try:
             return rule(graph, bb, var)
@@ -65,6 +68,8 @@ def _convolution(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:
     for axis, extra in enumerate(attrs.output_padding if transposed else ()):
         pads[rank + axis] -= int(extra)
     data, weights = (_in_type_of(bb, x.read(bb, arg), var) for x, arg in zip(given, call.args))
+    if not transposed and (border := _zero_border(graph, data, weights)):
+        data, pads = graph.value(data).args[0], [a + b for a, b in zip(pads, border)]
     is_kept = data.same_as(call.args[0]) and weights.same_as(call.args[1])
     if is_kept and attrs.out_layout == attrs.data_layout and pads == list(map(int, attrs.padding)):
         return None
@@ -78,6 +83,23 @@ def _convolution(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:
         out_dtype=dtype_of(var),
     )
     return outgoing.write(bb, emit_named(bb, plain, graph.names[var]))
+
+
+def _zero_border(graph: Graph, data: Expr, weights: Expr) -> list[int]:
+    """The leading and then the trailing pads, if `data` is padded as a convolution would do it."""
+    if graph.op(data) != "nn.pad" or not graph.has_one_user(data):
+        return []
+    attrs, taps = graph.value(data).attrs, dims_of(weights)[2:]
+    widths = list(map(int, attrs.pad_width))
+    if (
+        attrs.pad_mode != "constant"
+        or attrs.pad_value != 0
+        or any(widths[:4])
+        or not is_static(*taps)
+    ):
+        return []
+    border = widths[4::2] + widths[5::2]
+    return border if all(0 <= pad < size for pad, size in zip(border, taps * 2)) else []
 
 
 def _matmul(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:
