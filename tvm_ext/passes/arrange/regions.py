@@ -56,7 +56,8 @@ class Regions:
         """One kernel takes all of those, but only with their axes as they are."""
         graph, parts = self._graph, set[Var]()
         for var in (x.var for x in graph.bindings if graph.op(x.var) == "divide"):
-            if has_shape(var) and (found := normalisations.recognise(graph, var, SizeNames())):
+            found = normalisations.recognise(graph, var, SizeNames()) if has_shape(var) else None
+            if found and self._chooser.covers(found.problem.operator):
                 parts |= {var, *found.parts}
         return parts
 
