@@ -132,7 +132,8 @@ class _Translation:
         """The value in the type that the loop nest gives it."""
         if isinstance(expr, _Load) or _choice(expr):
             value = self._k.index(self.held(expr))
-            return constant(0, FLAG) < value if expr.ty == "bool" else value
+            # TVM's simplifier fails on a branch that compares an unsigned number with zero.
+            return self._k.let(cast(value, "int32")) > 0 if expr.ty == "bool" else value
         if isinstance(expr, tirx.Var):
             return cast(self._values[expr], str(expr.ty)) if expr in self._values else expr
 
