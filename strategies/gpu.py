@@ -93,6 +93,25 @@ def _on_tensor_cores(operator: str, schedule: ModuleType, avoid: Objection) -> I
     )
 
 
+def _in_private_tiles(operator: str, schedule: ModuleType, avoid: Objection) -> Implementation:
+    def condition(problem: Convolution | Contraction, machine: Machine) -> str | None:
+        if "float" not in problem.dtype:
+            return "it takes floating-point types"
+        return not_a_product(problem, machine) if isinstance(problem, Contraction) else None
+
+    return Implementation(
+        operator,
+        "private_tiles",
+        schedule.build,
+        target_kind="opencl",
+        priority=35,
+        condition=condition,
+        avoid=lambda x, machine: avoid(x, machine) if machine.is_on_cpu else "the device is no CPU",
+        choices=ranked(schedule.private_estimates),
+        fuses=True,
+    )
+
+
 def _not_a_float_transpose(problem: Contraction, machine: Machine) -> str | None:
     is_float = "float" in problem.dtype
     return not_a_transpose(problem, machine) if is_float else "it takes floating-point types"
@@ -108,6 +127,9 @@ _IMPLEMENTATIONS = [
     _on_tensor_cores("conv", conv_tiled, _shallow),
     _on_tensor_cores("conv_transpose", conv_tiled, _shallow),
     _on_tensor_cores("einsum", einsum_tiled, _little_reuse),
+    _in_private_tiles("conv", conv_tiled, _shallow),
+    _in_private_tiles("conv_transpose", conv_tiled, _shallow),
+    _in_private_tiles("einsum", einsum_tiled, _little_reuse),
     Implementation(
         "einsum",
         "transpose",

@@ -67,6 +67,7 @@ class Plan:
             self.stepped[-1], self.window = [[(0, lowest)]], [(n, x - lowest) for n, x in shared]
         self.products = [len(taps) for taps in self.stepped]
         self.steps = math.prod(sum(map(len, taps)) for taps in self.stepped)  # of all products
+        self.repeats = ceil_div(self.steps, math.prod(self.products))  # of an average one
 
     @classmethod
     def every(cls, problem: Convolution) -> Iterator["Plan"]:

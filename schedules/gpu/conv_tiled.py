@@ -9,7 +9,6 @@ from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
     both,
-    ceil_div,
     dot,
     maximum,
     product,
@@ -17,7 +16,7 @@ from tvm_ext.schedules.dsl.index import (
     row_major_strides,
 )
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
-from tvm_ext.schedules.gpu import tiled, tiled_cost
+from tvm_ext.schedules.gpu import private_tiles, tiled, tiled_cost
 from tvm_ext.schedules.gpu.builder import is_below, within
 from tvm_ext.schedules.gpu.conv_operands import Operands
 from tvm_ext.schedules.gpu.conv_plan import Plan
@@ -73,13 +72,24 @@ def _order(plan: Plan) -> Order:
 
 def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
     plan = Plan(problem)
-    taps = ceil_div(plan.steps, math.prod(plan.products))
     return tiled_cost.estimates(
         machine,
         accumulator_dtype(problem.dtype),
         _nominal_sizes(plan),
-        lambda size: taps * round_up(problem.group_inputs, size),
+        lambda size: plan.repeats * round_up(problem.group_inputs, size),
     )
+
+
+def private_estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
+    found = [
+        (time, {**choice, **plan.parameters})
+        for plan in Plan.every(problem)
+        if not plan.window[1:]
+        for time, choice in private_tiles.estimates(
+            _nominal_sizes(plan), problem.group_inputs, plan.repeats
+        )
+    ]
+    return sorted(found, key=lambda entry: entry[0])
 
 
 def works(problem: Convolution, held_as: int) -> list[cost.Work]:
@@ -90,7 +100,7 @@ def works(problem: Convolution, held_as: int) -> list[cost.Work]:
             problem.group_inputs,
             _routes(plan, FORMATS[held_as], bool(weights)),
             plan.parameters | weights,
-            repeats=ceil_div(plan.steps, math.prod(plan.products)),
+            repeats=plan.repeats,
             write_stride=plan.axes[-1].phases // _order(plan).rows,
             read_strides=(1, plan.axes[-1].step),
         )

@@ -21,7 +21,7 @@ from tvm_ext.schedules.dsl.index import (
     row_major_strides,
 )
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
-from tvm_ext.schedules.gpu import tiled, tiled_cost, wide
+from tvm_ext.schedules.gpu import private_tiles, tiled, tiled_cost, wide
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded, within
 from tvm_ext.schedules.gpu.cores import cost
 from tvm_ext.schedules.gpu.cores.copies import Route, Way
@@ -76,6 +76,11 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
     nest = Nest(problem)
     depth = nest.nominal(nest.summed)
     return tiled_cost.estimates(machine, nest.dtype, Roles(nest).sizes, lambda size: depth)
+
+
+def private_estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choice]]:
+    nest = Nest(problem)
+    return private_tiles.estimates(Roles(nest).sizes, nest.nominal(nest.summed))
 
 
 def works(problem: Contraction, held_as: int) -> list[cost.Work]:

@@ -5,6 +5,7 @@ No atomic is used, so the result is the same on every run.
 
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from tvm import tirx
@@ -42,7 +43,9 @@ class Arguments(NamedTuple):
 
 
 def build(problem: Loss, machine: Machine, choice: Choice) -> Kernel:
-    k = GpuBuilder(machine)
+    # A CPU would save each item's registers at the barriers of the sums.
+    is_alone = machine.is_on_cpu and choice["group"] == 1
+    k = GpuBuilder(replace(machine, threads=1) if is_alone else machine)
     source = k.parameter("scores", problem.scores)
     scores = softmax.Scores(k, source, k.sizes(problem.scores.shape), 1, choice["group"])
     arguments = Arguments.declare(k, problem)
@@ -75,7 +78,7 @@ def emit(
         counts, chosen = k.let(wanted & in_range), k.let(cast(target, "int32"))
         if problem.from_logits:
             # A long row is worth the wait for its target, in case that is ignored.
-            is_read = counts if scores.group > 1 else exists
+            is_read = counts if scores.group > 1 or k.machine.is_on_cpu else exists
             top, rest = scores.normalise(thread, start, is_read, dtype)
         loss = k.let(zero - guarded(counts, source[start + column(chosen) * scores.stride]))
         if problem.from_logits:
@@ -86,7 +89,7 @@ def emit(
     for block, thread in k.launch(blocks):
         sums, first = [k.variable(zero), k.variable(zero)], k.variable(_NONE)
         for turn in k.rolled(turns):
-            rows = ((turn * blocks + block) * at_once + n for n in range(at_once))
+            rows = ((block * turns + turn) * at_once + n for n in range(at_once))
             positions = [k.let(n * scores.per_block + thread // scores.group) for n in rows]
             loaded = [k.let(guarded(n < scores.positions, targets[n])) for n in positions]
             terms = [term(thread, n, cast(x, "int64")) for n, x in zip(positions, loaded)]
@@ -105,7 +108,8 @@ def emit(
 
     for _, thread in k.launch(1):
         sums, first = [k.variable(zero), k.variable(zero)], k.variable(_NONE)
-        for block in (thread + n for n in range(0, _MAX_BLOCKS, k.threads)):
+        for turn in k.loop(_MAX_BLOCKS // k.threads):
+            block = k.let(turn * k.threads + thread)
             for n, total in enumerate(sums):
                 total.add(guarded(block < blocks, totals[2 * block + n]))
             first.set(tirx.min(first.value, guarded(block < blocks, firsts[block], _NONE)))

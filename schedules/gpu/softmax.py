@@ -33,6 +33,7 @@ def groups(scores: TensorSpec, axis: int, machine: Machine) -> list[Choice]:
     usual = machine.threads if classes >= _LONG_ROW else WARP if classes >= WARP else 1
     is_last = all(size == 1 for size in scores.shape[axis + 1 :])
     is_shared = is_last or (positions < machine.cores * WARP and classes > positions / WARP)
+    is_shared &= not machine.is_on_cpu
     return [
         {"group": n} for n in dict.fromkeys([usual if is_shared else 1, 1, WARP, machine.threads])
     ]
@@ -84,10 +85,12 @@ class Scores:
         """The maximum, and the sum without it: NaN if the maximum is infinite."""
         k, zero, one = self._k, constant(0, dtype), constant(1, dtype)
         top, rest, ties = k.variable(constant(-math.inf, dtype)), k.variable(zero), k.variable(zero)
+        excess = k.variable(zero)  # what rounding has added to `rest`, so a long sum cannot drift
 
         def rise(highest: Expr) -> None:
             rises, decay = highest > top.value, k.let(_exp(k, top.value - highest))
             rest.set(tirx.Select(rises, (rest.value + ties.value) * decay, rest.value))
+            excess.set(tirx.Select(rises, zero, excess.value))
             ties.set(tirx.Select(rises, zero, ties.value))
             top.set(highest)
 
@@ -95,10 +98,15 @@ class Scores:
             for batch in self._own_scores(thread, start):
                 rise(functools.reduce(lambda a, b: k.let(_larger(k, a, b)), batch, top.value))
                 shift = k.let(vector_math.finite_or_zero(top.value))
+                part, count = k.let(zero - excess.value), zero
                 for distance in (k.let(score - shift) for score in batch):
                     is_top, term = tirx.EQ(distance, zero), k.let(_exp(k, distance))
-                    rest.set(tirx.Select(is_top, rest.value, rest.value + term))
-                    ties.set(tirx.Select(is_top, ties.value + one, ties.value))
+                    part = k.let(tirx.Select(is_top, part, part + term))
+                    count = k.let(tirx.Select(is_top, count + one, count))
+                grown = k.let(rest.value + part)
+                excess.set(k.let(grown - rest.value) - part)
+                rest.set(grown)
+                ties.add(count)
         if self.group > 1:
             rise(*k.reduce(thread, self.group, [top.value], functools.partial(_larger, k)))
         total, count = k.reduce(thread, self.group, [rest.value, ties.value], operator.add)
@@ -113,6 +121,9 @@ def _larger(k: GpuBuilder, a: Expr, b: Expr) -> Expr:
 
 
 def _exp(k: GpuBuilder, x: Expr) -> Expr:
+    """Of a number that is not positive."""
+    if k.machine.is_on_cpu:
+        return k.unnested(vector_math.exp_nonpositive(x))
     return ptx.quick_exp(x) if k.is_cuda and element_type(x) == "float32" else tirx.exp(x)
 
 

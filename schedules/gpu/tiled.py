@@ -8,14 +8,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.schedules.dsl.builder import Memory
 from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, minimum
 from tvm_ext.schedules.dsl.kernel import Choice
-from tvm_ext.schedules.gpu import multiply_adds, results
+from tvm_ext.schedules.gpu import multiply_adds, private_tiles, results
 from tvm_ext.schedules.gpu.builder import GpuBuilder
 from tvm_ext.schedules.gpu.cores import cost
 from tvm_ext.schedules.gpu.cores import multiplier as tensor_cores
@@ -47,6 +47,8 @@ class Product:
 
 
 def builder(machine: Machine, choice: Choice) -> GpuBuilder:
+    if "private" in choice:
+        return GpuBuilder(replace(machine, threads=1))
     return GpuBuilder(machine, choice.get("warps", 0))
 
 
@@ -58,7 +60,7 @@ def multiplier(k: GpuBuilder, thread: Index, choice: Choice, dtype: str) -> Mult
 
 def multiply(k: GpuBuilder, product: Product, choice: Choice, routes: Sequence[Route] = ()) -> None:
     """Tensor cores need the `routes` that the factors will take."""
-    splits, dtype = choice["splits"], product.dtype
+    splits, dtype = choice.get("splits", 1), product.dtype
     side = SIDE if routes else math.isqrt(k.threads)
     shape = [product.batch, product.rows, product.columns]
     partial = k.workspace(splits * math.prod(shape), dtype) if splits > 1 else None
@@ -73,6 +75,10 @@ def multiply(k: GpuBuilder, product: Product, choice: Choice, routes: Sequence[R
             batch, split, *tile = k.unravel(block, grid)
             corner = [k.let(n * span) for n, span in zip(tile, spans)]
             matrices = product.matrices(batch)
+            if "private" in choice:
+                factors, place = matrices.factors(), (corner, totals)
+                private_tiles.compute(k, factors, matrices.steps, matrices, place, choice, dtype)
+                continue
             share = k.let(ceil_div(matrices.steps, splits))
             first = k.let(split * share)
             steps = share if splits == 1 else k.let(minimum(share, matrices.steps - first))

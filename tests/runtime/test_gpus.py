@@ -24,6 +24,7 @@ from tvm_ext.compiler.codegen import Build
 from tvm_ext.compiler.driver import Job
 from tvm_ext.hardware import nvcc
 from tvm_ext.options import Options
+from tvm_ext.passes.fuse.choosing import target_key
 from tvm_ext.passes.lower import storage
 from tvm_ext.runtime import gpus, plugin
 
@@ -64,6 +65,20 @@ def test_a_device_with_small_work_groups(opencl, limit, tmp_path):
     small = os.environ | {"POCL_MAX_WORK_GROUP_SIZE": "128"}
     expected = "256 True 64\n" if limit == "kernel" else "128 True 128\n"
     assert python(code, tmp_path / "m.onnx", limit, env=small) == expected
+
+
+def test_only_the_name_of_a_device_that_is_a_cpu_gets_its_kernels(opencl):
+    if not gpus.describe("opencl")["is_cpu"]:
+        pytest.skip("the OpenCL device is no CPU")
+    g = Graph()
+    g.MatMul(g.input(g.normal(64, 64)), g.normal(64, 64))
+    named = ["opencl", "adreno", {"kind": "opencl"}]
+    assert [g.kernels(target=x)[0].implementation for x in named] == [
+        "private_tiles",
+        "tiled",
+        "tiled",
+    ]
+    assert len({target_key(Job(g.model(), x).target) for x in named[::2]}) == 1
 
 
 def test_tvms_own_calls_work_with_nothing_but_the_package_installed(opencl):

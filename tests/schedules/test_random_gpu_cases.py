@@ -67,6 +67,26 @@ def on_default_machine(request, monkeypatch, tmp_path, seed):
     return lambda make, kernel: Trial(monkeypatch, random, tmp_path, kernel).verify(make, seed)
 
 
+@cases.seeds(18)
+def test_private_tiles(seed, monkeypatch, tmp_path):
+    skip_unless_usable("opencl")
+    monkeypatch.setattr(Graph, "target", "opencl")
+    operator = ["conv_transpose", "conv", "einsum"][seed % 3]
+    trial = Trial(
+        monkeypatch, np.random.default_rng([seed, 3]), tmp_path, f"{operator}.private_tiles"
+    )
+    trial.verify(getattr(cases, operator), seed)
+
+
+def test_one_threads_long_softmax_does_not_drift(monkeypatch):
+    skip_unless_usable("opencl")
+    monkeypatch.setattr(Graph, "target", "opencl")
+    g, scores = Graph(), np.full((1, 3_000_000), -0.1, np.float32)
+    scores[0, 0] = 0
+    g.Softmax(g.input(scores))
+    np.testing.assert_allclose(g.run()[0], g.expected()[0], rtol=2e-6)
+
+
 @cases.seeds(24)
 def test_tensor_cores(seed, monkeypatch, tmp_path):
     skip_unless_usable("cuda")

@@ -47,6 +47,8 @@ def build(path: Path, target: str, python: str, only: Sequence[str]) -> dict[str
     selected = workloads.select("standard", timed) if timed or not only else []
     selected += [] if only else workloads.select("models", [_DECODER])
     kind = tvm_ext.target(target).kind.name
+    if kind == "opencl":
+        target = str(tvm_ext.target(target))  # the name would stand for this machine's device
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         _install_runtime(folder, kind, python)

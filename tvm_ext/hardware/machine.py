@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tvm_ext.hardware import nvidia
 
 GPU_KINDS = ("cuda", "opencl")
+ON_CPU = "on_cpu"  # among an OpenCL target's keys: its device is a CPU
 DOT_PRODUCTS = ("avx512vnni", "avxvnni", "dotprod")  # the features that multiply bytes
 PRECISIONS = ("split", "plain", "split-bf16", "tf32")  # the default first
 _ITEM_BYTES = {"bfloat16": 2, "bool": 1}
@@ -30,6 +31,7 @@ class Machine:
     shared_bytes: int = 0
     image_side: int = 0  # 0 unless textures pay
     image_layers: int = 0
+    is_on_cpu: bool = False  # of an OpenCL device
     # The compute capabilities that CUDA code must run on, such as 75 to 90, and its shared memory
     # where a kernel asks for more than `shared_bytes`.
     oldest: int = 0

@@ -10,7 +10,7 @@ from tvm.target import Target, codegen
 
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.hardware import host, nvcc
-from tvm_ext.hardware.machine import DOT_PRODUCTS, GPU_KINDS, PRECISIONS, Machine
+from tvm_ext.hardware.machine import DOT_PRODUCTS, GPU_KINDS, ON_CPU, PRECISIONS, Machine
 from tvm_ext.rpc_configs import shipped
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target
@@ -73,8 +73,11 @@ def _resolve(name: TargetLike) -> Target:
 
 def within(resolved: Target, limits: Mapping[str, int]) -> Target:
     """Only what a device cannot meet is changed, since tuning records are kept by target."""
-    lower = {name: value for name, value in limits.items() if value < int(resolved.attrs[name])}
-    return Target(dict(resolved.export()) | lower) if lower else resolved
+    numbers = {name: value for name, value in limits.items() if name != ON_CPU}
+    changed: dict[str, Any] = {x: n for x, n in numbers.items() if n < int(resolved.attrs[x])}
+    if limits.get(ON_CPU) and ON_CPU not in resolved.keys:
+        changed["keys"] = [*map(str, resolved.keys), ON_CPU]
+    return Target(dict(resolved.export()) | changed) if changed else resolved
 
 
 def cuda_architectures(resolved: Target) -> Sequence[str]:
@@ -107,6 +110,7 @@ def _gpu(resolved: Target) -> Machine:
         shared_bytes=int(limits.get("max_shared_memory_per_block", 48 << 10)),
         image_side=int(limits["texture_spatial_limit"]) if has_images else 0,
         image_layers=int(limits["texture_depth_limit"]) if has_images else 0,
+        is_on_cpu=ON_CPU in resolved.keys,
         oldest=oldest,
         newest=newest,
         dynamic_bytes=(99 if oldest >= 80 else 64) << 10,

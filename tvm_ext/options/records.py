@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tvm_ext.errors import Error, Warnings
-from tvm_ext.hardware.machine import DOT_PRODUCTS
+from tvm_ext.hardware.machine import DOT_PRODUCTS, ON_CPU
 from tvm_ext.problems import Problem
 from tvm_ext.support import files
 
@@ -32,11 +32,13 @@ def canonical(data: Any) -> str:
 
 
 def target_key(target: dict[str, Any]) -> str:
-    """A target is the same one with and without dot products of bytes."""
+    """A target is the same one with and without dot products of bytes, or its device's kind."""
     ignored = [f"+{name}" for name in DOT_PRODUCTS]
     features = target.get("mattr")
     kept = [x for x in features if x not in ignored] if isinstance(features, list) else features
     rest = {key: x for key, x in target.items() if key not in ("mattr", "feature.has_dotprod")}
+    if isinstance(keys := rest.get("keys"), list):
+        rest["keys"] = [key for key in keys if key != ON_CPU]
     return canonical(rest | ({"mattr": kept} if kept else {}))
 
 

@@ -7,6 +7,7 @@ import tvm_ffi
 
 from tvm_ext.errors import Error
 from tvm_ext.hardware import host
+from tvm_ext.hardware.machine import ON_CPU
 from tvm_ext.runtime import cuda, library, plugin
 
 KINDS = ("opencl", "cuda")
@@ -64,5 +65,6 @@ def local_limits(target: object) -> dict[str, int]:
         "max_shared_memory_per_block": device["shared_bytes"],
         "texture_spatial_limit": min(device["image_width"], device["image_height"]),
         "texture_depth_limit": device["image_layers"],
+        ON_CPU: device["is_cpu"] and target == "opencl",
     }
     return {name: int(value) for name, value in limits.items()}

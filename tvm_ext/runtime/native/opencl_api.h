@@ -22,10 +22,10 @@ struct ImageDescription {
   Handle buffer;
 };
 
-constexpr uint64_t kGpu = 4, kAnyDevice = 0xFFFFFFFF, kReadWrite = 1;
+constexpr uint64_t kCpu = 2, kGpu = 4, kAnyDevice = 0xFFFFFFFF, kReadWrite = 1;
 constexpr uint32_t kComputeUnits = 0x1002, kMaxGroupSize = 0x1004, kMaxAllocation = 0x1010,
                    kImageWidth = 0x1011, kImageHeight = 0x1012, kGlobalMemory = 0x101F,
-                   kLocalMemory = 0x1023, kName = 0x102B, kDriverVersion = 0x102D,
+                   kLocalMemory = 0x1023, kName = 0x102B, kDriverVersion = 0x102D, kType = 0x1000,
                    kVersion = 0x102F, kExtensions = 0x1030, kImageLayers = 0x1041,
                    kBinarySizes = 0x1165, kBinaries = 0x1166, kBuildLog = 0x1183, kRgba = 0x10B5,
                    kHalf = 0x10DD, kFloat = 0x10DE, kImageArray = 0x10F3,

@@ -203,6 +203,7 @@ ffi::Array<ffi::Map<ffi::String, ffi::Any>> Describe() {
     all.push_back({{"name", gpu->Text(cl::kName)},
                    {"version", gpu->Text(cl::kVersion)},
                    {"extensions", gpu->Text(cl::kExtensions)},
+                   {"is_cpu", gpu->Get<uint64_t>(cl::kType) == cl::kCpu},
                    {"max_threads", gpu->Get<size_t>(cl::kMaxGroupSize)},
                    {"shared_bytes", gpu->Get<uint64_t>(cl::kLocalMemory)},
                    {"memory_bytes", gpu->Get<uint64_t>(cl::kGlobalMemory)},
