@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Primitive, accumulator_dtype, nominal
 from tvm_ext.schedules.common.combining import combination
-from tvm_ext.schedules.dsl.builder import cast, constant, element_type
+from tvm_ext.schedules.dsl.builder import Memory, cast, constant, element_type
 from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, is_const, minimum
 from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.schedules.gpu import folding
@@ -115,12 +115,9 @@ class _Scan:
         k, lines, cut = self._k, self._lines, self._cut
         totals = None if is_const(cut.pieces, 1) else k.workspace(cut.room, lines.dtype)
         for _ in k.when(cut.lines * cut.length > 0):
-            for _ in k.when(cut.pieces > 1):
-                for thread, piece, line, count in self._launch():
-                    read = lines.reader(line)
-                    total = self._total(thread, count, lambda at: read(piece * self._span + at))  # noqa: B023
-                    for _ in k.when(totals is not None and (count > 0) & (thread % cut.group < 1)):
-                        totals[line * cut.pieces + piece] = total
+            if totals:
+                for _ in k.when(cut.pieces > 1):
+                    self._find(totals)
             for thread, piece, line, count in self._launch():
                 carry = lines.identity
                 if totals:
@@ -128,6 +125,14 @@ class _Scan:
                     carry = self._total(thread, earlier, lambda at: totals[line * cut.pieces + at])  # noqa: B023
                 first = k.let(lines.start(line) + piece * self._span * lines.inner)
                 self._walk(thread, first, count, carry)
+
+    def _find(self, totals: Memory) -> None:
+        k, cut = self._k, self._cut
+        for thread, piece, line, count in self._launch():
+            read = self._lines.reader(line)
+            total = self._total(thread, count, lambda at: read(piece * self._span + at))  # noqa: B023
+            for _ in k.when((count > 0) & (thread % cut.group < 1)):
+                totals[line * cut.pieces + piece] = total
 
     def _launch(self) -> Iterator[tuple[Index, Index, Index, Expr]]:
         """The thread, its piece and line, and the piece's elements. A spare group has none."""

@@ -94,6 +94,14 @@ def test_costly_steps_are_not_repeated():
     assert_launches(g, 2)
 
 
+def test_a_long_chain_is_cut():
+    g = Graph()
+    x = g.input(values := g.normal(300))
+    for _ in range(250):
+        x = g.Slice(x, i64([1]), i64([END]))
+    np.testing.assert_array_equal(g.run()[0], values[250:])
+
+
 def test_a_size_that_is_merged_away_is_still_checked():
     g = Graph()
     cropped = g.Pad(g.input(g.normal(4), ["n"], "x"), i64([0, -3]))

@@ -79,7 +79,7 @@ def recognise(graph: Graph, var: Var, names: SizeNames) -> Found | None:
     if any(graph.escapes(x) or not {*graph.users[x]} <= inner for x in inner - {var}):
         return None
     problem = _problem(names.spec(var), axes, float(value.item()))
-    return problem and Found(problem, data, list(dict.fromkeys(parts)))
+    return Found(problem, data, list(dict.fromkeys(parts))) if problem else None
 
 
 def _problem(spec: TensorSpec, axes: range, epsilon: float) -> Normalisation | None:

@@ -16,6 +16,7 @@ from tvm_ext.ir.tensors import Expr, dims_of, has_shape, op_name, reshape
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, content_name, node_names, rewrite
 from tvm_ext.passes.lower import constants, merging, textures
+from tvm_ext.passes.lower.steps import Described
 from tvm_ext.schedules.common.blocks import accept_unaligned, with_plain_names
 from tvm_ext.schedules.cpu import default as cpu_default
 from tvm_ext.schedules.dsl.builder import SCHEDULED
@@ -27,9 +28,12 @@ def schedule_rest(
     mod: tvm.IRModule,
     machine: Machine,
     defers: bool = False,
-    described: merging.Described | None = None,
+    described: Described | None = None,
 ) -> tvm.IRModule:
-    """With `defers`, large constants may be recipes, which only our driver can build."""
+    """With `defers`, large constants may be recipes, which only our driver can build.
+
+    With `described`, a GPU's small steps are merged.
+    """
     schedule = gpu_default.schedule if machine.is_gpu else cpu_default.schedule
     mod = rewrite(mod, _as_views)
     for step in (

@@ -16,7 +16,7 @@ from tvm_ext.passes.fuse import chains
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.grouping import Group
 from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
-from tvm_ext.passes.lower.merging import Described
+from tvm_ext.passes.lower.steps import Described
 from tvm_ext.passes.lower.textures import Textures
 from tvm_ext.problems import Problem, TensorSpec
 from tvm_ext.schedules.dsl.builder import EXPLICIT

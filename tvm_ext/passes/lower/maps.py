@@ -23,7 +23,7 @@ from tvm_ext.ir.tensors import (
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
 from tvm_ext.passes.lower.kernels import Expecting
-from tvm_ext.passes.lower.merging import Described
+from tvm_ext.passes.lower.steps import Described
 from tvm_ext.problems import Map, MapStep, TensorSpec, View, accumulator_dtype
 from tvm_ext.schedules.common import scalar_steps
 from tvm_ext.schedules.portable import maps

@@ -7,8 +7,6 @@ Steps whose results must be written still share a launch, if neither needs the o
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import tvm
 import tvm_ffi
@@ -24,54 +22,36 @@ from tvm_ext.ir.tensors import (
     as_expr,
     dims_of,
     has_shape,
-    is_number,
     is_static,
     require,
 )
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import Graph, Rewriter, Var, inputs_of, rewrite
-from tvm_ext.problems import Map, Primitive, Problem
-from tvm_ext.schedules.dsl.builder import SCHEDULED
-from tvm_ext.schedules.gpu import formulas, loop_nests, merged
-from tvm_ext.schedules.gpu.formulas import Formula
-
-# By a function's name, what it computes, if that may be computed in another way.
-Described = dict[str, Problem | Map]
+from tvm_ext.passes.lower.steps import Described, Step, Steps
+from tvm_ext.schedules.merged.kernel import Member, Merged, build
 
 # In instructions for one element. They are reasoned, and not measured on a real GPU.
 _LOAD, _CHEAP, _MOST = 4, 48, 640
 _ABOUT_ONCE = 2.5  # a pad or a concatenation seems to read more elements than it does
 _MOST_TENSORS = 48  # OpenCL promises room for 128 parameters
 _MOST_RESULTS = 4
+_DEEPEST = 32  # a kernel is written by recursion
 _LARGE = 1 << 18  # elements, from which the quickest kernel counts for more than a launch
 _ASSUMED_SIZE = 32
 _MOST_ELEMENTS = 2**31 - 1  # a kernel's indices have 32 bits
-
-
-@dataclass
-class _Step:
-    formula: Formula
-    tensors: list[Expr]
-    sizes: list[Dim]
-    is_tuned: bool  # alone it would have a kernel with wide loads or tiles
-    is_in_order: bool = True  # not a transpose, and with no loop for each element
-    # Of the step with those that are merged into it.
-    instructions: int = 0
-    leaves: set[Expr] = field(default_factory=set)
 
 
 def merge(mod: tvm.IRModule, machine: Machine, described: Described) -> tvm.IRModule:
     """Every operator must be a call to a kernel by now."""
 
     @functools.cache
-    def kernel(problem: merged.Merged) -> tirx.PrimFunc:
-        return merged.build(problem, machine).with_attr("op_pattern", OPAQUE)
+    def kernel(problem: Merged) -> tirx.PrimFunc:
+        return build(problem, machine).with_attr("op_pattern", OPAQUE)
 
-    steps = _Steps(mod, described)
+    steps = Steps(mod, described)
 
     def start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
         plan = _Plan(graph, steps)
-
         graph.bindings, launches = plan.launches()
         results: dict[Var, Expr] = {}
 
@@ -96,64 +76,14 @@ def merge(mod: tvm.IRModule, machine: Machine, described: Described) -> tvm.IRMo
     return rewrite(mod, start)
 
 
-class _Steps:
-    """Like kernels get the same formula, so that like groups of them share a kernel."""
-
-    def __init__(self, mod: tvm.IRModule, described: Described) -> None:
-        self._mod, self._described = mod, described
-        self._of_problem = functools.cache(formulas.of_problem)
-        self._of_function = functools.cache(self._loop_nest)
-
-    def of(self, var: Var, call: Expr) -> _Step | None:
-        name, arguments = call.args[0].name_hint, list(call.args[1].fields)
-        tensors = [x for x in arguments if not isinstance(x.ty, tvm.ir.PrimType)]
-        if not all(has_shape(x) and x.ty.vdevice is None for x in (var, *tensors)):
-            return None
-        if any(is_number(size, 0) for x in (var, *tensors) for size in dims_of(x)):
-            return None
-        if (problem := self._described.get(name)) is not None:
-            formula = self._of_problem(problem)
-            if formula is None or len(formula.reads) != len(arguments):
-                return None
-            is_copy = isinstance(problem, Primitive) and problem.operator == "pad"
-            return _Step(formula, tensors, [], not is_copy, is_copy or isinstance(problem, Map))
-        formula, symbols = self._of_function(name)
-        values = _symbols(self._mod[name], lambda n: [*arguments, var][n])
-        return formula and _Step(formula, tensors, [values[x] for x in symbols], False)
-
-    def _loop_nest(self, name: str) -> tuple[Formula | None, list[tirx.Var]]:
-        func = self._mod[name]
-        if func.attrs.get(SCHEDULED) or notes.attached(func):
-            return None, []
-        shapes = (x.shape if tirx.is_buffer_var(x) else [x] for x in func.params)
-        symbols = list(
-            dict.fromkeys(x for shape in shapes for x in shape if isinstance(x, tirx.Var))
-        )
-        return loop_nests.formula(func, symbols), symbols
-
-
-def _symbols(func: tirx.PrimFunc, argument: Callable[[int], Expr]) -> dict[tirx.Var, Dim]:
-    """The value in a call of each of the function's sizes."""
-    values = {}
-    for n, param in enumerate(func.params):
-        is_tensor = tirx.is_buffer_var(param)
-        pairs = zip(param.shape, dims_of(argument(n))) if is_tensor else [(param, argument(n))]
-        values |= {
-            x: int(y) if isinstance(y, tirx.IntImm) else y
-            for x, y in pairs
-            if isinstance(x, tirx.Var)
-        }
-    return values
-
-
 class _Plan:
     """`merged` has the steps whose results are never written."""
 
-    def __init__(self, graph: Graph, steps: _Steps) -> None:
+    def __init__(self, graph: Graph, steps: Steps) -> None:
         self._graph, self.merged = graph, set[Var]()
         calls = (x for x in graph.bindings if graph.op(x.var) == "call_tir")
         self._steps = {x.var: step for x in calls if (step := steps.of(x.var, x.value))}
-        self._checked: set[int] = set()
+        self._checked: dict[int, list[Dim]] = {}
         self._elements = functools.cache(_elements)
         for var, step in self._steps.items():
             self._weigh(step)
@@ -174,22 +104,19 @@ class _Plan:
         )
         return [var, *(view for x in reshapes for view in self._views(x))]
 
-    def _weigh(self, step: _Step) -> None:
-        step.instructions, step.leaves = step.formula.instructions, set()
-        for tensor, reads in zip(step.tensors, step.formula.reads):
-            source = (
-                self._steps[origin] if (origin := self._origin(tensor)) in self.merged else None
-            )
+    def _weigh(self, step: Step) -> None:
+        step.instructions, step.depth, step.leaves = step.formula.instructions, 1, set()
+        for origin, reads in zip(map(self._origin, step.tensors), step.formula.reads):
+            source = self._steps[origin] if origin in self.merged else None
             step.instructions += reads * (source.instructions if source else _LOAD)
+            step.depth = max(step.depth, 1 + source.depth if source else 1)
             step.leaves |= source.leaves if source else {origin}
 
-    def _is_worth_merging(self, var: Var, step: _Step) -> bool:
+    def _is_worth_merging(self, var: Var, step: Step) -> bool:
         graph, views, own = self._graph, self._views(var), self._elements(var)
         users = {x for view in views for x in graph.users[view]} - {*views}
-        if (
-            any(graph.escapes(x) or not has_shape(x) for x in views)
-            or not users <= self._steps.keys()
-        ):
+        is_private = all(has_shape(x) and not graph.escapes(x) for x in views)
+        if not is_private or not users <= self._steps.keys() or step.depth >= _DEEPEST:
             return False
         if is_static(*dims_of(var)) and own > _MOST_ELEMENTS:
             return False
@@ -198,11 +125,8 @@ class _Plan:
             reader, count = self._steps[user], self._elements(user)
             # For two maps and the copies between them, a pass over memory saved makes up for it.
             saves_a_pass = step.is_in_order and reader.is_in_order and count < _ABOUT_ONCE * own
-            if (
-                (step.is_tuned or reader.is_tuned)
-                and max(count, own) >= _LARGE
-                and not saves_a_pass
-            ):
+            is_large = max(count, own) >= _LARGE
+            if is_large and (step.is_tuned or reader.is_tuned) and not saves_a_pass:
                 return False
             pairs = zip(reader.tensors, reader.formula.reads)
             evaluated += count * sum(n for x, n in pairs if self._origin(x).same_as(var))
@@ -258,7 +182,7 @@ class _Plan:
             found |= sources
         return sorted(found, key=self._graph.position.__getitem__)
 
-    def problem(self, members: list[Var], roots: list[Var]) -> tuple[merged.Merged, list[Expr]]:
+    def problem(self, members: list[Var], roots: list[Var]) -> tuple[Merged, list[Expr]]:
         """And the kernel's arguments."""
         steps, names = [self._steps[var] for var in members], SizeNames()
         read = (x for step in steps for x in step.tensors)
@@ -267,22 +191,20 @@ class _Plan:
         in_shapes = len(names.items())
         numbers = {value: n for n, value in enumerate([*leaves, *members])}
 
-        def member(var: Var, step: _Step) -> merged.Member:
+        def member(var: Var, step: Step) -> Member:
             operands = tuple(
                 (numbers[x if x in numbers else self._origin(x)], names.shape(dims_of(x)))
                 for x in step.tensors
             )
-            return merged.Member(
+            return Member(
                 step.formula, operands, names.shape(step.sizes), names.shape(dims_of(var))
             )
 
         described = tuple(map(member, members, steps))
         scalars = dict(names.items()[in_shapes:])
         outputs = tuple(zip(map(numbers.__getitem__, roots), written))
-        return merged.Merged(specs, tuple(scalars), described, outputs), [
-            *leaves,
-            *scalars.values(),
-        ]
+        arguments = [*leaves, *scalars.values()]
+        return Merged(specs, tuple(scalars), described, outputs), arguments
 
     def keep_checks(self, bb: relax.BlockBuilder, var: Var) -> None:
         """A run is refused for a tensor's sizes or its views', even if it is merged away."""
@@ -293,8 +215,11 @@ class _Plan:
         gaps += [(math.prod(dims) - own, "its new shape has too many elements, by ")]
         gaps += [(own - _MOST_ELEMENTS, "a tensor is too large for a GPU kernel")]
         for gap, cause in gaps:
-            if not is_static(gap) and (key := tvm_ffi.structural_hash(gap)) not in self._checked:
-                self._checked.add(key)
+            if is_static(gap):
+                continue
+            alike = self._checked.setdefault(tvm_ffi.structural_hash(gap), [])
+            if not any(tvm_ffi.structural_equal(gap, other) for other in alike):
+                alike.append(gap)
                 require(bb, larger(gap, 0), self._graph.names[var], cause)
 
 

@@ -182,8 +182,8 @@ def _of_array(value: np.ndarray) -> _Column | None:
         return None
     if (value == value.flat[0]).all():
         return int(value.flat[0])
-    grids = enumerate(np.indices(value.shape, sparse=True))
-    return next((_Along(axis) for axis, grid in grids if (value == grid).all()), None)
+    grids: list[np.ndarray] = list(np.indices(value.shape, sparse=True))
+    return next((_Along(axis) for axis, grid in enumerate(grids) if (value == grid).all()), None)
 
 
 def _fits(column: _Column, outer: Sequence[Dim], size: Dim) -> bool:

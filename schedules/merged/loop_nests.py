@@ -10,7 +10,7 @@ from tvm_ext.problems import accumulator_dtype
 from tvm_ext.schedules.common.scalar_steps import FLAG
 from tvm_ext.schedules.dsl.builder import cast, constant
 from tvm_ext.schedules.dsl.index import Expr, Index
-from tvm_ext.schedules.gpu.formulas import Formula, Reader
+from tvm_ext.schedules.merged.formulas import Formula, Reader
 
 _Load = tvm.ir.expr.TensorLoad
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)

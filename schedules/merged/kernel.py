@@ -19,7 +19,7 @@ from tvm_ext.schedules.dsl.index import (
     row_major_strides,
 )
 from tvm_ext.schedules.gpu.builder import GpuBuilder
-from tvm_ext.schedules.gpu.formulas import Formula
+from tvm_ext.schedules.merged.formulas import Formula
 from tvm_ext.schedules.portable.map_steps import Steps
 
 

@@ -1,0 +1,1 @@
+"""Kernels that evaluate several of a GPU's small steps in one launch."""
