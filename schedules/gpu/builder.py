@@ -1,6 +1,7 @@
 """Writes a host function that launches GPU kernels. Indices are 32-bit, which GPUs prefer."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -44,6 +45,7 @@ class GpuBuilder(Builder):
         super().__init__()
         self.threads, self.is_cuda = WARP * warps or machine.threads, machine.kind == "cuda"
         self.machine, self.reports_later = machine, machine.reports_later
+        self._never_a_height = itertools.count(2)  # each once, or the blocks would be joined
         self._is_dynamic, self._dynamic_bytes, self._most_dynamic = warps > 0, 0, 0
 
     def size(self, size: Size) -> Index:
@@ -141,6 +143,10 @@ class GpuBuilder(Builder):
     def rolled(self, extent: Index) -> Iterator[Index]:
         """A loop that nvcc must not unroll."""
         return self.loop(extent, disable_unroll=True)
+
+    def apart(self) -> Iterator[None]:
+        """A block that always runs, though ptxas cannot know, and so moves nothing out of."""
+        return self.when(tirx.NE(ptx.value("grid_height"), next(self._never_a_height)))
 
     def choose(self, condition: Expr, value: Index, otherwise: Index) -> Index:
         return tirx.Select(condition, self.index(value), self.index(otherwise))

@@ -41,7 +41,13 @@ def tile(dtype: str, machine: Machine, is_sensitive: bool = False) -> Choice:
     if held_as == formats.SPLIT_BF16 and is_sensitive:
         held_as = formats.SPLIT_TF32
     size = 2 * formats.FORMATS[held_as].group
-    return square | {"slice": size, "tensor_cores": held_as, "warps": _THREADS // WARP, "stages": 2}
+    return square | {
+        "slice": size,
+        "tensor_cores": held_as,
+        "warps": _THREADS // WARP,
+        "stages": 2,
+        "batch": 1,
+    }
 
 
 def height(choice: Choice) -> int:

@@ -37,7 +37,6 @@ def _load_matrices(option: str) -> str:
 _WHOLE = [0, 1, 2, 3], [0, 1]
 _FACTORS = "float* c, " + ", ".join(f"unsigned {x}" for x in ("a0", "a1", "a2", "a3", "b0", "b1"))
 _IN_HALVES = _mma("m16n8k8", "f16", [0, 1], [0]) + _mma("m16n8k8", "f16", [2, 3], [1])
-_LARGEST = "3.402823466e38f"
 # Each one's type, parameters and body.
 _FUNCTIONS = {
     # It fills its 16 bytes with zeros if `size` is 0, and then reads nothing.
@@ -73,16 +72,16 @@ _FUNCTIONS = {
         "unsigned low, unsigned high, int upper",
         "return __byte_perm(low, high, upper ? 0x7632 : 0x5410);",
     ),
-    # An infinity or a NaN becomes the largest number.
-    "finite": (
-        "float32",
+    # The bits of a float32 that TF32 has. An infinity or a NaN becomes the largest number. The
+    # table takes the bits under the mask from `size`, and of the others only `x`'s sign.
+    "high_part": (
+        "uint32",
         "float x",
-        _since(
-            86,
-            f'asm("min.xorsign.abs.f32 %0, %0, %1;" : "+f"(x) : "f"({_LARGEST})); return x;',
-            f"return fmaxf(fminf(x, {_LARGEST}), -{_LARGEST});",
-        ),
+        "unsigned size = __float_as_uint(fminf(fabsf(x), 3.402823466e38f)), high; "
+        'asm("lop3.b32 %0, %1, %2, 0x7fffe000, 0x98;" '
+        ': "=r"(high) : "r"(__float_as_uint(x)), "r"(size)); return high;',
     ),
+    "grid_height": ("int32", "", "return gridDim.y;"),
     "from_lane": ("float32", "float x, int lane", "return __shfl_sync(~0u, x, lane);"),
     "times_toward_zero": ("float32", "float a, float b", "return __fmul_rz(a, b);"),
     # Within two units in the last place. A result under 2^-126 is zero.

@@ -5,7 +5,7 @@ Time is in cycles of one multiprocessor.
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tvm_ext.hardware import nvidia
@@ -27,6 +27,7 @@ MOST_THREADS = 8 * WARP
 _GROUPS, _STAGES, _SPLITS = (2, 4, 8), (2, 3, 4), (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _BATCHES = {1: (1,), 2: (4, 2)}  # by the parts of a value
 _MOST_REGISTERS, _MOST_RESIDENT = 255, 4
+_MOST_WAVES = 4  # a sum is not split into more blocks than so many for each multiprocessor
 _LOOPING = 25  # the instructions that a warp spends on a step itself
 _LEAST_ROOM = 64 << 10
 _MOST_PRODUCTS = 768  # of a warp in one step, which is unrolled
@@ -36,11 +37,11 @@ _MOST_PRODUCTS = 768  # of a warp in one step, which is unrolled
 class Costs:
     """What a multiprocessor spends on each of these."""
 
-    # Four units work side by side, and the busiest sets the pace.
+    instruction: float = 0.6  # of a warp, other than a product. So few warps cannot hide them.
+    # Three units work side by side, and the busiest sets the pace.
     product: float = 1.6  # of 16 by 8 sums, on tensor cores
-    instruction: float = 0.3  # of a warp
     shared_byte: float = 0.0078
-    fetched_byte: float = 0.021
+    fetched_byte: float = 0.04
     strided_value: float = 0.1
     written_value: float = 0.15
     strided_write: float = 0.1
@@ -82,12 +83,13 @@ def registers(tile: Tile, routes: Sequence[Route]) -> int:
     """A thread's, generously."""
     parts = tile.format.parts
     count = math.prod(tile.shares) // WARP + 40 + min(tile.shares) // 2 * (parts - 1)
-    count += (min(tile.shares) // 4 + 4) * parts * max(tile.batch, 2) + 12 * (parts - 1)
+    count += (min(tile.shares) // 4 + 4) * parts * max(tile.batch, 2) + 4 * (parts - 1)
+    count += 4 * tile.batch * all(route.parts(tile) > 1 for route in routes)
     for span, route in zip(tile.spans, routes):
         rounds = sum(ceil_div(n * tile.groups, tile.threads) for n in (span, max(route.taps)))
         each = {
             Way.PACKED: 0,
-            Way.DIRECT: 3,
+            Way.DIRECT: 2,
             Way.HELD: tile.format.group + 3 + 2 * route.along_depth,
         }
         count += rounds * each[route.way]
@@ -102,42 +104,50 @@ def planned(tile: Tile, routes: Sequence[Route]) -> int:
 def estimates(machine: Machine, works: Sequence[Work], held_as: int) -> list[tuple[float, Choice]]:
     found: list[tuple[float, Choice]] = []
     for work in works:
-        for choice in _fitting(machine, work, held_as):
+        for choice, tile in _fitting(machine, work, held_as):
             steps = work.repeats * ceil_div(work.depth, choice["slice"])
-            tile = Tile.of(choice)
-            most = 4 * machine.generation.multiprocessors // _tiles(work, tile)
-            for splits in (n for n in _SPLITS if n == 1 or n <= min(most, steps // 2)):
-                if (splits - 1) * ceil_div(steps, splits) < max(steps, 1):
-                    time = cycles(machine, work, tile, splits)
-                    found.append((time, {**choice, "splits": splits, **work.parameters}))
+            most = min(
+                steps // 2, _MOST_WAVES * machine.generation.multiprocessors // _tiles(work, tile)
+            )
+            time = cycles(machine, work, tile)
+            for splits in _SPLITS:
+                if splits == 1 or (
+                    splits <= most and (splits - 1) * ceil_div(steps, splits) < steps
+                ):
+                    found.append((time(splits), {**choice, "splits": splits, **work.parameters}))
     return sorted(found, key=lambda entry: entry[0])
 
 
-def _fitting(machine: Machine, work: Work, held_as: int) -> Iterator[Choice]:
-    is_queued = any(route.way is not Way.HELD for route in work.routes)
+def _fitting(machine: Machine, work: Work, held_as: int) -> Iterator[tuple[Choice, Tile]]:
+    """Those that the GPU can hold, and that would not be mostly empty."""
+    kind, routes = FORMATS[held_as], work.routes
+    is_queued = any(route.way is not Way.HELD for route in routes)
     # Two blocks hide each other's waits, but small multiprocessors cannot spare the room.
     half = machine.generation.shared_bytes // 2 - nvidia.RESERVED_BYTES
     room = min(machine.dynamic_bytes, max(half, _LEAST_ROOM))
-    kind, taps = FORMATS[held_as], len(work.routes[0].taps)
+    blocks = [
+        x
+        for x in _BLOCKS
+        if all(n <= 2 or SIDE * n < 2 * total for n, total in zip(x, work.sizes[1:]))
+    ]
     for (m, n, warps), groups, stages, batch in itertools.product(
-        _BLOCKS, _GROUPS, _STAGES, _BATCHES[kind.parts]
+        blocks, _GROUPS, _STAGES, _BATCHES[kind.parts]
     ):
-        size = groups * kind.group
-        choice = {"rows": m, "columns": n, "slice": size, "tensor_cores": held_as, "warps": warps}
-        choice |= {"stages": stages} | ({"batch": batch} if batch > 1 else {})
-        tile = Tile.of(choice)
-        is_smallest = (m, n) == (2, 2) or (m, n) == (1, 4)
-        sides = zip(tile.spans, work.sizes[1:])
+        size, tile = (
+            groups * kind.group,
+            Tile(kind, (SIDE * m, SIDE * n), groups, warps, stages, batch),
+        )
         if (
-            (is_smallest or all(span < 2 * total or span == 2 * SIDE for span, total in sides))
-            and (batch <= 2 or taps * groups // 2 > 2)
-            and (groups == _GROUPS[0] or size < 2 * work.depth)
+            (groups == _GROUPS[0] or size < 2 * work.depth)
+            and (batch <= 2 or len(routes[0].taps) * groups // 2 > 2)
             and (stages == 2 or (is_queued and (stages - 1) * size < work.repeats * work.depth))
-            and shared_bytes(tile, work.routes) <= room
-            and registers(tile, work.routes) <= _MOST_REGISTERS
             and _products(tile, work) <= _MOST_PRODUCTS * warps
+            and shared_bytes(tile, routes) <= room
+            and registers(tile, routes)
+            <= min(_MOST_REGISTERS, nvidia.REGISTERS // 2 // tile.threads)
         ):
-            yield choice
+            choice = {"rows": m, "columns": n, "slice": size, "tensor_cores": held_as}
+            yield choice | {"warps": warps, "stages": stages, "batch": batch}, tile
 
 
 def _tiles(work: Work, tile: Tile) -> int:
@@ -153,7 +163,7 @@ def _products(tile: Tile, work: Work) -> int:
 def _step_cycles(work: Work, tile: Tile, costs: Costs) -> float:
     kind, products, taps = tile.format, _products(tile, work), len(work.routes[0].taps)
     batches = ceil_div(taps * tile.groups // 2, tile.batch) * (kind.parts - 1)
-    instructions = 2.0 * products + batches * math.prod(tile.spans) / WARP + _LOOPING * tile.warps
+    instructions = batches * math.prod(tile.spans) / WARP + _LOOPING * tile.warps
     shared = fetched = strided = 0.0
     converting = 3 if kind.parts > 1 else kind.each % 2  # instructions for a value
     for side, route in enumerate(work.routes):
@@ -170,11 +180,14 @@ def _step_cycles(work: Work, tile: Tile, costs: Costs) -> float:
         else:
             instructions += stored / WARP
             fetched += 4 * stored
-    return costs.step + _slowest(
-        products * costs.product,
-        instructions * costs.instruction,
-        shared * costs.shared_byte,
-        fetched * costs.fetched_byte + strided * costs.strided_value,
+    return (
+        costs.step
+        + instructions * costs.instruction
+        + _slowest(
+            products * costs.product,
+            shared * costs.shared_byte,
+            fetched * costs.fetched_byte + strided * costs.strided_value,
+        )
     )
 
 
@@ -183,22 +196,27 @@ def _slowest(*times: float) -> float:
     return sum(time**3 for time in times) ** (1 / 3)
 
 
-def cycles(machine: Machine, work: Work, tile: Tile, splits: int, costs: Costs = COSTS) -> float:
-    size, busy = tile.groups * tile.format.group, _step_cycles(work, tile, costs)
-    steps = ceil_div(work.repeats * ceil_div(work.depth, size), splits)
+def cycles(
+    machine: Machine, work: Work, tile: Tile, costs: Costs = COSTS
+) -> Callable[[int], float]:
+    """By the parts that the sum is split into."""
+    busy, count = _step_cycles(work, tile, costs), machine.generation.multiprocessors
+    steps = work.repeats * ceil_div(work.depth, tile.groups * tile.format.group)
     is_held = any(route.way is Way.HELD for route in work.routes)
     latency = costs.held_latency if is_held else costs.copy_latency / (tile.stages - 1)
     strided = (min(work.write_stride, 8) - 1) * costs.strided_write
-    writing = math.prod(tile.spans) * (costs.written_value + strided * (splits == 1))
     # A multiprocessor's blocks hide each other's waits, if it has room for several.
-    blocks = ceil_div(_tiles(work, tile) * splits, machine.generation.multiprocessors)
     needs = tile.threads, registers(tile, work.routes), shared_bytes(tile, work.routes)
-    waves = ceil_div(blocks, max(1, machine.generation.resident(*needs)))
-    slowed = 1 + costs.alone * 4 / tile.warps
-    alone = costs.block_latency + steps * _slowest(busy * slowed, latency) + writing * slowed
-    total = _slowest(blocks * (steps * busy + writing), waves * alone)
-    results = math.prod(work.sizes) / machine.generation.multiprocessors
-    if splits > 1:
-        total += costs.launch + results * (splits * costs.part_value + strided)
-    moved = sum(work.rearranged) / machine.generation.multiprocessors
-    return total + len(work.rearranged) * costs.launch + moved * costs.rearranged_value
+    resident, slowed = max(1, machine.generation.resident(*needs)), 1 + costs.alone * 4 / tile.warps
+    before = sum(costs.launch + n / count * costs.rearranged_value for n in work.rearranged)
+    tiles, results = _tiles(work, tile), math.prod(work.sizes) / count
+
+    def total(splits: int) -> float:
+        blocks, own = ceil_div(tiles * splits, count), ceil_div(steps, splits)
+        writing = math.prod(tile.spans) * (costs.written_value + strided * (splits == 1))
+        alone = costs.block_latency + own * _slowest(busy * slowed, latency) + writing * slowed
+        after = costs.launch + results * (splits * costs.part_value + strided) if splits > 1 else 0
+        waves = ceil_div(blocks, resident)
+        return before + _slowest(blocks * (own * busy + writing), waves * alone) + after
+
+    return total

@@ -86,7 +86,7 @@ class Format:
             ]
         # Here too an infinity goes in the low part. The high part is cut off and not rounded, so
         # that both have one sign, and no product of parts can be the opposite infinity.
-        highs = [k.let(_cut(_bits(ptx.value("finite", x)))) for x in values]
+        highs = [k.let(ptx.value("high_part", x)) for x in values]
         return [*highs, *(k.let(_bits(x - _float(high))) for x, high in zip(values, highs))]
 
     def from_whole(self, k: Builder, words: Sequence[Expr]) -> list[Expr]:

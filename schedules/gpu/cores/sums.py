@@ -10,7 +10,10 @@ from tvm_ext.schedules.gpu import ptx
 from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder
 from tvm_ext.schedules.gpu.cores.tile import SIDE, WORDS, Tile
 
+_ROOMY_SUMS = 32  # of a lane
+
 Depth = tuple[int, int]  # a tap, and the first of two groups
+Fragments = list[list[Expr]]  # of the same lines, for each depth
 
 
 class Side(Protocol):
@@ -65,19 +68,22 @@ class WarpSums:
         depths = list(itertools.product(range(taps), range(0, tile.groups, 2)))
         kept = int(tile.shares[1] <= tile.shares[0])
 
-        def fragments(side: int, line: int, chosen: Sequence[Depth]) -> list[list[Expr]]:
+        def fragments(side: int, line: int, chosen: Sequence[Depth]) -> Fragments:
             return [sides[side].fragment(self._corner[side], t, line, g) for t, g in chosen]
 
+        # ptxas loads fragments as early as it can, and with split ones overshoots its registers.
+        is_crowded = tile.format.parts > 1 and len(self.pairs) > _ROOMY_SUMS
         for chosen in (depths[n : n + tile.batch] for n in range(0, len(depths), tile.batch)):
             staying = {x: fragments(kept, x, chosen) for x in range(0, tile.shares[kept], SIDE)}
             for line in range(0, tile.shares[1 - kept], SIDE):
-                passing, products = fragments(1 - kept, line, chosen), {}
-                for other, half in itertools.product(staying, (0, 1)):
-                    row, column = (line, other) if kept else (other, line)
-                    left, right = (passing, staying[other]) if kept else (staying[other], passing)
-                    place = self._place(row // 8, column // 4 + 2 * half)
-                    products[place] = _terms(left, right, half)
-                self._add(products)
+                for _ in self._k.apart() if is_crowded and line // SIDE % 2 == 0 else [None]:
+                    passing, products = fragments(1 - kept, line, chosen), {}
+                    for other, half in itertools.product(staying, (0, 1)):
+                        row, column = (line, other) if kept else (other, line)
+                        pair = (passing, staying[other]) if kept else (staying[other], passing)
+                        place = self._place(row // 8, column // 4 + 2 * half)
+                        products[place] = _terms(*pair, half)
+                    self._add(products)
 
     def _add(self, products: dict[int, list[list[Expr]]]) -> None:
         """Each place of the sums gets its terms. The places take turns, so that none waits."""
@@ -106,7 +112,7 @@ class WarpSums:
                     self[r, c] = sum((a * b for a, b in zip(rows[r], columns[c])), self[r, c])
 
 
-def _terms(left: Sequence[list[Expr]], right: Sequence[list[Expr]], half: int) -> list[list[Expr]]:
+def _terms(left: Fragments, right: Fragments, half: int) -> list[list[Expr]]:
     """The six words of each instruction. The small terms of a split product come first."""
     parts = ((1, 0), (0, 1), (0, 0)) if len(left[0]) > 4 else ((0, 0),)
     return [

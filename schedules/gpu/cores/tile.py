@@ -27,7 +27,7 @@ class Tile:
         held = FORMATS[choice["tensor_cores"]]
         spans = (SIDE * choice["rows"], SIDE * choice["columns"])
         groups, warps, stages = choice["slice"] // held.group, choice["warps"], choice["stages"]
-        return cls(held, spans, groups, warps, stages, choice.get("batch", 1))
+        return cls(held, spans, groups, warps, stages, choice["batch"])
 
     @property
     def threads(self) -> int:

@@ -78,11 +78,6 @@ inline Action float_instruction(const Statement& s) {
   CASE("mul", a * b);
   CASE("div", a / b);
   CASE("fma", std::fma(a, b, c));
-  if (s.name == "min" && s.has("xorsign"))
-    return of_floats(s, [](auto a, auto b, auto) {
-      auto least = std::fmin(std::fabs(a), std::fabs(b));
-      return std::signbit(a) == std::signbit(b) ? least : -least;
-    });
   CASE("min", keeps_nan && (a != a || b != b) ? a + b : a == b && std::signbit(b) ? b : std::fmin(a, b));
   CASE("max", keeps_nan && (a != a || b != b) ? a + b : a == b && std::signbit(a) ? b : std::fmax(a, b));
   CASE("copysign", std::copysign(b, a));
@@ -122,6 +117,13 @@ inline Bits permuted_bytes(Bits low, Bits high, Bits picks) {
     result |= Bits(uint8_t(picks & 8 ? byte >> 7 : byte)) << 8 * n;
   }
   return result;
+}
+
+inline Bits looked_up(Bits a, Bits b, Bits c, Bits table) {
+  Bits result = 0;
+  for (int n = 0; n < 8; n++)
+    if (table >> n & 1) result |= (n & 4 ? a : ~a) & (n & 2 ? b : ~b) & (n & 1 ? c : ~c);
+  return uint32_t(result);
 }
 
 inline Bits low_bits(Bits count) { return count > 63 ? ~Bits(0) : (Bits(1) << count) - 1; }
@@ -166,6 +168,7 @@ inline Action integer_instruction(const Statement& s) {
   if (s.has("lo") && !is_signed && s.types.back().kind == 'u') {
     CASE("dp2a", c + uint16_t(a) * uint8_t(b) + (a >> 16) * uint8_t(b >> 8));
   }
+  CASE("lop3", looked_up(a, b, c, d));
   CASE("prmt", permuted_bytes(a, b, c));
 #undef CASE
   s.refuse();
