@@ -237,3 +237,13 @@ def test_a_short_softmax_of_special_values(op):
     logs = np.float32([[-inf, half, half], [np.nan] * 3, [np.nan] * 3, [-200, 0, -inf]])
     np.testing.assert_allclose(g.run()[0], np.exp(logs) if op == "Softmax" else logs, rtol=1e-6)
     assert_launches(g, 1)
+
+
+@pytest.mark.parametrize("order", [[0, 1, 3, 2], [2, 0, 3, 1]])
+def test_products_write_their_sum_transposed(order):
+    g = Graph()
+    x, y = (g.input(g.normal(2, 3, 17, n), ["b", 3, "rows", n]) for n in (20, 24))
+    first = g.MatMul(x, g.input(g.normal(2, 3, 20, 9), ["b", 3, 20, 9]))
+    g.Transpose(g.Add(first, g.MatMul(y, g.input(g.normal(1, 24, 9)))), perm=order)
+    g.verify()
+    assert_launches(g, 2)

@@ -52,11 +52,10 @@ def pipeline(
 
 def prepared(mod: tvm.IRModule, target: Target, chooser: Chooser) -> tvm.IRModule:
     """The module as kernels are matched in it."""
-    mod = indices.make_safe(
-        fuse_masked_losses(to_normal_form(canonical(mod))), chooser.machine.is_gpu
-    )
+    is_gpu = chooser.machine.is_gpu
+    mod = indices.make_safe(fuse_masked_losses(to_normal_form(canonical(mod), is_gpu)), is_gpu)
     with target:
-        return arranged(decompose(to_primitives(mod, chooser.machine.is_gpu)), chooser)
+        return arranged(decompose(to_primitives(mod, is_gpu)), chooser)
 
 
 def scheduled(

@@ -167,7 +167,12 @@ class _Plan:
 
     def _may_share(self, roots: list[Var]) -> bool:
         """A model's output that came from a kernel with several would be copied."""
-        if any(self._graph.escapes(view) for x in roots for view in self._views(x)):
+        graph, views = self._graph, [view for x in roots for view in self._views(x)]
+        users = (graph.value(user) for view in views for user in graph.users[view])
+        if any(map(graph.escapes, views)) or any(isinstance(x, relax.Tuple) for x in users):
+            return False
+        # A lone transpose keeps its tiles, since symbolic sizes may turn out large.
+        if any(not self._steps[x].is_in_order and self._steps[x].depth == 1 for x in roots):
             return False
         tensors = sum(len(self._steps[x].leaves) for x in roots)
         are_small = all(self._elements(x) < _LARGE for x in roots)

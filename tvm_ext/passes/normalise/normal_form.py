@@ -16,10 +16,11 @@ from tvm_ext.passes.normalise import (
     softmaxes,
     stock_einsum,
     transposes,
+    turned_products,
 )
 
 
-def to_normal_form(mod: tvm.IRModule) -> tvm.IRModule:
+def to_normal_form(mod: tvm.IRModule, is_gpu: bool = False) -> tvm.IRModule:
     recovering, hoisting = stock_einsum.recover(mod), slices.hoist(mod)
     for start in (
         recovering,
@@ -29,6 +30,7 @@ def to_normal_form(mod: tvm.IRModule) -> tvm.IRModule:
         transposes.cancel,
         transposes.expose,
         flat_products.unflatten,
+        *[turned_products.absorb] * is_gpu,
     ):
         # Each leaves aliases, which would hide an operator's neighbours from the next.
         mod = canonical(rewrite(mod, start))
