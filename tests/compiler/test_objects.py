@@ -1,7 +1,11 @@
 """Kernels are generated one by one, and shared between models through the cache."""
 
+import pytest
 import tvm
+import tvm_ffi
 from graphs import Graph
+
+from tvm_ext.compiler import objects
 
 
 def layers(seed):
@@ -35,3 +39,16 @@ def test_layers_that_share_weights_share_the_packed_copy():
     for _ in range(3):
         x = g.Tanh(g.MatMul(x, weights))
     assert len(g.verify()._contents.programs[0].load()) == 1
+
+
+@pytest.mark.parametrize("is_worst", [False, True], ids=["TVM's hash", "one hash for all"])
+def test_kernels_with_equal_hashes_are_told_apart(is_worst, monkeypatch):
+    """TVM gives the maps of these two shapes one hash. Names, packing and folding use it too."""
+    monkeypatch.setattr(objects, "FEW_FUNCTIONS", 0)
+    if is_worst:
+        monkeypatch.setattr(tvm_ffi, "structural_hash", lambda *_: 0)
+    for shape in [(1, 1, 6, 512), (1, 1, 16, 192)]:
+        g = Graph()
+        x = g.input(g.normal(*shape))
+        products = [g.MatMul(x, g.normal(shape[-1], width)) for width in (48, 80)]
+        g.verify(g.Relu(x), g.Abs(x), *products)

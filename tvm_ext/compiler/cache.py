@@ -82,7 +82,7 @@ def store(path: Path, contents: artifact.Contents) -> None:
             _log.warning("the compile cache in %s was not written: %s", path.parent, reason)
 
 
-def kernel_entry(target: str, digest: int) -> Path:
+def kernel_entry(target: str, digest: str) -> Path:
     """Where a kernel's machine code is kept. It follows from the kernel, whatever made that."""
     key = repr((_tvm_versions(), target, digest))
     return _folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.o"

@@ -1,5 +1,6 @@
 """Generates each kernel's machine code on its own: side by side, and once for all models."""
 
+import hashlib
 import json
 import logging
 import threading
@@ -12,6 +13,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.target import Target
+from tvm_ffi.serialization import to_json_graph_str
 
 from tvm_ext.compiler import cache, tir_pipeline
 from tvm_ext.hardware import host
@@ -46,7 +48,7 @@ class Objects:
         self._described = f"{target} {_LEVEL} {tir_pipeline.describe()}"
         self._early = ThreadPoolExecutor(max(1, len(host.cpus()) - 1))
         self._expected: dict[tirx.PrimFunc, str] = {}
-        self._started: dict[int, Future[bytes]] = {}
+        self._started: dict[tvm_ffi.StructuralKey, Future[bytes]] = {}
 
     def expect(self, kind: str, func: tirx.PrimFunc) -> None:
         """`func` is finished but for its name. A model of few kernels is built in one piece."""
@@ -57,8 +59,8 @@ class Objects:
             return
         for waiting, prefix in self._expected.items():
             kernel = waiting.with_attr("global_symbol", content_name(prefix, waiting))
-            if (digest := tvm_ffi.structural_hash(kernel)) not in self._started:
-                self._started[digest] = self._early.submit(self._code, kernel, digest)
+            if (key := tvm_ffi.StructuralKey(kernel)) not in self._started:
+                self._started[key] = self._early.submit(self._code, kernel)
         self._expected.clear()
 
     def stop(self) -> None:
@@ -71,11 +73,11 @@ class Objects:
         progress = _Progress(len(kernels))
 
         def one(number: int) -> str:
-            digest, path = tvm_ffi.structural_hash(kernels[number]), folder / f"kernel{number}.o"
-            if (early := self._started.get(digest)) and not early.cancelled():
+            key, path = tvm_ffi.StructuralKey(kernels[number]), folder / f"kernel{number}.o"
+            if (early := self._started.get(key)) and not early.cancelled():
                 path.write_bytes(early.result())
             else:
-                path.write_bytes(self._code(kernels[number], digest))
+                path.write_bytes(self._code(kernels[number]))
             progress.advance()
             return str(path)
 
@@ -84,8 +86,8 @@ class Objects:
             cache.evict()
         return paths
 
-    def _code(self, kernel: tirx.PrimFunc, digest: int) -> bytes:
-        entry = cache.kernel_entry(self._described, digest) if self._cached else None
+    def _code(self, kernel: tirx.PrimFunc) -> bytes:
+        entry = cache.kernel_entry(self._described, _digest(kernel)) if self._cached else None
         if entry and (code := cache.fetch_kernel(entry)):
             return code
         module = generate(kernel, self._target, 1 if ONCE in kernel.attrs else _LEVEL)
@@ -95,6 +97,11 @@ class Objects:
         if entry:
             cache.store_kernel(entry, code)
         return code
+
+
+def _digest(kernel: tirx.PrimFunc) -> str:
+    """Of all that the kernel holds. TVM's structural hash collides on ordinary shapes."""
+    return hashlib.sha256(to_json_graph_str(kernel).encode()).hexdigest()
 
 
 class _Progress:

@@ -12,7 +12,7 @@ from tvm_ext.errors import Error, choices
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import dtype_called
 from tvm_ext.relay import nd
-from tvm_ext.relay.manifest import Manifest, digest
+from tvm_ext.relay.manifest import Manifest, has_digest
 from tvm_ext.runtime import failures, vm
 from tvm_ext.runtime.program import Program
 from tvm_ext.runtime.timing import median_ms
@@ -91,7 +91,9 @@ class Machine:
             built = self.about.digests.get(name)
             if name not in self.about.bound:
                 self.set_input(name, value)
-            elif built and built != digest(nd.converted(value, built[0], f"weight {name!r}")):
+            elif built and not has_digest(
+                nd.converted(value, built[0], f"weight {name!r}"), built[1]
+            ):
                 raise Error(
                     f"{name!r} differs from the value given in params, which is a constant of the "
                     "library: build again, or leave it out of params"

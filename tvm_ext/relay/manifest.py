@@ -1,6 +1,7 @@
 """What a library says about itself, so that it can be run where its model is not known."""
 
 import dataclasses
+import hashlib
 import json
 import zlib
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Manifest:
     bound: tuple[str, ...]
     returns_tuple: bool
     graph: str
-    digests: dict[str, tuple[str, int]]  # of the bound weights: each one's type and checksum
+    digests: dict[str, tuple[str, str | int]]  # of the bound weights: each one's type and checksum
 
     def text(self) -> str:
         return json.dumps({"version": VERSION, "tvm": _release(), **dataclasses.asdict(self)})
@@ -64,8 +65,15 @@ class Manifest:
         )
 
 
-def digest(values: np.ndarray) -> tuple[str, int]:
-    return values.dtype.name, zlib.crc32(values.tobytes())
+def digest(values: np.ndarray) -> tuple[str, str]:
+    return values.dtype.name, hashlib.sha256(values.tobytes()).hexdigest()
+
+
+def has_digest(values: np.ndarray, stored: str | int) -> bool:
+    """Libraries of earlier releases hold a CRC-32."""
+    return stored == (
+        digest(values)[1] if isinstance(stored, str) else zlib.crc32(values.tobytes())
+    )
 
 
 def _release() -> str:

@@ -102,7 +102,7 @@ class _Folding:
             if var in computed:
                 computed.update(x for x in self._operands[var] if not is_constant(x))
         funcs = {var: func for var in self._operands if (func := self._func(var, var in deferred))}
-        keys = {var: tvm_ffi.structural_hash(func) for var, func in funcs.items()}
+        keys = {var: tvm_ffi.StructuralKey(func) for var, func in funcs.items()}
         distinct = {keys[var]: func for var, func in funcs.items() if var in computed}
         pool.install()
         built = dict(
@@ -122,7 +122,7 @@ class _Folding:
 
         for var in self._operands:
             if var in computed:
-                evaluate = functools.partial(_evaluated, built.get(keys.get(var, 0)), var)
+                evaluate = functools.partial(_evaluated, built.get(keys.get(var)), var)
                 found[var] = tensors[var] = shared(var, tensors, evaluate)
             if var in deferred:
                 found[var] = shared(var, found, functools.partial(_deferring, funcs.get(var), var))
