@@ -12,6 +12,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="add the slow cases, and more seeds")
+    parser.addoption("--fenced", action="store_true", help="give every test the fixture `fenced`")
 
 
 def pytest_configure(config):
@@ -58,6 +59,20 @@ def one_cuda_architecture(monkeypatch, request):
 
         assemble = nvcc.fatbin
         monkeypatch.setattr(nvcc, "fatbin", lambda source, names: assemble(source, names[-1:]))
+
+
+@pytest.fixture
+def fenced(monkeypatch):
+    """A CPU kernel that touches memory outside its tensors ends the process."""
+    import fences
+
+    fences.install(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def fenced_on_request(request):
+    if request.config.getoption("fenced"):
+        request.getfixturevalue("fenced")
 
 
 @pytest.fixture

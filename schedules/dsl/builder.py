@@ -153,7 +153,10 @@ class Memory:
             return self._widen(tirx.BufferLoad(self._buffer, [ramp]))
         if is_const(stride, 1):
             stored = vector_type(str(self._buffer.dtype), width)
-            return self._widen(tirx.op.masked_load(stored, self._buffer, ramp, lanes.mask))
+            # Inside a select on the same mask, TVM's simplifier would take the mask for all true,
+            # and load every lane. It cannot see through `let`.
+            hidden = Lanes(width, self._builder.let(tirx.Cast("int32", as_expr(lanes.count))))
+            return self._widen(tirx.op.masked_load(stored, self._buffer, ramp, hidden.mask))
         return self.gather(tirx.min(ramp, splat(offset + (lanes.count - 1) * stride, width)))
 
     def gather(self, offsets: Expr) -> Expr:

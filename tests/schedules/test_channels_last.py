@@ -8,6 +8,8 @@ from graphs import Graph, assert_agrees
 import tvm_ext
 from tvm_ext.hardware import host, targets
 
+pytestmark = pytest.mark.usefixtures("fenced")
+
 FORCED = {"conv_last": "panels", "integer_product": "panels"}
 # Older instruction sets, which any x86-64 machine that runs the tests has too.
 TARGETS = ["cpu"]

@@ -17,7 +17,7 @@ REGISTER_FILES = [(16, 32), (32, 16), (64, 32)]
 
 
 @pytest.fixture
-def verify(monkeypatch, tmp_path, seed):
+def verify(monkeypatch, tmp_path, seed, fenced):
     """Compiles for a random machine with a random choice, and with the kernel that a test names."""
     random = np.random.default_rng([seed, 1])
     vector_bytes, registers = REGISTER_FILES[random.integers(3)]

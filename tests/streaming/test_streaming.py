@@ -14,6 +14,8 @@ from processes import command_line
 import tvm_ext
 from tvm_ext.frontend.streaming.splitting import parts_of
 
+pytestmark = pytest.mark.usefixtures("fenced")
+
 
 def joined(pieces):
     return [np.concatenate(parts, axis=-1) for parts in zip(*pieces)]
