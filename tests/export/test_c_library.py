@@ -136,6 +136,23 @@ def cut(pattern):
     return edit
 
 
+def flipped(pattern):
+    def edit(folder):
+        path = next(folder.glob(pattern))
+        content = bytearray(path.read_bytes())
+        content[len(content) // 2] ^= 1
+        path.write_bytes(content)
+
+    return edit
+
+
+def test_a_model_without_checksums_still_opens(exported, tmp_path):
+    manifest = shutil.copytree(exported.root / "model", tmp_path / "model") / "manifest.json"
+    manifest.write_text(re.sub(r'"\w*crc32": \d+,', "", manifest.read_text()))
+    (error,) = exported.drive("run", {}, tmp_path / "model").errors
+    assert "crc32" not in manifest.read_text() and "input" in error
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -143,6 +160,8 @@ def cut(pattern):
         (cut("*.json"), "cannot be loaded"),
         (cut("*.so"), r"\.so: is damaged: it has 100 bytes"),
         (cut("*.bin"), r"\.bin: is damaged: it has 100 bytes"),
+        (flipped("*.so"), r"\.so: is damaged: its checksum"),
+        (flipped("*.bin"), r"\.bin: is damaged: its checksum"),
         (edited(version=2), "has format version 2"),
         (edited(architecture="riscv64"), "was compiled for riscv64"),
         (edited(features=["fma4", "sve"]), "was compiled for a CPU with (fma4|sve)"),

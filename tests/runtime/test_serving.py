@@ -11,6 +11,7 @@ from processes import python
 
 import tvm_ext
 from tvm_ext.hardware import host
+from tvm_ext.runtime import pool
 
 needs_two_cpus = pytest.mark.skipif(len(host.cpus()) < 2, reason="there is only one CPU")
 
@@ -103,6 +104,14 @@ def test_a_saved_model_brings_the_pool_where_there_is_no_compiler(saved, tmp_pat
     """
     words = printed(code, saved, PATH="", CXX="", TVM_EXT_CACHE=str(tmp_path))
     assert words[0] == "True" and "tvm-ext" in words
+
+
+def test_a_truncated_pool_in_the_cache_is_built_again(tmp_path):
+    pool.install()
+    (tmp_path / pool.file_name()).write_bytes(pool.binary()[:4096])
+    code = "from tvm_ext.runtime import pool; print(pool.install())"
+    assert python(code, env=os.environ | {"TVM_EXT_CACHE": str(tmp_path)}) == "True\n"
+    assert (tmp_path / pool.file_name()).stat().st_size > 4096
 
 
 def test_tvms_pool_stands_in_safely(saved):

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +66,7 @@ def _program(folder: Path, program: Program) -> dict[str, Any]:
     return {
         "library": library,
         "library_bytes": len(binary),
+        "library_crc32": zlib.crc32(binary),
         "inputs": _inputs(program.signature),
         "copied_outputs": program.copied,
         "checked_nodes": program.checked,
@@ -75,13 +77,15 @@ def _program(folder: Path, program: Program) -> dict[str, Any]:
 
 
 def _tensor(folder: Path, entry: Entry) -> dict[str, Any]:
-    stored = None
+    stored, checksum = None, 0
     if entry.blob:
         stored = f"tensor-{entry.blob.digest}.bin"
         if not (folder / stored).exists():  # a stream's parts share the model's weights
             with (folder / stored).open("wb") as file:
                 file.writelines(entry.blob.chunks())
-    origin = {"stored": stored, "kernel": entry.kernel, "inputs": entry.inputs}
+        for chunk in entry.blob.chunks():
+            checksum = zlib.crc32(chunk, checksum)
+    origin = {"stored": stored, "crc32": checksum, "kernel": entry.kernel, "inputs": entry.inputs}
     return {"dtype": entry.dtype, "shape": entry.shape, **origin}
 
 

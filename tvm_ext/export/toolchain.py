@@ -68,7 +68,7 @@ def licences() -> dict[str, Path]:
 def _downloaded(architecture: str) -> Path:
     pins = [f"{name}=={importlib.metadata.version(name)}" for name in _PACKAGES]
     kept = building.cache_folder() / "-".join(["runtime", architecture, *pins])
-    if all((kept / name).exists() for name in _LIBRARIES):
+    if all(building.is_whole(kept / name) for name in _LIBRARIES):
         return kept
     _log.info("fetching TVM's runtime for %s with pip", architecture)
     platforms = [f"--platform=manylinux{tag}_{architecture}" for tag in ("_2_28", "2014")]
@@ -87,6 +87,7 @@ def _downloaded(architecture: str) -> Path:
         for path in runtime_libraries(architecture, folder):
             with files.atomic(kept / path.name) as partial:
                 shutil.copyfile(path, partial)
+                building.seal(Path(partial))
     return kept
 
 
@@ -98,7 +99,7 @@ def built_library(architecture: str, compiler: Sequence[str], runtime: Sequence[
     command = shlex.join([*(compiler or [building.compiler() or ""]), *options])
     stem = f"tvmx-{hashlib.sha256(command.encode()).hexdigest()[:8]}"
     path = building.cache_folder() / building.library_name(stem, sources)
-    if not path.exists():
+    if not building.is_whole(path):
         _log.info("building libtvmx.so for %s", architecture)
         building.build(_NATIVE / "api.cc", path, "libtvmx.so", options, compiler)
     return path

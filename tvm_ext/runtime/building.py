@@ -15,6 +15,7 @@ from tvm_ext.support import files
 
 SOURCES = Path(__file__).with_name("native")
 FORWARDING = SOURCES / "forwarding.cc"
+_DIGEST_BYTES = 32
 
 
 def cache_folder() -> Path:
@@ -64,3 +65,20 @@ def build(
             output = Exception(done.stderr.decode(errors="replace"))
             reason = files.lack_of_space(output) or cause(output)
             raise Error(f"{program} cannot build {purpose}: {reason}")
+        seal(Path(partial))
+
+
+def seal(path: Path) -> None:
+    """Adds a library's digest to its end, where the system's loader does not look."""
+    digest = hashlib.sha256(path.read_bytes()).digest()
+    with path.open("ab") as file:
+        file.write(digest)
+
+
+def is_whole(path: Path) -> bool:
+    """Whether a sealed library is there, undamaged. Loading a truncated one kills the process."""
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(stored[:-_DIGEST_BYTES]).digest() == stored[-_DIGEST_BYTES:]

@@ -32,7 +32,7 @@ def library_path() -> Path:
 @functools.cache
 def _loaded() -> tvm_ffi.Module:
     library.load()
-    if not library_path().exists():
+    if not building.is_whole(library_path()):
         _log.info("building GPU support, once")
         building.build(building.SOURCES / "plugin.cc", library_path(), "GPU support", ["-O1"])
     return tvm_ffi.load_module(library_path())

@@ -77,8 +77,9 @@ def binary() -> bytes | None:
 
 def _first_that_loads(carried: bytes | None) -> _Native:
     cached = building.cache_folder() / file_name()
-    with contextlib.suppress(OSError):
-        return _load(cached)
+    if building.is_whole(cached):
+        with contextlib.suppress(OSError):
+            return _load(cached)
     with tempfile.TemporaryDirectory() as folder:
         temporary = Path(folder, file_name())
         if carried:

@@ -11,6 +11,7 @@
 #include <random>
 
 #include "../../runtime/native/pool.cc"
+#include "checksum.h"
 #include "machine.h"
 #include "signature.h"
 
@@ -38,6 +39,17 @@ inline ffi::Any Call(const ffi::Function& function, const Tensors& tensors) {
   ffi::Any result;
   function.CallPacked(arguments.data(), arguments.size(), &result);
   return result;
+}
+
+// Fills `data` with the whole file. Earlier releases wrote no checksum under `key`.
+inline void ReadChecked(const path& file, char* data, size_t bytes, const Json& entry,
+                        const char* key) {
+  if (!std::ifstream(file, std::ios::binary).read(data, bytes)) {
+    Fail(TVMX_BAD_MODEL, file.string(), ": cannot be read");
+  }
+  if (entry.Has(key) && Crc32(data, bytes) != entry[key].Number()) {
+    Fail(TVMX_BAD_MODEL, file.string(), ": is damaged: its checksum is wrong");
+  }
 }
 
 inline void RequireSize(const path& file, size_t bytes) {
@@ -100,8 +112,8 @@ class Packer {
     if (!entry["stored"].IsNull()) {
       path file = folder_ / entry["stored"].Text();
       RequireSize(file, BytesOf(target));
-      if (std::ifstream(file, std::ios::binary).read(DataOf(target), BytesOf(target))) return target;
-      Fail(TVMX_BAD_MODEL, file.string(), ": cannot be read");
+      ReadChecked(file, DataOf(target), BytesOf(target), entry, "crc32");
+      return target;
     }
     Tensors tensors;
     for (int64_t input : entry["inputs"].Numbers()) {
@@ -128,7 +140,9 @@ class Program {
         settings_(entry["settings"].Texts()),
         copied_(entry["copied_outputs"].Numbers()) {
     path file = folder / entry["library"].Text();
-    RequireSize(file, entry["library_bytes"].Number());
+    size_t bytes = entry["library_bytes"].Number();
+    RequireSize(file, bytes);
+    ReadChecked(file, std::vector<char>(bytes).data(), bytes, entry, "library_crc32");
     library_ = LoadLibrary(file);
     footprint_ = (*library_)->GetFunction("tvm_ext_footprint", true).value();
     Threads alone(1);

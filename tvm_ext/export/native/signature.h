@@ -18,6 +18,7 @@ struct Json {
   Json operator[](const char* key) const {
     return {value.cast<ffi::json::Object>().at(ffi::String(key))};
   }
+  bool Has(const char* key) const { return value.cast<ffi::json::Object>().count(ffi::String(key)); }
   bool IsNull() const { return value == nullptr; }
   int64_t Number() const { return value.cast<int64_t>(); }
   std::string Text() const { return value.cast<ffi::String>(); }
