@@ -2,10 +2,13 @@
 
 The first probe gives every size a value, the second adds a frame, and each further one raises
 another size by one. Two probes settle a quantity that is linear in the frames, so a value that
-varies is followed only through operators that keep it linear.
+varies is followed only through operators that keep it linear. A size that has been clamped or
+rounded may look constant, so it never becomes a value.
 """
 
+import dataclasses
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +29,8 @@ _MOVES = {"Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"
 _MOVES |= {"Tile", "Transpose", "Unsqueeze"}
 _SUMS = {"Add", "Concat", "Neg", "Sub"}
 _ROUNDINGS = {"Cast", "Ceil", "Floor"}
+# The sizes of their results are clamped or rounded.
+_UNEVEN = re.compile(r"Slice|Range|Split|Resize|Upsample|.*Conv(Integer)?|.*Pool|DFT|STFT|.*Window")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Fact:
     code: int
     shapes: Sequence[tuple[int, ...]]
     values: Sequence[np.ndarray] | None = None
+    is_linear: bool = True  # whether the probes tell its shape at all other sizes
 
     @property
     def rank(self) -> int:
@@ -85,7 +91,8 @@ class Facts(dict[str, Fact]):
         same = (x for x in self._probes[0] if tuple(probe[x] for probe in self._probes) == size)
         return next(same, None)
 
-    def add_results(self, node: onnx.NodeProto) -> None:
+    def add_results(self, node: onnx.NodeProto, time_axis: int | None = None) -> None:
+        """If the first input is streamed, the operator's rule answers for its `time_axis`."""
         if not onnx_file.is_standard(node.domain) or not all(x in self for x in node.input if x):
             return
         if all(x in self for x in node.output if x):
@@ -96,12 +103,36 @@ class Facts(dict[str, Fact]):
             types = [x[name].tensor_type for x in inferred if name in x]
             if len(types) == len(inferred) and all(map(_is_concrete, types)):
                 shapes = [tuple(dim.dim_value for dim in x.shape.dim) for x in types]
-                self[name] = Fact(types[0].elem_type, shapes)
+                is_linear = self._keeps_sizes_linear(node, shapes, time_axis)
+                self[name] = Fact(types[0].elem_type, shapes, None, is_linear)
         if all(x in self and math.prod(self[x].shapes[1]) <= _MAX_ELEMENTS for x in node.output):
             for name, values in zip(node.output, zip(*self._evaluated(node, inputs))):
                 dtype = helper.tensor_dtype_to_np_dtype(self[name].code)
                 typed = [np.asarray(x, dtype) for x in values]
-                self[name] = Fact(self[name].code, self[name].shapes, typed)
+                self[name] = dataclasses.replace(self[name], values=typed)
+
+    def _keeps_sizes_linear(
+        self, node: onnx.NodeProto, shapes: Sequence[tuple[int, ...]], time_axis: int | None
+    ) -> bool:
+        inputs = [self[name] for name in node.input if name]
+        if not all(x.is_linear for x in inputs):
+            return False
+        if not _UNEVEN.fullmatch(node.op_type):
+            return True
+        data, result = inputs[0], Fact(0, shapes)
+        if time_axis is None and any(x.values and x.constant is None for x in inputs):
+            return False
+        cut = self._sliced_axes(node) if node.op_type == "Slice" else []
+        varying = [n for n in range(data.rank) if n != time_axis and len(set(data.size(n))) > 1]
+        return all(n not in cut and result.size(n) == data.size(n) for n in varying)
+
+    def _sliced_axes(self, node: onnx.NodeProto) -> Sequence[int]:
+        given: dict[str, Any] = {x.name: x.ints for x in node.attribute}
+        names = zip(("starts", "ends", "axes"), node.input[1:])
+        given |= {key: self[name].constant for key, name in names if name}
+        rank, starts = self[node.input[0]].rank, given["starts"]
+        axes = given.get("axes", None if starts is None else range(len(starts)))
+        return range(rank) if axes is None else [int(axis) % rank for axis in axes]
 
     def _inferred(
         self, node: onnx.NodeProto, inputs: dict[str, Fact], probe: int
@@ -125,8 +156,9 @@ class Facts(dict[str, Fact]):
         if node.op_type == "Shape":
             ends = {attribute.name: attribute.i for attribute in node.attribute}
             part = slice(ends.get("start"), ends.get("end"))
-            return [[np.array(shape[part])] for shape in self[node.input[0]].shapes]
-        if not all(x.values for x in inputs.values()) or not self._is_linear(node):
+            data = self[node.input[0]]
+            return [[np.array(shape[part])] for shape in data.shapes] if data.is_linear else []
+        if not all(x.values and x.is_linear for x in inputs.values()) or not self._is_linear(node):
             return []
         taken, given = (
             [*map(helper.make_empty_tensor_value_info, x)] for x in (inputs, node.output)

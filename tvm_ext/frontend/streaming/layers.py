@@ -232,8 +232,11 @@ def crop(layer: Layer) -> Streamed:
     given = step.facts[layer.rest[1]].values if layer.rest else [layer.attribute("ends")]
     ends = np.array(given if given else [[0] * len(axes)], object)
     is_fixed_end = ends[0, at] == ends[1 % len(ends), at] and 0 <= ends[0, at] < _TO_THE_END
+    # An end that moves at another rate passes the axis's own at some length.
+    is_drifting = ends[1 % len(ends), at] - ends[0, at] not in (0, data.timing.rate)
     if (
         starts[at] < 0
+        or is_drifting
         or strides[at] != 1
         or is_fixed_end
         or layer.timing().rate != data.timing.rate

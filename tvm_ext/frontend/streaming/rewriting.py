@@ -94,7 +94,8 @@ class _Rewriting:
             return self._add_branch(node, "then_branch" if condition.constant else "else_branch")
         if onnx_file.is_random(node):
             raise Obstacle("draws random numbers, which a stream would draw differently")
-        facts.add_results(node)
+        streamed = step.tracks.get(node.input[0]) if node.input else None
+        facts.add_results(node, streamed.timing.axis if streamed else None)
         reads = onnx_file.reads(node)
         if not reads.isdisjoint(step.tracks) and node.op_type != "Shape":
             return self._add_layer(node)
