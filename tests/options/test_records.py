@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tvm_ext
-from tvm_ext.options import records
+from tvm_ext.options import Options, records
 
 TARGET = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "num-cores": 2}
 # As version 1 stores it. Later releases must keep finding the layer by this.
@@ -57,6 +57,21 @@ def test_only_a_confirmed_record_that_nothing_speaks_against_is_used(chosen):
         assert "record" not in chosen(text).reason
 
 
+def test_each_thread_count_has_its_own_records(chosen):
+    text = line(threads=2) + line(threads=1, choice={"along_sum": 0}, ms=1.5)
+    assert chosen(text).parameters == chosen(text, threads=2).parameters == CHOICE
+    assert chosen(text, threads=1).parameters == {"along_sum": 0}
+    assert chosen(line(), threads=1).parameters == CHOICE
+
+
+def test_stored_options_keep_the_records_that_decide(tmp_path):
+    lines = [line(threads=1), line(threads=1, status="withdrawn"), line(status="timed")]
+    (tmp_path / "records.jsonl").write_text("".join(lines))
+    given = Options({"conv": "naive"}, tmp_path / "records.jsonl", False, "plain", 1)
+    restored = Options.restored(json.loads(json.dumps(given.stored())))
+    assert restored.key() == given.key() and list(restored.records) == list(given.records)[:2]
+
+
 def test_files_merge_in_any_order_and_as_any_editor_saves_them(chosen):
     lines = [line(), line(choice={"along_sum": 0}, ms=1.5)]
     for first, second in (lines, lines[::-1]):
@@ -70,6 +85,7 @@ def test_files_merge_in_any_order_and_as_any_editor_saves_them(chosen):
     ("changes", "note"),
     [
         ({"target": {"kind": "cuda"}}, "for another target"),
+        ({"threads": 1}, "its thread count is 1, and this model's is 2"),
         ({"implementation": "gone"}, "'gone' no longer exists"),
         ({"choice": {"along_sum": 0, "unroll": -5}}, "does not offer its parameters"),
     ],

@@ -108,8 +108,24 @@ def test_a_saved_voice_runs_its_front_once(tmp_path):
         tvm_ext.load(tmp_path / "bare.tvmx").stream(g.feeds)
 
 
+@pytest.mark.parametrize("options", [{"winograd": False}, {"force": {"conv": "naive"}}], ids=str)
+def test_a_saved_model_streams_with_its_options(options, tmp_path):
+    """Without Winograd, sums of small whole numbers are exact."""
+    g = Graph()
+    x, w = (g.random.integers(-3, 4, size).astype("f") for size in [(1, 64, 600), (64, 64, 7)])
+    g.Conv(g.input(x, [1, 64, "frames"]), w, pads=[3, 3])
+    g.compile(**options).save(tmp_path / "first.tvmx")
+    tvm_ext.load(tmp_path / "first.tvmx").save(tmp_path / "second.tvmx")
+    pieces = tvm_ext.load(tmp_path / "second.tvmx").stream(g.feeds)
+    np.testing.assert_array_equal(joined(pieces), g.expected())
+
+
 def length_of(g, x):
     return g.Gather(g.Shape(x), [2])
+
+
+def divided_by_size(g, x, other):
+    return g.Div(x, g.Cast(g.Shape(other), to=1), name="bad")
 
 
 OBSTACLES = {
@@ -125,6 +141,19 @@ OBSTACLES = {
     "random": lambda g, x: g.Add(x, g.RandomNormalLike(x, name="bad")),
     "to repeat": lambda g, x: g.Resize(x, "", np.float32([1, 1, 2]), mode="linear", name="bad"),
     "not among": lambda g, x: g.CumSum(x, 2, name="bad"),
+    # Each of these sizes stands still around a length of 1000.
+    "reads.*whole": lambda g, x: divided_by_size(
+        g, x, g.Slice(g.normal(512), [0], length_of(g, x))
+    ),
+    "reads .*whole": lambda g, x: divided_by_size(
+        g, x, g.Range(0, g.Squeeze(length_of(g, x)), 700)
+    ),
+    "reads '.*whole": lambda g, x: divided_by_size(
+        g, x, g.Slice(g.ConstantOfShape(length_of(g, x)), [-512], [2**62])
+    ),
+    "to cut a fixed": lambda g, x: g.Slice(
+        x, [0], g.Sub([10**6], length_of(g, x)), [2], name="bad"
+    ),
     # To a multiple of 4000, which any two short probes would take for a constant difference.
     "depends on the whole": lambda g, x: g.Pad(
         x, g.Concat([0] * 5, g.Mod(g.Neg(length_of(g, x)), [4000]), axis=0), name="bad"

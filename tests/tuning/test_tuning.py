@@ -45,6 +45,17 @@ def upsampling(size=24):
     return g
 
 
+def test_trials_are_repeated_for_another_thread_count(path, remote):
+    for threads in (1, 3):
+        tvm_ext.tune(upsampling().model(), records=path, device=remote, trials=1, threads=threads)
+    assert [(x["threads"], x["status"]) for x in lines(path)] == [
+        (1, "confirmed"),
+        (3, "confirmed"),
+    ]
+    with pytest.warns(UserWarning, match="thread count is 1, and this model's is 2"):
+        remote.compile(upsampling().model(), records=path, threads=2)
+
+
 def register(name, build, **options):
     tvm_ext.register(tvm_ext.Implementation("conv_transpose", name, build, **options))
 

@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", help="default: the model's path, ending in .tvmx")
     options.add_shapes(parser, "pin the shape of an input")
     options.add_compiling(parser)
+    options.add_threads_of_records(parser)
     parser.add_argument(
         "--no-source", action="store_true", help="leave the ONNX model out of the file"
     )
@@ -29,7 +30,7 @@ def execute(args: argparse.Namespace) -> Outcome:
         sources, stem = list(checkpoint.locate(source)), checkpoint.prefix(source)
     path = Path(args.output or source.with_name(f"{stem}.tvmx"))
     files.check_destination(path, sources)
-    model = options.build(args, onnx_file.read(source, shapes), shapes=shapes)
+    model = options.build(args, onnx_file.read(source, shapes), shapes=shapes, threads=args.threads)
     model.save(path, source=not args.no_source)
     seconds, size = time.perf_counter() - start, path.stat().st_size
     data = {

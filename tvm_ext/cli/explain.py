@@ -31,7 +31,7 @@ def execute(args: argparse.Namespace) -> Outcome:
     data = explain(
         proto,
         args.target or "cpu",
-        options=Options(**options.choosing(args)),
+        options=Options(**options.choosing(args), threads=args.threads),
         inputs=inputs,
         shapes=dict(args.shape),
         seed=args.seed,

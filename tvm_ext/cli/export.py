@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--stream", action="store_true", help="also compile it for streaming")
     options.add_shapes(parser, "pin the shape of an input")
     options.add_compiling(parser)
+    options.add_threads_of_records(parser)
     parser.add_argument(
         "--compiler",
         type=shlex.split,
@@ -73,7 +74,8 @@ def _compiled(args: argparse.Namespace) -> tuple["tvm_ext.Model", tuple[str, ...
     chosen = args.compiler or (device.cross_compiler if device else ())
     compiler = tuple(chosen) or cross_compiler(platform.architecture)
     options.load_plugins(args)
-    choices = Options(**options.choosing(args))
+    threads = args.threads or (device.threads if device else None)
+    choices = Options(**options.choosing(args), threads=threads)
     order = Order(args.model, dict(args.shape), target, choices, None, compiler, cache=True)
     return order.model(None, InProcess()), compiler
 

@@ -57,6 +57,12 @@ def add_compiling(parser: argparse.ArgumentParser, remote: bool = True) -> None:
     )
 
 
+def add_threads_of_records(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threads", type=positive, help="the count that it will run with, which selects --records"
+    )
+
+
 def add_shapes(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument(
         "--shape", type=_shape, action="append", default=[], metavar="NAME=1,3,64,64", help=purpose

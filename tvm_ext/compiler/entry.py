@@ -59,7 +59,7 @@ def compile(
         cache: Whether to use the compile cache.
         gpu: The number of the CUDA device that the model runs on.
     """
-    options = Options(force, records, winograd, precision)
+    options = Options(force, records, winograd, precision, threads)
     order = Order(model, shapes, target, options, memory_limit, (), cache)
     return order.model(threads, InProcess(gpu))
 
@@ -141,7 +141,7 @@ class Order:
         return self._with_source(self._contents(self._signature.pin(self._shapes)))
 
     def _with_source(self, contents: Contents) -> Contents:
-        contents.source = self._source
+        contents.source, contents.options = self._source, self._arguments[1].stored()
         contents.interface = self._source and functools.partial(protos.described, self._model)
         return contents
 

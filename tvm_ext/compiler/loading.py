@@ -33,10 +33,8 @@ def model_of(
 
         if contents.source is None:
             raise Error(f"{path}: was saved without its source, from which a stream is compiled")
-        proto = protos.restored(contents.source)
-        order = entry.Order(
-            proto, None, contents.target, Options(), memory_limit, linker, cache=True
-        )
+        proto, options = protos.restored(contents.source), Options.restored(contents.options)
+        order = entry.Order(proto, None, contents.target, options, memory_limit, linker, cache=True)
         return order.streaming(executor, allows_front)
 
     return Model(contents, executor, threads, memory_limit, streaming=streaming)

@@ -66,6 +66,10 @@ class Record:
     ms: float | None = None
     baseline_ms: float | None = None
     error: str = ""
+    threads: int | None = None  # None on a GPU, and in the records of earlier releases
+
+    def holds_for(self, target: str, threads: int | None) -> bool:
+        return self.target == target and self.threads in (None, threads)
 
     @property
     def candidate(self) -> tuple[str, str]:
@@ -78,8 +82,8 @@ class Record:
 
     def line(self) -> str:
         fields = {key: value for key, value in vars(self).items() if value not in (None, "")}
-        parsed = {key: json.loads(fields[key]) for key in ("problem", "target")}
-        return json.dumps({"tvm_ext_record": VERSION, **fields, **parsed})
+        nested = {key: json.loads(fields[key]) for key in ("problem", "target")}
+        return json.dumps({"tvm_ext_record": VERSION, **fields, **nested})
 
 
 class Records:
@@ -104,9 +108,13 @@ class Records:
     def __iter__(self) -> Iterator[Record]:
         return iter(self._all)
 
-    def trials(self, problem: Problem, target: str | None = None) -> list[Record]:
-        listed = self._by_problem.get(problem_key(problem), [])
-        return [record for record in listed if target in (None, record.target)]
+    def trials(self, problem: Problem) -> list[Record]:
+        return self._by_problem.get(problem_key(problem), [])
+
+    def decisive(self) -> list[Record]:
+        """Those that can change a choice: the confirmed ones, and what speaks against them."""
+        confirmed = {(x.problem, x.candidate) for x in self if x.status == "confirmed"}
+        return [x for x in self if x.status != "timed" and (x.problem, x.candidate) in confirmed]
 
 
 def winners(trials: Sequence[Record]) -> list[Record]:
@@ -147,7 +155,7 @@ def _read(path: Path) -> Iterator[Record]:
                 if not (text := piece.strip(" \t\r\n\0\x1a\ufeff")):
                     continue
                 try:
-                    yield _record(json.loads(text))
+                    yield parsed(json.loads(text))
                 except (ValueError, RecursionError):
                     if not _START.startswith(text[: len(_START)]):
                         raise Error(f"{path}: line {number + 1} is not a tuning record") from None
@@ -158,7 +166,7 @@ def _read(path: Path) -> Iterator[Record]:
         Warnings.warn(f"{path}: line {torn[0]} is cut short, and is passed over")
 
 
-def _record(data: Any) -> Record:
+def parsed(data: Any) -> Record:
     version = data.get("tvm_ext_record") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
         raise Error("is not a tuning record")
@@ -175,7 +183,9 @@ def _record(data: Any) -> Record:
     for key in () if data["status"] == "failed" else ("ms", "baseline_ms"):
         if type(data.get(key)) not in (int, float) or not 0 < data[key] < 1e12:
             raise Error(f"has no valid {key!r}")
+    if (threads := data.get("threads")) is not None and (type(threads) is not int or threads < 0):
+        raise Error("has no valid 'threads'")
     ms, usual = (None, None) if data["status"] == "failed" else (data["ms"], data["baseline_ms"])
     problem, target = canonical(data["problem"]), target_key(data["target"])
     candidate, error = (data["implementation"], data["choice"]), str(data.get("error", ""))
-    return Record(problem, target, *candidate, data["status"], ms, usual, error)
+    return Record(problem, target, *candidate, data["status"], ms, usual, error, threads)

@@ -57,7 +57,9 @@ class RemoteDevice:
     ) -> Model:
         """Cross-compiles as `tvm_ext.compile` would. The model runs on the device."""
         self.release()
-        options, linker = Options(force, records, winograd, precision), self.device.cross_compiler
+        count = self.device.threads if threads is None else threads
+        options = Options(force, records, winograd, precision, count)
+        linker = self.device.cross_compiler
         order = Order(model, shapes, self.target, options, memory_limit, linker, cache)
         return order.model(threads, self._executor)
 

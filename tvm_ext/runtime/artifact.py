@@ -26,6 +26,7 @@ from tvm_ext.support.files import PathLike, SharedFile, atomic, existing_file, t
 FORMAT = "tvm-ext model"
 VERSION = 2  # version 1 lacks "settings", and has each program's weights packed, in one member
 _MANIFEST, _SOURCE, _INTERFACE = "manifest.json", "source.onnx", "interface.onnx"
+_OPTIONS = "options.json"
 _MAX_MANIFEST_BYTES = 16 << 20
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -55,7 +56,7 @@ def member(blob: Blob) -> str:
 
 @dataclass
 class Contents:
-    """`target` and `source` let a later release rebuild the programs.
+    """`target`, `options` and `source` let a later release rebuild the programs.
 
     `interface` gives an ONNX model with the source's inputs, outputs and metadata, and no nodes.
     """
@@ -66,6 +67,7 @@ class Contents:
     programs: list[Program]
     source: Callable[[], Source] | None
     interface: Callable[[], bytes] | None = None
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def versions() -> dict[str, str]:
@@ -128,6 +130,7 @@ def _write(contents: Contents, path: PathLike, with_source: bool) -> None:
             archive.writestr(pool.file_name(), threads)
         if source:
             archive.writestr(_SOURCE, source.model)
+            archive.writestr(_OPTIONS, json.dumps(contents.options))
         if contents.interface:
             archive.writestr(_INTERFACE, contents.interface())
 
@@ -205,7 +208,8 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
     source = (lambda: Source(archive.read(_SOURCE), tensors)) if _SOURCE in names else None
     interface = functools.partial(bytes, archive.read(_INTERFACE)) if _INTERFACE in names else None
     signature = _signature(manifest["signature"])
-    return Contents(signature, platform, manifest["target"], programs, source, interface)
+    options = dict(json.loads(archive.read(_OPTIONS))) if _OPTIONS in names else {}
+    return Contents(signature, platform, manifest["target"], programs, source, interface, options)
 
 
 def _signature(entry: dict[str, Any]) -> Signature:

@@ -31,17 +31,19 @@ class Campaign:
         layers: Sequence[Layer],
         searches: Sequence[Search],
         target: str,
+        threads: int | None,
         held: Records,
         path: files.PathLike,
     ) -> None:
         self.layers, self._searches, self._target = layers, searches, target
+        self._threads = threads
         self._path, self._lines = path, [list[Record]() for _ in layers]
         self._best: list[Record | None] = [None] * len(layers)
         self._baselines: list[Record | None] = [None] * len(layers)
         self.trials, self.history = 0, list[float]()
         numbers = {records.problem_key(layer.problem): n for n, layer in enumerate(layers)}
         for record in held:
-            if record.target == target and record.problem in numbers:
+            if record.holds_for(target, threads) and record.problem in numbers:
                 self._learn(numbers[record.problem], record)
 
     def run(self, workers: list[Worker], trials: float, seconds: float) -> None:
@@ -90,7 +92,14 @@ class Campaign:
     def _finish(self, request: Request, result: Result, trials: float) -> None:
         layer, candidate = self.layers[request.layer], request.candidate
         key, choice = records.problem_key(layer.problem), dict(candidate.choice)
-        record = Record(key, self._target, candidate.implementation, choice, **vars(result))
+        record = Record(
+            key,
+            self._target,
+            candidate.implementation,
+            choice,
+            **vars(result),
+            threads=self._threads,
+        )
         self._write(request.layer, record)
         self.trials += 1
         outcome = f"failed: {result.error}" if result.error else f"{1 / record.ratio:.2f}x"

@@ -19,7 +19,7 @@ from tvm_ext.hardware import host, targets
 from tvm_ext.ir.signature import Shapes
 from tvm_ext.options import Options
 from tvm_ext.options import records as stored
-from tvm_ext.passes.fuse.choosing import Chooser, target_key
+from tvm_ext.passes.fuse.choosing import Chooser, target_key, threads_key
 from tvm_ext.rpc.config import Device, DeviceLike
 from tvm_ext.rpc.remote import RemoteDevice, connection_of, device_target
 from tvm_ext.rpc.session import pool_size
@@ -121,12 +121,13 @@ def tune(
         if trials is not None:
             found = layers.affordable(found, trials)
         searches = [Search(x, machine, search, [seed, n]) for n, x in enumerate(found)]
-        campaign = Campaign(found, searches, target_key(remote.target), held, records)
+        count = threads_key(remote.target, host.checked_threads(threads) or remote.device.threads)
+        campaign = Campaign(found, searches, target_key(remote.target), count, held, records)
         if campaign.has_broken_default:
             _log.warning("%s says that a default failed: to retry it, use a new file", records)
         if trials is None and seconds is None:
             trials = _TRIALS_A_LAYER * len(found)
-        _search(campaign, remote, host.checked_threads(threads), timeout, trials, seconds)
+        _search(campaign, remote, threads, timeout, trials, seconds)
         options = {"force": force, "winograd": winograd, "precision": precision, "threads": threads}
         verdict = _whole_model(
             campaign,

@@ -18,13 +18,20 @@ def target_key(target: Target) -> str:
     return records.target_key(json.loads(str(target)))
 
 
+def threads_key(target: Target, threads: int | None) -> int | None:
+    """The thread count as a record has it: 0 for a device's default, if the target names none."""
+    if target.kind.name != "llvm":
+        return None
+    return threads or int(target.attrs.get("num-cores", 0))
+
+
 class Chooser:
     def __init__(self, target: Target, options: Options, reports_later: bool = False) -> None:
         self.machine = dataclasses.replace(
             targets.machine(target), precision=options.precision, reports_later=reports_later
         )
         self.options = options
-        self._target = target_key(target)
+        self._target, self._threads = target_key(target), threads_key(target, options.threads)
         self._select = functools.cache(table.select)
         self._recorded = functools.cache(self._look_up)
         for operator in set(options.force) & set(table.operators()):
@@ -73,11 +80,12 @@ class Chooser:
     def _look_up(
         self, problem: Problem, allowed: tuple[table.Implementation, ...]
     ) -> tuple[tuple[table.Implementation, records.Record] | None, list[str]]:
-        held, notes = self.options.records, []
+        trials, notes = self.options.records.trials(problem), []
         known = {entry.name: entry for entry in table.table(problem.operator, self.machine)}
-        if not held.trials(problem, self._target) and (others := held.trials(problem)):
-            notes.append(f"it is for another target, {others[0].target}")
-        for record in records.winners(held.trials(problem, self._target)):
+        fitting = [x for x in trials if x.holds_for(self._target, self._threads)]
+        if trials and not fitting:
+            notes.append(self._misfit(trials))
+        for record in records.winners(fitting):
             entry = known.get(record.implementation)
             if entry is None:
                 notes.append(f"the implementation {record.implementation!r} no longer exists")
@@ -87,3 +95,9 @@ class Chooser:
                     return (entry, record), notes[:1]
                 notes.append(f"{entry.name!r} does not offer its parameters {record.choice}")
         return None, notes[:1]
+
+    def _misfit(self, trials: list[records.Record]) -> str:
+        for other in (x for x in trials if x.target == self._target):
+            theirs, ours = (n or "the device's default" for n in (other.threads, self._threads))
+            return f"its thread count is {theirs}, and this model's is {ours}"
+        return f"it is for another target, {trials[0].target}"
