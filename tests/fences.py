@@ -5,6 +5,7 @@ That covers inputs, outputs, weights and intermediates, and the kernels that pac
 
 import ctypes
 import mmap
+import re
 
 import numpy as np
 import tvm_ffi
@@ -44,8 +45,8 @@ def call(kernel, *arguments):
 
 
 def _on_call(func, name, before, result, *arguments):
-    # The last argument of a kernel that gives nothing back is its output.
-    is_kernel = isinstance(func, tvm_ffi.Function) and "." not in name
+    # TVM's own functions have a dot in their name, or work on its aligned table of sizes.
+    is_kernel = isinstance(func, tvm_ffi.Function) and not re.match(r"shape_func|.*\.", name)
     if not (before and is_kernel and arguments and isinstance(arguments[-1], tvm_ffi.Tensor)):
         return _GO_ON
     call(func, *arguments)
