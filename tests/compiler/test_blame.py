@@ -1,5 +1,9 @@
 """An interrupt passes through, and our own fault is reported as ours. Neither is cached."""
 
+import contextlib
+import signal
+import time
+
 import pytest
 from graphs import Graph
 
@@ -34,3 +38,23 @@ def test_only_a_refusal_leads_to_the_fallback(place, raised, seen, text, monkeyp
         patch.setattr(*place, raising(raised))
         product().compile()
     product().verify()
+
+
+@pytest.mark.parametrize("delay", [0, 60])
+def test_an_interrupt_that_is_swallowed_still_ends_the_compile(delay, monkeypatch, cache_folder):
+    """TVM's bindings do that while they make or delete an object."""
+    call = kernels.call_kernel
+
+    def swallowing(*args):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        for _ in range(delay * 100):
+            time.sleep(0.01)
+        return call(*args)
+
+    monkeypatch.setattr(kernels, "call_kernel", swallowing)
+    before, start = signal.signal(signal.SIGINT, signal.default_int_handler), time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        product().compile()
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert time.monotonic() - start < 30 and not list(cache_folder.glob("models/*.tvmx"))

@@ -7,6 +7,7 @@ import textwrap
 import numpy as np
 import pytest
 from graphs import Graph, assert_agrees
+from onnx import helper
 from processes import python
 
 import tvm_ext
@@ -233,3 +234,24 @@ def test_a_deleted_model_waits_for_no_collector_and_forks_can_save_it(tmp_path):
     """
     printed = python(PRELUDE + textwrap.dedent(script), tmp_path / "m.tvmx", cwd=tmp_path)
     assert "copy2: cannot be written" in printed
+
+
+def test_an_interrupt_ends_an_endless_loop_and_the_model_runs_on(tmp_path):
+    info = helper.make_tensor_value_info
+    steps = [helper.make_node("Neg", ["s"], ["t"]), helper.make_node("Identity", ["go"], ["on"])]
+    taken = [info("i", 7, []), info("go", 9, []), info("s", 1, [1])]
+    body = helper.make_graph(steps, "body", taken, [info("on", 9, []), info("t", 1, [1])])
+    g = Graph()
+    g.Loop(g.input(np.int64(1), name="turns"), True, g.input(g.normal(1), name="x"), body=body)
+    g.compile().save(tmp_path / "loop.tvmx")
+    code = """
+        model, x = load(), np.float32([2])
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+        signal.alarm(30)
+        try:
+            model.run({"turns": np.int64(2**62), "x": x})
+        except KeyboardInterrupt:
+            print(*model.run({"turns": np.int64(3), "x": x})[0])
+    """
+    assert printed(code, tmp_path / "loop.tvmx") == ["-2.0"]

@@ -20,7 +20,7 @@ from tvm_ext.hardware import nvcc, targets
 from tvm_ext.runtime import artifact, building, plugin, pool
 from tvm_ext.runtime.vm import FOOTPRINT
 from tvm_ext.schedules.dsl.builder import SCHEDULED
-from tvm_ext.support import files, tvm_private
+from tvm_ext.support import files, interrupts, tvm_private
 
 _log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class Build:
             self._built = relax.build(final, target, relax_pipeline=None, tir_pipeline=passes)
         self.binary = functools.cache(self._link)
 
+    @interrupts.honoured()
     def module(self) -> tvm.runtime.Module:
         if self._is_cuda:
             return artifact.load_library(io.BytesIO(self.binary()))
@@ -59,6 +60,7 @@ class Build:
             self._assemble(kernels)
         return list(self._built.mod.imports)
 
+    @interrupts.honoured()
     def _link(self) -> bytes:
         _log.info("generating machine code and linking")
         *parts, executable = self.parts()

@@ -20,6 +20,7 @@ from tvm_ext.runtime import gpus
 from tvm_ext.runtime.artifact import Contents, Source
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.model import Model, Streaming
+from tvm_ext.support import interrupts
 
 if TYPE_CHECKING:
     import tvm
@@ -108,6 +109,7 @@ class Order:
 
         return Job(self._model, *self._arguments, cached=self._caches_kernels, limits=self._limits)
 
+    @interrupts.honoured()
     def model(self, threads: int | None, executor: Executor) -> Model:
         signature = self._signature.pin(self._shapes)
         contents = self._with_source(self._contents(signature))

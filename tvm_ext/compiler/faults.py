@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import tvm_ffi
 
 from tvm_ext.errors import Error, InternalError, NeedsStaticSizes
+from tvm_ext.support import interrupts
 
 # TVM hands an exception of any other kind back from a pass as a RuntimeError.
 tvm_ffi.register_error("KeyboardInterrupt", KeyboardInterrupt)
@@ -17,7 +18,8 @@ for _kind in (Error, InternalError, NeedsStaticSizes):
 def owning_faults() -> Iterator[None]:
     """Bad input is refused on purpose, with an `Error`. So any other exception is our fault."""
     try:
-        yield
+        with interrupts.honoured():
+            yield
     except (Error, MemoryError, Warning):
         raise
     except Exception as error:

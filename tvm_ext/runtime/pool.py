@@ -61,12 +61,12 @@ def install(carried: bytes | None = None) -> bool:
     """
     with _Process.lock:
         if _Process.native is None and (carried or not _Process.has_tried):
-            _Process.has_tried = True
             library.load()
             try:
                 _Process.native = _first_that_loads(carried)
             except (Error, OSError) as error:
                 _log.warning("runs take turns on TVM's thread pool: %s", cause(error))
+            _Process.has_tried = True  # not after an interrupt
         return _Process.native is not None
 
 

@@ -13,10 +13,12 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/runtime/c_backend_api.h>
+#include <unistd.h>
 
 #include <atomic>
 
@@ -30,6 +32,7 @@ constexpr int64_t kMicrosecond = 1000;
 constexpr int64_t kPausing = 4 * kMicrosecond;  // a longer wait lets other threads have the core
 constexpr int64_t kWorkerSpin = 2000 * kMicrosecond;  // bridges a model's serial kernels
 constexpr int64_t kCallerSpin = 300 * kMicrosecond;
+constexpr int64_t kSignalInterval = 200000 * kMicrosecond;
 
 int Min(int a, int b) { return a < b ? a : b; }
 int Max(int a, int b) { return a > b ? a : b; }
@@ -172,6 +175,7 @@ struct Caller {
   int threads;  // asked for
   int cpus;     // in `affinity`, or 0 until this run's first parallel loop
   int tasks;    // that the next loop was told to expect, or 0
+  int64_t signals_due;  // when to look for them next, or 0 at the start of a run
   Affinity affinity;
   Grain grain;
 };
@@ -180,7 +184,6 @@ Worker workers[kMaxThreads - 1];
 std::atomic<int> started, callers;
 std::atomic<bool> is_starting;
 int capacity;
-TVMFFIObjectHandle tvm_num_threads;
 thread_local Caller caller;
 
 void* Serve(void* argument) {
@@ -299,16 +302,45 @@ int Barrier(int task, TVMParallelGroupEnv* group) {
   return -1;
 }
 
+// Lets Python's handlers run, so that Ctrl-C ends a long run. They need Python's lock, which other
+// threads may hold, so this is done seldom, and only on the one thread that handles signals.
+bool IsInterrupted() {
+  Caller& self = caller;
+  int64_t now = Now();
+  if (!self.signals_due) self.signals_due = now + kSignalInterval;
+  if (now < self.signals_due) return false;
+  self.signals_due = now + kSignalInterval;
+  if (syscall(SYS_gettid) != getpid() || !TVMFFIEnvCheckSignals()) return false;
+  TVMFFIErrorSetRaisedFromCStr("EnvErrorAlreadySet", "");
+  return true;
+}
+
+// The virtual machine calls this in each turn of a model's loop.
+int ReadCondition(void* original, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+  if (IsInterrupted()) return -1;
+  return TVMFFIFunctionCall(original, const_cast<TVMFFIAny*>(arguments), count, result);
+}
+
 // A kernel cuts its work into this many pieces, just before it launches them.
-int NumThreads(void*, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
+int NumThreads(void* original, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* result) {
   Caller& self = caller;
   if (!self.depth) {
-    return TVMFFIFunctionCall(tvm_num_threads, const_cast<TVMFFIAny*>(arguments), count, result);
+    return TVMFFIFunctionCall(original, const_cast<TVMFFIAny*>(arguments), count, result);
   }
+  if (IsInterrupted()) return -1;
   result->type_index = kTVMFFIInt;
   result->zero_padding = 0;
   result->v_int64 = self.tasks = Tasks(self, Share(self));
   return 0;
+}
+
+// `ours` gets the function that it replaces as its first argument.
+int Replace(const char* text, TVMFFISafeCallType ours) {
+  TVMFFIByteArray name{text, strlen(text)};
+  TVMFFIObjectHandle original = nullptr, function = nullptr;
+  return TVMFFIFunctionGetGlobal(&name, &original) ||
+         TVMFFIFunctionCreate(original, ours, nullptr, &function) ||
+         TVMFFIFunctionSetGlobal(&name, function, /*allow_override=*/1);
 }
 
 }  // namespace
@@ -317,13 +349,9 @@ int NumThreads(void*, const TVMFFIAny* arguments, int32_t count, TVMFFIAny* resu
 // more. Gives 0, or -1 with TVM's error raised.
 EXPORTED int tvm_ext_pool_install(int threads) {
   capacity = threads;
-  const char* text = "runtime.NumThreads";
-  TVMFFIByteArray name{text, strlen(text)};
-  TVMFFIObjectHandle ours = nullptr;
   pthread_atfork(nullptr, nullptr, ForgetOtherThreads);
-  bool failed = TVMFFIFunctionGetGlobal(&name, &tvm_num_threads) ||
-                TVMFFIFunctionCreate(nullptr, NumThreads, nullptr, &ours) ||
-                TVMFFIFunctionSetGlobal(&name, ours, /*allow_override=*/1) ||
+  bool failed = Replace("runtime.NumThreads", NumThreads) ||
+                Replace("vm.builtin.read_if_cond", ReadCondition) ||
                 TVMFFIEnvModRegisterContextSymbol("__TVMBackendParallelLaunch",
                                                   reinterpret_cast<void*>(Launch)) ||
                 TVMFFIEnvModRegisterContextSymbol("__TVMBackendParallelBarrier",
@@ -337,6 +365,7 @@ EXPORTED void tvm_ext_pool_enter(int threads) {
   if (!self.depth++) ++callers;
   self.threads = Max(threads, 1);
   self.cpus = self.tasks = 0;
+  self.signals_due = 0;
 }
 
 EXPORTED void tvm_ext_pool_leave() {
