@@ -20,6 +20,7 @@ from tvm_ext.runtime import gpus
 from tvm_ext.runtime.artifact import Contents, Source
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.model import Model, Streaming
+from tvm_ext.support import interrupts
 
 if TYPE_CHECKING:
     import tvm
@@ -59,7 +60,7 @@ def compile(
         cache: Whether to use the compile cache.
         gpu: The number of the CUDA device that the model runs on.
     """
-    options = Options(force, records, winograd, precision)
+    options = Options(force, records, winograd, precision, threads)
     order = Order(model, shapes, target, options, memory_limit, (), cache)
     return order.model(threads, InProcess(gpu))
 
@@ -108,6 +109,7 @@ class Order:
 
         return Job(self._model, *self._arguments, cached=self._caches_kernels, limits=self._limits)
 
+    @interrupts.honoured()
     def model(self, threads: int | None, executor: Executor) -> Model:
         signature = self._signature.pin(self._shapes)
         contents = self._with_source(self._contents(signature))
@@ -141,7 +143,7 @@ class Order:
         return self._with_source(self._contents(self._signature.pin(self._shapes)))
 
     def _with_source(self, contents: Contents) -> Contents:
-        contents.source = self._source
+        contents.source, contents.options = self._source, self._arguments[1].stored()
         contents.interface = self._source and functools.partial(protos.described, self._model)
         return contents
 

@@ -61,12 +61,12 @@ def install(carried: bytes | None = None) -> bool:
     """
     with _Process.lock:
         if _Process.native is None and (carried or not _Process.has_tried):
-            _Process.has_tried = True
             library.load()
             try:
                 _Process.native = _first_that_loads(carried)
             except (Error, OSError) as error:
                 _log.warning("runs take turns on TVM's thread pool: %s", cause(error))
+            _Process.has_tried = True  # not after an interrupt
         return _Process.native is not None
 
 
@@ -77,8 +77,9 @@ def binary() -> bytes | None:
 
 def _first_that_loads(carried: bytes | None) -> _Native:
     cached = building.cache_folder() / file_name()
-    with contextlib.suppress(OSError):
-        return _load(cached)
+    if building.is_whole(cached):
+        with contextlib.suppress(OSError):
+            return _load(cached)
     with tempfile.TemporaryDirectory() as folder:
         temporary = Path(folder, file_name())
         if carried:
