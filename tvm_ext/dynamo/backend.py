@@ -12,9 +12,11 @@ from torch._dynamo.backends.common import aot_autograd
 from tvm_ext.dynamo import operators, splicing, whole
 from tvm_ext.dynamo.writer import Unsupported
 from tvm_ext.errors import Error, choices
+from tvm_ext.support import system
 
 _OPTIONS = ("force", "records", "winograd", "memory_limit", "cache")
 _GRADIENTS = "it needs gradients: call it under torch.no_grad() or torch.inference_mode()"
+_TANGENTS = "it needs derivatives in forward mode"
 
 
 class Backend:
@@ -31,20 +33,34 @@ class Backend:
         mode: str | None = None,
     ) -> Callable[..., Any]:
         """`options` are keywords of `tvm_ext.compile`. Inductor's modes make no difference."""
+        system.require_linux()
         for name in (x for x in options or () if x not in _OPTIONS):
             raise Error(f"the option {name!r} is not supported: {choices(name, _OPTIONS)}")
         try:
             if _records_gradients(module):
                 raise Unsupported(_GRADIENTS)
+            if any(
+                getattr(x.target, "__name__", "") == "_enter_dual_level" for x in module.graph.nodes
+            ):
+                raise Unsupported(_TANGENTS)
             lower = aot_autograd(
                 fw_compiler=_refuse_training,
                 inference_compiler=functools.partial(_compile, examples, options or {}),
                 decompositions=operators.decompositions(),
             )
-            return lower(whole.protected(module), examples)
+            compiled = lower(whole.protected(module), examples)
         except Unsupported as reason:
-            self._warn(str(reason))
+            self._warn(str(reason).partition("\n")[0])  # PyTorch may add a traceback
             return module.forward
+
+        def run(*arguments: Any) -> Any:
+            # PyTorch does not trace again for inputs with tangents, and our kernels drop those.
+            if whole.has_tangents():
+                self._warn(_TANGENTS)
+                return module.forward(*arguments)
+            return compiled(*arguments)
+
+        return run
 
     def _warn(self, reason: str) -> None:
         if reason not in self._reasons:

@@ -29,6 +29,10 @@ from tvm_ext.support import progress
 _log = logging.getLogger(__name__)
 
 
+class DataRefused(Error, IndexError, RuntimeError):
+    """For a bad index or divisor. PyTorch raises one of the last two, which a program may catch."""
+
+
 class Runner:
     """`weights` has the present values of the sources that are worth packing once."""
 
@@ -70,7 +74,7 @@ class Runner:
         try:
             outputs = model.run({x: feeds[x] for x in feeds if x not in hashes}, seed=seed)
         except Error as error:
-            raise Error(str(error).replace(f"index {NEGATIVE}", "a negative index")) from None
+            raise DataRefused(str(error).replace(f"index {NEGATIVE}", "a negative index")) from None
         return [tensors.to_tensor(x.transpose(order)) for x, order in zip(outputs, self._orders)]
 
     def _with_weights_as_inputs(self) -> tuple[Model, dict[str, int]]:

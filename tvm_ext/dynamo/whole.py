@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from tvm_ext.dynamo.writer import Unsupported
@@ -41,11 +42,37 @@ INTERPOLATE = _operator(
 )
 
 
+def _is_plain_call(*operands: Tensor | None) -> bool:
+    """Our operators have no rules for autocast, for batching or for derivatives."""
+    return not (
+        torch.is_autocast_enabled("cpu")
+        or torch._C._are_functorch_transforms_active()
+        or has_tangents()
+        or (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands))
+    )
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return bool(forward_ad._current_level >= 0)
+
+
+def _may_be_view(equation: str) -> bool:
+    """PyTorch gives a view of a single operand of which nothing is summed."""
+    given, arrow, result = equation.partition("->")
+    letters = [x for x in given if x.isalpha()]
+    kept = set(result) if arrow else {x for x in letters if letters.count(x) == 1}
+    return "," not in given and kept.issuperset(letters)
+
+
 def _whole_einsum(*arguments: Any) -> Tensor:
     equation, *operands = arguments
     if not isinstance(equation, str):  # the form with lists of labels
         return torch.einsum(*arguments)
-    return EINSUM(equation, list(operands[0]) if not torch.is_tensor(operands[0]) else operands)
+    operands = operands if torch.is_tensor(operands[0]) else list(operands[0])
+    if _may_be_view(equation) or not _is_plain_call(*operands):
+        return torch.einsum(*arguments)
+    return EINSUM(equation, operands)
 
 
 def _whole_cross_entropy(
@@ -60,7 +87,8 @@ def _whole_cross_entropy(
 ) -> Tensor:
     if size_average is not None or reduce is not None:  # the older way to choose a reduction
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
-    return CROSS_ENTROPY(input, target, weight, ignore_index, reduction, label_smoothing)
+    whole = CROSS_ENTROPY if _is_plain_call(input, target, weight) else _cross_entropy
+    return whole(input, target, weight, ignore_index, reduction, label_smoothing)
 
 
 def _whole_interpolate(
@@ -81,7 +109,8 @@ def _whole_interpolate(
     is_plain = not (recompute_scale_factor or antialias) and input.is_floating_point()
     # With other factors, ONNX and PyTorch round a position in different ways.
     is_whole = all(isinstance(x, int | float) and x == int(x) for x in scales or ())
-    if is_plain and is_whole and ("linear" in mode or (mode == "nearest" and scales)):
+    has_converter = "linear" in mode or (mode == "nearest" and scales)
+    if is_plain and is_whole and has_converter and _is_plain_call(input):
         return INTERPOLATE(input, sizes, scales, mode, align_corners)
     if scales and not is_whole and not recompute_scale_factor:
         _refuse_shortcuts(input.shape[2:], scales)
@@ -107,15 +136,9 @@ _REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
 
 def protected(module: fx.GraphModule) -> fx.GraphModule:
     """A copy, since the module itself runs if we cannot compile it."""
-    if torch.is_autocast_enabled("cpu") or any(map(_starts_autocast, module.graph.nodes)):
-        return module  # autocast would pass our operators by, and leave them other types
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
         if node.op == "call_function" and node.target in _REPLACEMENTS:
             node.target = _REPLACEMENTS[node.target]
     return fx.GraphModule(module, graph)
-
-
-def _starts_autocast(node: fx.Node) -> bool:
-    return node.target is torch.amp.autocast_mode._enter_autocast

@@ -1,6 +1,7 @@
 """Writes ONNX nodes, with PyTorch's types and symbolic sizes."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -79,6 +80,16 @@ def numpy_type(dtype: Any) -> np.dtype:
 
 def onnx_type(dtype: Any) -> int:
     return helper.np_dtype_to_tensor_dtype(numpy_type(dtype))
+
+
+def fitting(value: Any, dtype: Any) -> Any:
+    """Where a number is to be stored and not computed with, PyTorch refuses one that overflows."""
+    if isinstance(value, int | float) and dtype != torch.bool:
+        limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
+        is_special = dtype.is_floating_point and not math.isfinite(value)
+        if not (is_special or limits.min <= value <= limits.max):
+            raise Unsupported(f"the number {value} does not fit {dtype}")
+    return value
 
 
 def _refuse_rounded(attributes: dict[str, Any]) -> None:
@@ -163,6 +174,13 @@ class Writer:
         if list(order) == sorted(order):
             return x.name if isinstance(x, Value) else x
         return self.op("Transpose", x, perm=order)
+
+    def assertion(self, condition: str, message: str) -> str:
+        """A true scalar. ONNX cannot assert, but a bad index fails with its node's name."""
+        holds, title = self.reshape(condition, [1]), self.title
+        index, self.title = self.cast(self.op("Not", holds), torch.int64), f"{title}: {message}"
+        checked, self.title = self.op("Gather", holds, index), title
+        return self.reshape(checked, [])
 
     def _integer(self, formula: Any) -> str:
         if formula not in self._formulas:

@@ -6,6 +6,7 @@ from typing import Any
 from torch._decomp import core_aten_decompositions, get_decompositions
 
 from tvm_ext.dynamo.operators import elementwise, indexing, layers, losses, reductions, shaping
+from tvm_ext.dynamo.operators.checks import checked
 from tvm_ext.dynamo.operators.registry import CONVERTERS, aten
 
 __all__ = ["decompositions", "elementwise", "indexing", "layers", "losses", "reductions", "shaping"]
@@ -23,4 +24,6 @@ def decompositions() -> dict[Any, Any]:
     """PyTorch's own ways to write the operators that have no converter."""
     more = get_decompositions([getattr(aten, name) for name in _ALSO_DECOMPOSED.split()])
     table = {**core_aten_decompositions(), **more}
-    return {target: way for target, way in table.items() if target not in CONVERTERS}
+    return {
+        target: checked(target, way) for target, way in table.items() if target not in CONVERTERS
+    }

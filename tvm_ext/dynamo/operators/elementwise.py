@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tvm_ext.dynamo.operators.registry import converts, working_type
-from tvm_ext.dynamo.writer import Value, Writer, static
+from tvm_ext.dynamo.writer import Unsupported, Value, Writer, fitting, is_same, static
 
 _UNARY = """
     Abs Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Mish Neg Reciprocal Relu Sigmoid Sin
@@ -20,6 +20,7 @@ _COMPARISONS = {
     "gt": "Greater",
     "ge": "GreaterOrEqual",
 }
+_UNSIGNED = {getattr(torch, f"int{n}"): getattr(torch, f"uint{n}") for n in (8, 16, 32, 64)}
 
 
 class _Arithmetic:
@@ -29,13 +30,27 @@ class _Arithmetic:
         self.w, self.dtype = w, working_type(w.result.dtype)
 
     def __call__(self, kind: str, *operands: Any, **attributes: Any) -> str:
-        return self.w.op(kind, *map(self.name, operands), **attributes)
+        w, names = self.w, [*map(self.name, operands)]
+        if kind in ("Add", "Sub", "Mul") and self.dtype in _UNSIGNED:
+            # PyTorch's integers wrap around, and a compiler assumes that signed ones never do.
+            wrapping = (w.cast(name, _UNSIGNED[self.dtype]) for name in names)
+            return w.cast(w.op(kind, *wrapping), self.dtype)
+        return w.op(kind, *names, **attributes)
 
     def name(self, operand: Any) -> str:
         return operand if isinstance(operand, str) else self.w.number(operand, self.dtype)
 
     def where(self, condition: str, first: Any, second: Any) -> str:
         return self.w.op("Where", condition, self.name(first), self.name(second))
+
+    def divisor(self, y: Any) -> Any:
+        """`y`, which fails the run as in PyTorch if it is an integer and has a zero."""
+        w, is_known = self.w, isinstance(y, int)
+        if self.dtype.is_floating_point or (is_known and y) or is_same(w.result.numel(), 0):
+            return y
+        zeros = w.reshape(self("Equal", y, 0), [-1])
+        checked = w.assertion(w.op("Not", w.op("ReduceMax", zeros)), "ZeroDivisionError")
+        return self("Mul", y, w.cast(checked, self.dtype))
 
     def scaled(self, x: Any, factor: Any) -> Any:
         return x if isinstance(factor, int | float) and factor == 1 else self("Mul", x, factor)
@@ -67,15 +82,28 @@ _formula("mul.Tensor mul.Scalar")(lambda f, x, y: f("Mul", x, y))
 _formula("div.Tensor div.Scalar true_divide.Tensor")(lambda f, x, y: f("Div", x, y))
 _formula("maximum")(lambda f, x, y: f("Max", x, y))
 _formula("minimum")(lambda f, x, y: f("Min", x, y))
-_formula("fmod.Tensor fmod.Scalar")(lambda f, x, y: f("Mod", x, y, fmod=1))
-_formula("log2")(lambda f, x: f("Div", f("Log", x), math.log(2)))
-_formula("log10")(lambda f, x: f("Div", f("Log", x), math.log(10)))
+_formula("fmod.Tensor fmod.Scalar")(lambda f, x, y: f("Mod", x, f.divisor(y), fmod=1))
 _formula("rsqrt")(lambda f, x: f("Reciprocal", f("Sqrt", x)))
 _formula("silu")(lambda f, x: f("Mul", x, f("Sigmoid", x)))
 _formula("gelu")(lambda f, x, approximate: f("Gelu", x, approximate=approximate))
 _formula("leaky_relu")(lambda f, x, slope: f("LeakyRelu", x, alpha=float(slope)))
 _formula("hardsigmoid")(lambda f, x: f("HardSigmoid", x, alpha=1 / 6, beta=0.5))
 _formula("_prelu_kernel")(lambda f, x, slope: f("PRelu", x, slope))
+
+
+def _logarithm(w: Writer, x: Value, base: int) -> str:
+    """It is exact for a power of the base, whose floor or ceiling is often taken."""
+    wide = w.cast(w.number(x, working_type(w.result.dtype)), torch.float64)
+    result = w.op("Div", w.op("Log", wide), w.number(math.log(base), torch.float64))
+    if w.result.dtype != torch.float64:
+        return w.cast(result, w.result.dtype)
+    nearest = w.op("Round", result)
+    is_power = w.op("Equal", w.op("Pow", w.number(base, torch.float64), nearest), wide)
+    return w.op("Where", is_power, nearest, result)
+
+
+converts("log2")(lambda w, x: _logarithm(w, x, 2))
+converts("log10")(lambda w, x: _logarithm(w, x, 10))
 
 
 @_formula("sign")
@@ -100,18 +128,22 @@ def _float_rest(f: _Arithmetic, x: Any, y: Any) -> tuple[str, str]:
 @_formula("remainder.Tensor remainder.Scalar")
 def _remainder(f: _Arithmetic, x: Any, y: Any) -> str:
     if not f.dtype.is_floating_point:
-        return f("Mod", x, y)
+        return f("Mod", x, f.divisor(y))
     rest, has_other_sign = _float_rest(f, x, y)
     return f.where(has_other_sign, f("Add", rest, y), rest)
 
 
 @_formula("div.Tensor_mode div.Scalar_mode")
 def _divide(f: _Arithmetic, x: Any, y: Any, rounding: str | None) -> Any:
+    y = f.divisor(y)
     quotient = f("Div", x, y)
     if rounding != "floor":
         return _truncate(f, quotient) if rounding else quotient
     if not f.dtype.is_floating_point:
-        return f("Div", f("Sub", x, f("Mod", x, y)), y)
+        # Taking the remainder off first could leave the type's range.
+        is_inexact = f("Not", f("Equal", f("Mul", quotient, y), x))
+        is_negative = f("Xor", f("Less", x, 0), f("Less", y, 0))
+        return f("Sub", quotient, f.w.cast(f("And", is_inexact, is_negative), f.dtype))
     # The rounded quotient may be a whole number that the exact one lies just under.
     rest, is_under = _float_rest(f, x, y)
     exact = f("Round", f("Div", f("Sub", x, rest), y))
@@ -125,11 +157,14 @@ _formula("floor_divide")(lambda f, x, y: _divide(f, x, y, "floor"))
 def _power(f: _Arithmetic, x: Any, exponent: Any) -> str:
     if isinstance(exponent, float) and exponent == 0.5:
         return f("Sqrt", x)
+    if isinstance(exponent, int) and exponent < 0 and not f.dtype.is_floating_point:
+        raise Unsupported("it raises integers to a negative power")
     return f("Pow", x, exponent)
 
 
 @_formula("clamp clamp.Tensor hardtanh")
 def _clamp(f: _Arithmetic, x: Any, low: Any, high: Any) -> Any:
+    low, high = (fitting(bound, f.w.result.dtype) for bound in (low, high))
     x = x if low is None else f("Max", x, low)
     return x if high is None else f("Min", x, high)
 

@@ -8,7 +8,7 @@ import torch
 
 from tvm_ext.dynamo import tensors
 from tvm_ext.dynamo.operators.registry import converts
-from tvm_ext.dynamo.writer import Unsupported, Value, Writer, is_same
+from tvm_ext.dynamo.writer import Unsupported, Value, Writer, fitting, is_same
 
 NEGATIVE = -(2**62)  # stands for any negative index, and is outside every axis
 
@@ -35,7 +35,7 @@ def _gather(w: Writer, x: Value, axis: int, indices: Value, _: bool) -> str:
 
 
 def _scatter(w: Writer, x: Value, axis: int, indices: Value, source: Any, how: str = "none") -> str:
-    values = w.number(source, x.dtype)
+    values = w.number(fitting(source, x.dtype), x.dtype)
     if not isinstance(source, Value) or not source.rank:
         values = w.expand(values, indices.shape)
     elif not all(map(is_same, source.shape, indices.shape)):  # the source may be larger
@@ -93,6 +93,4 @@ def _index_put(w: Writer, x: Value, indices: Sequence[Any], source: Value, adds:
 
 @converts("_assert_async.msg")
 def _assert(w: Writer, condition: Value, message: str) -> str:
-    """ONNX has no assertion, but an index out of range fails with the name of its node."""
-    w.title, holds = message, w.reshape(w.number(condition, torch.bool), [1])
-    return w.reshape(w.op("Gather", holds, w.cast(w.op("Not", holds), torch.int64)), [])
+    return w.assertion(w.number(condition, torch.bool), message)

@@ -84,8 +84,10 @@ converts("var.correction")(lambda *arguments: _variance(*arguments)[0])
 
 @converts("cumsum")
 def _cumulative_sum(w: Writer, x: Value, axis: int, _: Any) -> str:
+    """PyTorch keeps the running sum of float32 in float64."""
     dtype = w.result.dtype
-    name = w.cast(w.number(x, dtype), working_type(dtype))
+    running = torch.float64 if dtype == torch.float32 else working_type(dtype)
+    name = w.cast(w.number(x, dtype), running)
     return w.cast(w.op("CumSum", name, w.number(axis)) if x.rank else name, dtype)
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from tvm_ext.dynamo.operators.registry import converts
-from tvm_ext.dynamo.writer import Value, Writer, is_same, onnx_type
+from tvm_ext.dynamo.operators.registry import converts, working_type
+from tvm_ext.dynamo.writer import Value, Writer, fitting, is_same, onnx_type
 
 _TO_THE_END = 2**63 - 1
 
@@ -131,7 +131,7 @@ def _pad(w: Writer, x: Value, pads: Sequence[Any], mode: str, value: Any = 0) ->
     """PyTorch lists both ends of each axis, from the last axis backwards."""
     axes = w.vector(range(x.rank - 1, x.rank - 1 - len(pads) // 2, -1))
     amounts = w.vector([*pads[0::2], *pads[1::2]])
-    return w.op("Pad", x, amounts, w.number(value, x.dtype), axes, mode=mode)
+    return w.op("Pad", x, amounts, w.number(fitting(value, x.dtype), x.dtype), axes, mode=mode)
 
 
 converts("constant_pad_nd")(lambda w, x, pads, value: _pad(w, x, pads, "constant", value))
@@ -141,7 +141,8 @@ for _rank in (1, 2, 3):
 
 
 def _filled(w: Writer, value: Any) -> str:
-    return w.expand(w.number(value, w.result.dtype), w.result.shape)
+    dtype = w.result.dtype
+    return w.expand(w.number(fitting(value, dtype), dtype), w.result.shape)
 
 
 converts("full full_like")(lambda w, like, value, *_: _filled(w, value))
@@ -166,4 +167,14 @@ def _random(w: Writer, kind: str) -> str:
 
 
 converts("randn randn_like")(lambda w, *_: _random(w, "RandomNormalLike"))
-converts("rand rand_like")(lambda w, *_: _random(w, "RandomUniformLike"))
+
+
+@converts("rand rand_like")
+def _uniform(w: Writer, *_: Any) -> str:
+    """A narrow type gets the multiples of its last bit below 1, since rounding could give 1."""
+    dtype = w.result.dtype
+    if dtype == working_type(dtype):
+        return _random(w, "RandomUniformLike")
+    steps = w.number(2 / torch.finfo(dtype).eps, torch.float32)
+    drawn = w.op("RandomUniformLike", _filled(w, 0), dtype=onnx_type(torch.float32))
+    return w.cast(w.op("Div", w.op("Floor", w.op("Mul", drawn, steps)), steps), dtype)

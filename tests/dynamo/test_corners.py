@@ -1,0 +1,117 @@
+"""Where tracing or ONNX means something else than PyTorch's eager kernels do."""
+
+import pytest
+import torch
+from eager import agree, normal
+from torch.autograd import forward_ad
+from torch.nn import functional as F
+
+import tvm_ext
+
+may_be_left = pytest.mark.filterwarnings("ignore:tvm-ext leaves")
+
+
+def same(function, *arguments):
+    with torch.no_grad():
+        results = [f(*arguments) for f in (torch.compile(function, backend="tvm_ext"), function)]
+    torch.testing.assert_close(*results)
+
+
+def loss(x):
+    scores = torch.einsum("ij,kj->ik", x, F.interpolate(x[None, :, :2], None, 2, "linear")[0])
+    return F.cross_entropy(scores, torch.arange(3))
+
+
+def tangent(x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(loss(forward_ad.make_dual(x, x))).tangent
+
+
+@may_be_left
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [(torch.func.grad(loss), (3, 4)), (torch.vmap(loss), (2, 3, 4)), (tangent, (3, 4))],
+    ids=["grad", "vmap", "dual"],
+)
+def test_function_transforms(function, shape):
+    same(function, normal(*shape))
+
+
+@may_be_left
+def test_tangents_that_come_after_the_compile():
+    ours, x = agree(torch.sin, [normal(3)]), normal(3)
+    with torch.no_grad(), forward_ad.dual_level():
+        result = forward_ad.unpack_dual(ours(forward_ad.make_dual(x, x)))
+    torch.testing.assert_close(result.tangent, x * x.cos())
+
+
+@may_be_left
+@pytest.mark.parametrize("equation", ["ii->i", "ij->ji", "ji"])
+def test_a_write_through_an_einsum(equation):
+    def function(x):
+        y = x * 2
+        torch.einsum(equation, y)[0] = 7
+        return y
+
+    same(function, normal(3, 3))
+
+
+def test_autocast():
+    def function(x):
+        with torch.autocast("cpu"):
+            return loss(x), torch.einsum("ij,ij", x, x)
+
+    agree(function, [normal(3, 4)], tolerance=2e-2)
+    with torch.autocast("cpu"), pytest.warns(UserWarning, match="inexact factor"):
+        same(lambda x: F.interpolate(x, None, 1.2, "linear"), normal(1, 2, 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64], ids=str)
+def test_the_ends_of_the_integers(dtype):
+    low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    x = torch.tensor([low, low + 1, -1, 0, 5, high], dtype=dtype)[:, None]
+    y = torch.tensor([low, -2, 1, 3, high], dtype=dtype)
+    agree(lambda x, y: (x // y, x % y, x + 1 > x, x * 2 // 2), [x, y])
+
+
+def test_logarithms_of_powers_are_exact():
+    def function(twos, tens):
+        logs = twos.log2(), twos.double().log2(), tens.log10(), tens.double().log10()
+        return [(x.floor(), x.ceil()) for x in logs]
+
+    agree(function, [2.0 ** torch.arange(-100, 100), 10.0 ** torch.arange(11)])
+
+
+def test_a_long_running_sum_does_not_drift():
+    agree(lambda x: x.cumsum(0), [torch.full((240_000,), 220 / 24_000)], tolerance=2e-7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_uniform_noise_stays_below_one(dtype):
+    drawn = torch.compile(torch.rand_like, backend="tvm_ext")(torch.zeros(10**5, dtype=dtype))
+    assert drawn.min() == 0 and 0.99 < drawn.max() < 1 and abs(drawn.float().mean() - 0.5) < 0.01
+
+
+BYTES, FLOATS = torch.tensor([-1, 0], dtype=torch.int8), torch.tensor([0.5, 2])
+REFUSED = {
+    "division": (lambda x: x // x, BYTES),
+    "remainder": (lambda x: x % x, BYTES),
+    "power": (lambda x: x**-1, BYTES),
+    "bound": (lambda x: x.clamp(-300, 300), BYTES),
+    "mask": (lambda x: x.masked_fill(x > 1, -1e9), FLOATS.half()),
+    "index": (lambda x: x[x.long() + 2], BYTES),
+    "negative index": (lambda x: x.index_add(0, x.long(), x), BYTES),
+    "slices": (lambda x: x.outer(x).index_add(0, x.long() * 0, x[:, None]), FLOATS),
+    "probability": (lambda x: F.binary_cross_entropy(x, x), FLOATS),
+}
+
+
+@may_be_left
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_eager_refuses_raises_as_it_does(name):
+    function, x = REFUSED[name]
+    with pytest.raises((IndexError, RuntimeError)) as eager:
+        function(x)
+    with pytest.raises(eager.type) as ours:
+        torch.compile(function, backend="tvm_ext")(x)
+    assert ours.type is eager.type or isinstance(ours.value, tvm_ext.Error)
