@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from tvm_ext.errors import Error
+from tvm_ext.support import system as _system
 from tvm_ext.support.version import VERSION
 
 __version__ = VERSION
@@ -85,10 +86,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("backend", "relay"):
-        return importlib.import_module(f"tvm_ext.{name}")
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'tvm_ext' has no attribute {name!r}")
+    _system.require_linux()  # not on import, which TVM and pytest do through their entry points
+    if name not in _HOMES:
+        return importlib.import_module(f"tvm_ext.{name}")
     return getattr(importlib.import_module(f"tvm_ext.{_HOMES[name]}"), name)
 
 

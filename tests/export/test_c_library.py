@@ -174,6 +174,17 @@ def test_a_damaged_or_foreign_model_is_refused(exported, tmp_path, damage, messa
     assert error.startswith("3 ") and re.search(message, error)
 
 
+def test_the_header_refuses_a_glibc_that_is_too_old(exported):
+    needs = execute("readelf", "--version-info", *exported.root.rglob("*.so")).stdout
+    minor = max(map(int, re.findall(r"Name: GLIBC_2\.(\d+)", needs)))
+    for older in (0, 1):
+        lines = "#include <stdint.h>", "#undef __GLIBC_MINOR__"
+        lines += f"#define __GLIBC_MINOR__ {minor - older}", '#include "tvmx.h"'
+        command = "cc", "-E", f"-I{exported.root}/include", "-"
+        done = execute(*command, input="\n".join(lines), status=older)
+    assert f"needs glibc 2.{minor} or newer" in done.stderr
+
+
 def test_the_library_knows_every_feature_that_code_may_need():
     source = Path(tvm_ext.__file__).with_name("export").joinpath("native/machine.h").read_text()
     assert [name for name in host.FEATURES if f'"{name}"' not in source] == []

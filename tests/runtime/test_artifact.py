@@ -1,15 +1,19 @@
 """Saving and loading `.tvmx` files."""
 
+import io
 import json
+import re
 import zipfile
 
 import numpy as np
 import pytest
 from graphs import Graph, assert_agrees
-from processes import python
+from processes import execute, python
 
 import tvm_ext
 from tvm_ext.compiler.protos import source_of
+from tvm_ext.hardware import host
+from tvm_ext.runtime import artifact
 
 
 @pytest.fixture(scope="module")
@@ -147,3 +151,21 @@ def test_each_weight_is_stored_once_and_the_source_comes_back_whole(tmp_path):
     tvm_ext.load(path).save(path)
     assert source_of(tvm_ext.load(path)) == g.model()
     assert_agrees(tvm_ext.load(path).run(g.feeds), g.expected(), rtol=1e-4)
+
+
+@pytest.mark.parametrize("feature", ["bmi2", "lzcnt"])
+def test_scalar_extensions_count_too(feature, saved, monkeypatch):
+    if not {"avx2", feature} <= (others := host.features()):
+        pytest.skip("this CPU is below x86-64-v3")
+    monkeypatch.setattr(host, "features", lambda: others - {feature})
+    with pytest.raises(tvm_ext.Error, match=f"a CPU with {feature}, which this machine lacks"):
+        tvm_ext.load(saved)
+    assert tvm_ext.target().attrs["mcpu"] == "x86-64-v2"
+
+
+def test_a_library_from_a_newer_system_is_refused_as_that(tmp_path):
+    (tmp_path / "a.c").write_text('#include <stdio.h>\nvoid f(void) { puts(""); }')
+    execute("cc", "-shared", "-fPIC", "a.c", "-o", "a.so", cwd=tmp_path)
+    newer = re.sub(rb"GLIBC_2\.", b"GLIBC_9.", (tmp_path / "a.so").read_bytes())
+    with pytest.raises(tvm_ext.Error, match=r"linked against GLIBC 9\..*newer than this system"):
+        artifact.load_library(io.BytesIO(newer))

@@ -42,18 +42,20 @@ def execute(args: argparse.Namespace) -> Outcome:
     if args.runtime and not args.runtime.is_dir():
         raise Error(f"{args.runtime}: no such folder")
     model, compiler = _saved(args) if options.is_compiled(args) else _compiled(args)
-    exporting.write(args.output, model, args.stream, compiler, args.runtime)
+    glibc = exporting.write(args.output, model, args.stream, compiler, args.runtime)
     seconds, platform = time.perf_counter() - start, contents_of(model).platform
     data = {
         "output": str(args.output),
         "seconds": seconds,
         "architecture": platform.architecture,
+        "glibc": glibc,
         "inputs": [vars(port) for port in model.inputs],
         "outputs": model.outputs,
     }
     lines = [
         *(f"input {port}" for port in model.inputs),
         *(f"output {name}" for name in model.outputs),
+        *([f"it needs glibc {glibc} or newer"] if glibc else []),
         f"wrote {args.output} for {platform.architecture} in {seconds:.1f} s",
     ]
     return Outcome(data, "\n".join(lines))

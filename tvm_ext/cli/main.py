@@ -26,6 +26,7 @@ from tvm_ext.cli import (
     tune,
 )
 from tvm_ext.errors import Error, InternalError, cause
+from tvm_ext.support import system
 from tvm_ext.support.progress import Elapsed
 
 MISMATCH, BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 1, 2, 3, 130
@@ -49,6 +50,7 @@ _log = logging.getLogger("tvm_ext")
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     try:
+        system.require_linux()
         args = _parser().parse_args(words)
     except Error as error:
         return _fail(argparse.Namespace(json="--json" in words), str(error), BAD_INPUT)

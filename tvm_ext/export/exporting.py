@@ -8,9 +8,15 @@ from pathlib import Path
 from tvm_ext.errors import Error
 from tvm_ext.export import model_folder, toolchain
 from tvm_ext.runtime.model import Model, contents_of, is_built, streaming_of
-from tvm_ext.support import files
+from tvm_ext.support import files, system
 
 _MODEL = "model"
+# The system's loader would refuse the libraries before any of their code could say why.
+_GLIBC_CHECK = """
+#if defined(__GLIBC__) && __GLIBC__ == 2 && __GLIBC_MINOR__ < {0}
+#error "this export needs glibc 2.{0} or newer: export the model again on a system as old as this"
+#endif
+"""
 
 
 def check_destination(folder: Path) -> None:
@@ -26,8 +32,11 @@ def check_destination(folder: Path) -> None:
 
 def write(
     folder: Path, model: Model, stream: bool, compiler: Sequence[str], runtime: Path | None
-) -> None:
-    """Nothing in `folder` changes until all is ready. Files that a user added there are kept."""
+) -> str | None:
+    """Nothing in `folder` changes until all is ready. Files that a user added there are kept.
+
+    It gives the version of glibc that the export needs.
+    """
     streaming = streaming_of(model, allows_front=True) if stream else None
     parts = [model, *(x for x in (streaming or ())[:2] if isinstance(x, Model))]
     if not all(map(is_built, parts)):
@@ -47,7 +56,11 @@ def write(
             (staged / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source, staged / name)
         model_folder.write(staged / _MODEL, model, streaming)
+        if minor := system.glibc_needed(staged.rglob("*.so")):
+            with (staged / "include/tvmx.h").open("a") as header:
+                header.write(_GLIBC_CHECK.format(minor))
         _move(staged, folder)
+    return f"2.{minor}" if minor else None
 
 
 def _move(staged: Path, folder: Path) -> None:

@@ -18,6 +18,7 @@ FEATURES = {
     "avx": "AVX",
     "avx2": "AVX2",
     "avxvnni": "",  # which NumPy does not know
+    **{x: x.upper() for x in ("bmi", "bmi2", "lzcnt", "movbe")},
     "f16c": "F16C",
     "fma": "FMA3",
     "fma4": "FMA4",
@@ -29,6 +30,8 @@ FEATURES = {
     "fullfp16": "ASIMDHP",
     "sve": "SVE",
 }
+# Linux's names for those that only recent releases of NumPy know.
+_FLAGS = {"bmi": "bmi1", "bmi2": "bmi2", "lzcnt": "abm", "movbe": "movbe"}
 
 _CPU_FOLDER = Path("/sys/devices/system/cpu")
 
@@ -50,6 +53,7 @@ def features() -> set[str]:
     """The keys of `FEATURES` that the processor and the operating system both support."""
     detected = importlib.import_module("numpy._core._multiarray_umath").__cpu_features__
     found = {name for name, alias in FEATURES.items() if detected.get(alias)}
+    found |= {x for x in _FLAGS if FEATURES[x] not in detected and _FLAGS[x] in _cpu_flags()}
     return found | ({"avxvnni"} if "avx2" in found and "avx_vnni" in _cpu_flags() else set())
 
 

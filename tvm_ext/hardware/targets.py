@@ -16,9 +16,10 @@ from tvm_ext.rpc_configs import shipped
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target
 
 # The x86-64 levels, best first. Unlike a CPU's own name, a level runs on Intel and AMD alike.
+_X86_V3 = {"avx2", "fma", "f16c", "bmi", "bmi2", "lzcnt", "movbe"}
 _X86_LEVELS = {
-    "x86-64-v4": {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
-    "x86-64-v3": {"avx2", "fma", "f16c"},
+    "x86-64-v4": {*_X86_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"},
+    "x86-64-v3": _X86_V3,
     "x86-64-v2": {"sse4.2", "popcnt"},
     "x86-64": set(),
 }

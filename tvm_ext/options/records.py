@@ -1,7 +1,6 @@
 """Tuning records: one JSON object a line, described in docs/tuning.md. Nothing here needs TVM."""
 
 import dataclasses
-import fcntl
 import functools
 import json
 import math
@@ -126,6 +125,8 @@ def winners(trials: Sequence[Record]) -> list[Record]:
 
 def append(path: files.PathLike, record: Record) -> None:
     """On disk when it returns. Several tuners may share a file."""
+    import fcntl  # which Windows lacks, and the command line has to start there to say so
+
     with files.writing(path), open(path, "ab+") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(max(0, file.seek(0, os.SEEK_END) - 1))

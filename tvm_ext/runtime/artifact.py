@@ -20,6 +20,7 @@ from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.runtime import pool
 from tvm_ext.runtime.program import Part, Platform, Program
 from tvm_ext.runtime.weights import Blob, Entry, Weights
+from tvm_ext.support import system
 from tvm_ext.support import version as release
 from tvm_ext.support.files import PathLike, SharedFile, atomic, existing_file, temporary_folder
 
@@ -272,4 +273,9 @@ def load_library(binary: IO[bytes]) -> tvm_ffi.Module:
         path = folder / "program.so"
         with path.open("wb") as file:
             shutil.copyfileobj(binary, file)
-        return tvm_ffi.load_module(path, keep_module_alive=False)
+        try:
+            return tvm_ffi.load_module(path, keep_module_alive=False)
+        except RuntimeError as error:
+            if reason := system.too_old(error):
+                raise Error(reason) from None
+            raise

@@ -36,7 +36,8 @@ inline std::map<std::string, bool> Features() {
           HAS("avx512dq"), HAS("avx512vl"), HAS("avx512ifma"), HAS("avx512vbmi"),
           HAS("avx512vbmi2"), HAS("avx512vnni"), HAS("avx512bitalg"), HAS("avx512vpopcntdq"),
           {"f16c", bit(1, 0, 2, 29)}, {"avxvnni", bit(7, 1, 0, 4)},
-          {"avx512fp16", bit(7, 0, 3, 23)}};
+          {"avx512fp16", bit(7, 0, 3, 23)}, HAS("bmi"), HAS("bmi2"), {"movbe", bit(1, 0, 2, 22)},
+          {"lzcnt", bit(0x80000001, 0, 2, 5)}};
 #undef HAS
 #elif defined(__aarch64__)
   unsigned long has = getauxval(AT_HWCAP);
