@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import sys
 
@@ -50,11 +51,12 @@ def clone(tmp_path_factory):
     return clone
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["zip", "git"])
 def test_install_runs_outside_the_checkout(clone, source, tmp_path):
     pip, site, requirement = (sys.executable, "-m", "pip"), tmp_path / "site", f"git+file://{clone}"
-    if source == "wheel":
-        execute(*pip, "wheel", "--no-deps", "-w", tmp_path, clone)
+    if source == "zip":  # in which the links become plain files
+        execute("git", "archive", "--prefix=main/", "-o", tmp_path / "main.zip", "HEAD", cwd=clone)
+        execute(*pip, "wheel", "--no-deps", "-w", tmp_path, tmp_path / "main.zip")
         (requirement,) = tmp_path.glob("*.whl")
     execute(*pip, "install", "--no-deps", "--target", site, requirement)
     assert {x.name for x in site.iterdir() if x.suffix != ".dist-info"} == {"bin", "tvm_ext"}
@@ -63,7 +65,7 @@ def test_install_runs_outside_the_checkout(clone, source, tmp_path):
     }
     unshipped = ("docs", "examples", "tests")
     elsewhere = {x.name for folder in unshipped for x in (clone / folder).rglob("*")}
-    assert sources - elsewhere - {"pyproject.toml"} <= {x.name for x in site.rglob("*")}
+    assert sources - elsewhere - {"pyproject.toml", "setup.py"} <= {x.name for x in site.rglob("*")}
     g = Graph()
     g.Einsum(g.input(g.normal(3, 4)), g.normal(4, 5), equation="ij,jk")
     onnx.save(g.model(), tmp_path / "m.onnx")
@@ -75,3 +77,33 @@ def test_install_runs_outside_the_checkout(clone, source, tmp_path):
     for folder, home in ((tmp_path, site), (clone, clone)):
         options = {"cwd": folder, "env": os.environ | {"PYTHONPATH": str(site)}}
         assert python(code, tmp_path / "m.onnx", **options).startswith(f"True {home}")
+
+
+def test_the_lowest_declared_versions_work(tmp_path):
+    declared = (ROOT / "pyproject.toml").read_text()
+    bounds = re.findall(r'"(numpy|onnx|onnxruntime)>=([\d.]+)"', declared)
+    pins = [f"{name}=={version}" for name, version in bounds]
+    assert len(pins) == 3
+    execute(sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, *pins)
+    tests = "runtime/test_running.py", "frontend/test_model_files.py", "test_released.py"
+    options = {"cwd": ROOT / "tests", "env": os.environ | {"PYTHONPATH": f"{tmp_path}:{ROOT}"}}
+    execute(sys.executable, "-m", "pytest", "-q", *tests, **options)
+
+
+@pytest.mark.parametrize(("platform", "name"), [("win32", "Windows"), ("darwin", "macOS")])
+def test_another_system_gets_one_sentence(platform, name):
+    code = f"""
+        import contextlib, os, random, subprocess, numpy, tvm_ext
+        sys.modules["fcntl"] = sys.modules["resource"] = None
+        del os.register_at_fork, os.sched_getaffinity
+        from tvm_ext.cli.main import main
+        sys.platform = {platform!r}
+        with contextlib.redirect_stderr(sys.stdout):
+            print(main(["compile", "net.onnx"]))
+        try:
+            tvm_ext.load
+        except tvm_ext.Error as error:
+            print(error)
+    """
+    sentence = f"tvm-ext needs Linux, and this is {name}: [^\n]*\n"
+    assert re.fullmatch(f".*{sentence}2\n{sentence}", python(code))
