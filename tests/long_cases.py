@@ -19,6 +19,8 @@ PATTERNS = [
     r"test_harness.py::test_example_model_through_the_tracker\[(unet_loss|dcgan)",
     r"test_bundle.py::test_a_bundle_runs_with_nothing_but_numpy\[cpu",
     r"test_package.py::test_install_runs_outside_the_checkout\[git",
+    r"test_package.py::test_the_lowest_declared",
+    r"test_op_db.py::test_all",
     r"test_bundle.py::test_a_cuda_bundle",
     r"test_commands.py::test_bench_of_(workloads_beside_every_peer|concurrent_callers)",
     r"test_cache.py::test_a_model_of_over_two",

@@ -1,0 +1,23 @@
+"""PyTorch's own database of operators and samples, through the backend."""
+
+import re
+import sys
+
+import pytest
+from processes import ROOT, execute
+
+SHARES = 40
+
+
+def compiled_among(*flags):
+    done = execute(sys.executable, "-m", "operator_database", *flags, cwd=ROOT / "tests")
+    return len(re.findall(": compiled", done.stdout))
+
+
+def test_a_seeded_sample():
+    assert compiled_among("--share", 0, 120, "--samples", 3) >= 4
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+def test_all(share):
+    assert compiled_among("--share", share, SHARES)

@@ -1,0 +1,162 @@
+"""Runs PyTorch's own samples of its operators, `op_db`, through the backend and eagerly.
+
+It is a program, since importing the database changes PyTorch's global settings. It prints a line
+for each operator and type, with the reason if it was left to PyTorch, and fails if one is wrong.
+"""
+
+import argparse
+import collections
+import copy
+import logging
+import random
+import re
+import sys
+import warnings
+
+import torch
+from torch.testing._internal import common_methods_invocations as database
+from torch.utils import _pytree as trees
+
+from tvm_ext.dynamo.backend import Backend
+from tvm_ext.dynamo.running import Runner
+
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
+# Their values are noise, or whatever the memory held.
+UNDEFINED = re.compile(
+    r"empty|rand|dropout|bernoulli|multinomial|normal$|normal\.|uniform|cauchy|exponential$"
+    r"|geometric|rrelu|lowrank|fractional|resize_|multi_head"
+)
+runs = collections.Counter()
+reasons = []  # why graphs of the present case were left to PyTorch
+
+
+def name_of(op):
+    return ".".join(filter(None, (op.name, op.variant_test_name)))
+
+
+def as_function(op, samples):
+    """A function of all the samples' tensors, so that one compile serves them, and the tensors."""
+    leaves, layout = trees.tree_flatten(
+        [(x.input, x.args, x.kwargs) for x in samples], lambda x: isinstance(x, torch.Size)
+    )
+    tensors = [x for x in leaves if torch.is_tensor(x)]
+    others, call = [None if torch.is_tensor(x) else [x] for x in leaves], op.get_op()
+
+    def function(*given):
+        rest = iter(given)
+        calls = trees.tree_unflatten([x[0] if x else next(rest) for x in others], layout)
+        return [call(first, *args, **named) for first, args, named in calls]
+
+    return function, tensors
+
+
+def outcome(function, tensors, backend=None):
+    """The results and then the inputs, which may have been written to. Or else the exception."""
+    torch.compiler.reset()
+    try:
+        tensors = [copy.deepcopy(x) if x.layout == torch.strided else x for x in tensors]
+        call = torch.compile(function, backend=backend, dynamic=False) if backend else function
+        with torch.no_grad():
+            return trees.tree_leaves([call(*tensors), tensors])
+    except Exception as error:
+        return error
+
+
+def difference(got, wanted, **options):
+    if isinstance(got, Exception):
+        return f"{type(got).__name__}: {got}"
+    for ours, theirs in zip(got, wanted, strict=True):
+        if not torch.is_tensor(theirs):
+            if ours != theirs and theirs == theirs:
+                return f"{ours} is not {theirs}"
+            continue
+        bound = TOLERANCES.get(getattr(ours, "dtype", None))
+        try:
+            torch.testing.assert_close(
+                ours, theirs, rtol=bound, atol=bound, equal_nan=True, **options
+            )
+        except AssertionError as error:
+            return str(error)
+    return None
+
+
+def wrong_values(op, dtype, count, seed):
+    torch.manual_seed(seed)
+    samples = [x for x in op.sample_inputs("cpu", dtype) if not x.kwargs.get("dropout_p")]
+    samples = random.Random(seed).sample(samples, min(count, len(samples)))
+    fault = fault_among(op, dtype, samples)
+    if fault or runs or len(samples) < 2:
+        return fault
+    # One sample may have taken the others with it to PyTorch.
+    return next(filter(None, (fault_among(op, dtype, [x]) for x in samples)), None)
+
+
+def fault_among(op, dtype, samples):
+    function, tensors = as_function(op, samples)
+    if isinstance(wanted := outcome(function, tensors), Exception):
+        return None
+    got = outcome(function, tensors, "tvm_ext")
+    if UNDEFINED.search(name_of(op)) and not isinstance(got, Exception):
+        return None
+    fault = difference(got, wanted)
+    if fault and dtype == torch.bfloat16:  # eager rounds between its steps, and we may not
+        exact = outcome(function, [x.float() if x.dtype == dtype else x for x in tensors])
+        if not isinstance(exact, Exception) and not difference(got, exact, check_dtype=False):
+            return None
+    # Some samples go wrong before any backend is called.
+    return fault if fault and not difference(outcome(function, tensors, "eager"), wanted) else None
+
+
+def missed_errors(op):
+    for case in op.error_inputs("cpu") if op.error_inputs_func else ():
+        call = as_function(op, [case.sample_input])
+        raises = (isinstance(outcome(*call, x), Exception) for x in (None, "tvm_ext"))
+        if next(raises) and not next(raises):
+            return f"it does not raise {case.error_regex!r}"
+    return None
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--share", type=int, nargs=2, default=(0, 1), metavar=("N", "OF"))
+    parser.add_argument("--only", default="", help="a pattern of 'name type'")
+    parser.add_argument("--samples", type=int, default=6, help="of each operator and type")
+    parser.add_argument("--seed", type=int, default=0)
+    args, run = parser.parse_args(), Runner.run
+    Runner.run = lambda *arguments: runs.update(["ours"]) or run(*arguments)
+    # Its seeding cannot be traced, so the operators that it wraps would never reach a backend.
+    database.wrapper_set_seed = lambda call, *arguments, **named: call(*arguments, **named)
+    warnings.simplefilter("ignore")
+    Backend._warn = lambda _, reason: reasons.append(reason)
+    logging.disable()  # PyTorch logs each sample that its tracing refuses
+    kinds = ["float32", "int64", "bfloat16", "errors"]
+    cases = [
+        (op, kind)
+        for op in database.op_db
+        for kind in kinds
+        if re.search(args.only, f"{name_of(op)} {kind}")
+        if (
+            op.error_inputs_func
+            if kind == "errors"
+            else op.supports_dtype(getattr(torch, kind), "cpu")
+        )
+    ]
+    random.Random(args.seed).shuffle(cases)
+    verdicts = collections.Counter()
+    for op, kind in cases[args.share[0] :: args.share[1]]:
+        print(name_of(op), kind, end=": ", flush=True)
+        runs.clear()
+        reasons.clear()
+        if kind == "errors":
+            fault = missed_errors(op)
+        else:
+            fault = wrong_values(op, getattr(torch, kind), args.samples, args.seed)
+        verdict = "wrong" if fault else "compiled" if runs else "left"
+        verdicts[verdict] += 1
+        print(verdict, " ".join((fault or "; ".join(set(reasons))).split())[:300], flush=True)
+    print(dict(verdicts), "of", len(cases))
+    return bool(verdicts["wrong"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
