@@ -10,7 +10,7 @@ from tvm_ext.problems import accumulator_dtype
 from tvm_ext.schedules.common.scalar_steps import FLAG
 from tvm_ext.schedules.dsl.builder import cast, constant
 from tvm_ext.schedules.dsl.index import Expr, Index
-from tvm_ext.schedules.gpu.formulas import Formula, Reader
+from tvm_ext.schedules.merged.formulas import Formula, Reader
 
 _Load = tvm.ir.expr.TensorLoad
 _DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
@@ -132,7 +132,8 @@ class _Translation:
         """The value in the type that the loop nest gives it."""
         if isinstance(expr, _Load) or _choice(expr):
             value = self._k.index(self.held(expr))
-            return constant(0, FLAG) < value if expr.ty == "bool" else value
+            # TVM's simplifier fails on a branch that compares an unsigned number with zero.
+            return self._k.let(cast(value, "int32")) > 0 if expr.ty == "bool" else value
         if isinstance(expr, tirx.Var):
             return cast(self._values[expr], str(expr.ty)) if expr in self._values else expr
 
