@@ -5,13 +5,12 @@ tiles by channels times channels by outputs is then a matrix product. The sums a
 and transposed into rows.
 
 A transform would spread an infinity or a NaN over its tile, so an output that is not finite is
-computed again from the definition. It would also bury ordinary inputs under the rounding error of a
-huge one, such as a mask of -1e9, so a tile that spans too wide a range is made NaN on purpose.
+computed again from the definition. `winograd_range.py` uses that for outputs that would be inexact.
 """
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tvm import tirx
@@ -23,6 +22,7 @@ from tvm_ext.schedules.common.elementwise import Epilogue, evaluate
 from tvm_ext.schedules.common.register_tile import RegisterTile
 from tvm_ext.schedules.cpu.conv import winograd_weights
 from tvm_ext.schedules.cpu.conv.winograd_plan import Plan
+from tvm_ext.schedules.cpu.conv.winograd_range import Ranges
 from tvm_ext.schedules.cpu.registers import across_lanes, interleave
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, Variable, constant, like
 from tvm_ext.schedules.dsl.index import (
@@ -48,9 +48,6 @@ _CHANNELS_AHEAD = 4
 _BACK, _WEIGHTS, _FORWARD = 0, 1, 2
 # The terms of each sum whose weights are transformed at once. All their points then stay in L2.
 _LATE_DEPTH = 128
-# How many times the largest input at one position of a tile may exceed that at another, unless that
-# is zero. Up to here, an outlier in one of 64 channels adds an error of about 1e-4 of the outputs.
-_MAX_RANGE = 512
 
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
@@ -100,6 +97,7 @@ class _Kernel:
             self.tiles = k.scratch(plan.points * self.tiles_stride, _DTYPE)
             self.sums = k.scratch(plan.points * self.sums_stride, _DTYPE)
             self.passes = [k.scratch(plan.points * width, _DTYPE) for _ in plan.axes[1:]]
+            self.ranges = Ranges(k, self.problem, plan)
             filled = k.variable(-1)
             for number, part in k.share(worker, [k.let(product(counts)), plan.parts]):
                 self.first = [k.let(n * size) for n, size in zip(k.unravel(number, counts), box)]
@@ -145,15 +143,10 @@ class _Kernel:
         points = self._point_strides(self.tiles_stride)
         grid = [k.let(self.grid[1] + (plan.pieces - 1) * plan.axes[0].dilation), *self.grid[2:]]
         count = k.let(product(grid))
-        # For each image, the largest magnitude among the channels at each position of the window.
-        positions = outermost * strides[0] // width
-        peaks = k.scratch(plan.images * positions + width, _DTYPE)
-        for at in k.loop(ceil_div(self.extent[0] * positions, width)):
-            peaks[at * width] = self.zero
+        self.ranges.start(self.extent[0])
         for vector in k.loop(plan.in_vectors):
             for image in k.loop(self.extent[0]):
-                own = _Points(peaks, k.let(image * positions), [x // width for x in strides])
-                self._gather(window, strides, own, self.first[0] + image, vector)
+                self._gather(window, strides, image, vector)
                 for tile in k.grid(grid):
                     source = k.let(dot([x.start(n) for x, n in zip(plan.axes, tile)], strides))
                     number = image * count + dot(tile, row_major_strides(grid))
@@ -169,32 +162,9 @@ class _Kernel:
                 for point in k.loop(plan.points):
                     corner = point * self.tiles_stride + vector * self.block_stride
                     self.tiles[corner + (used + spare) * width] = self.zero
+        self.ranges.judge(self.extent[1:])
 
-        for image in k.loop(self.extent[0]):
-            own = _Points(peaks, k.let(image * positions), [x // width for x in strides])
-            whole = (
-                lanes.keep(peaks.load(own.start + at, lanes), 0)
-                for at, lanes in k.vectors(positions, width)
-            )
-            for _ in k.when(_spans_too_much(k, whole, width)):
-                self._spoil_wide_tiles(own, grid, image * count)
-
-    def _spoil_wide_tiles(self, peaks: _Points, grid: Sequence[Index], first: Index) -> None:
-        k, plan = self.k, self.plan
-        steps = [stride * axis.dilation for stride, axis in zip(peaks.strides, plan.axes)]
-        for tile in k.grid(grid):
-            corner = k.let(peaks.offset([axis.start(n) for axis, n in zip(plan.axes, tile)]))
-            places = k.grid([axis.points for axis in plan.axes])
-            for _ in k.when(
-                _spans_too_much(k, (peaks.memory[corner + dot(x, steps)] for x in places), 1)
-            ):
-                target = k.let((first + dot(tile, row_major_strides(grid))) * self.width)
-                for point in k.loop(plan.points):
-                    self.tiles[point * self.tiles_stride + target] = constant(math.nan, _DTYPE)
-
-    def _gather(
-        self, window: Memory, strides: Sequence[int], peaks: _Points, image: Index, vector: Index
-    ) -> None:
+    def _gather(self, window: Memory, strides: Sequence[int], image: Index, vector: Index) -> None:
         """A vector of channels at each position that the box reads, padded and transposed."""
         k, plan, width, problem = self.k, self.plan, self.width, self.problem
         *rows, length = (k.let(axis.reach(n)) for axis, n in zip(plan.axes, self.extent[1:]))
@@ -208,7 +178,8 @@ class _Kernel:
             for position, size in zip(place, self.in_sizes):
                 inside = both(inside, (as_expr(position) >= 0) & (as_expr(position) < size))
             end = k.let(tirx.Select(inside, as_expr(right), as_expr(left)) if row else right)
-            source = k.let(dot([image, vector * width, *place, corner[-1] + left], self.in_strides))
+            begin = [self.first[0] + image, vector * width, *place, corner[-1] + left]
+            source = k.let(dot(begin, self.in_strides))
             for at, lanes in k.vectors(end - left, width):
                 offsets = [
                     k.let(source + at + minimum(n, present - 1) * self.in_strides[1])
@@ -217,9 +188,9 @@ class _Kernel:
                 for offset in offsets if plan.in_vectors > 1 else []:
                     self.data.prefetch(offset + width * self.in_strides[1], level=2)
                 lines = [evaluate(k, problem.prologue, self.data.load(x, lanes)) for x in offsets]
-                lines, where = [k.let(line) for line in lines], k.let(peaks.offset(row) + left + at)
+                lines = [k.let(line) for line in lines]
                 peak = lanes.keep(_tree(k, [tirx.abs(line) for line in lines], tirx.max), 0)
-                peaks.memory[where] = tirx.max(peaks.memory.load(where, self.whole), peak)
+                self.ranges.note([image, *row, left + at], peak)
                 for n, value in enumerate(interleave(k, lines)):
                     window[start + (left + at + n) * width] = value
             for first, count in ((0, left), (end, length - end)):
@@ -327,14 +298,16 @@ class _Kernel:
             for image, *line in k.grid(self.grid[:-1]):
                 self._transform_line(vector, [image, *line], results, row_strides)
                 for row in k.grid(rows):
-                    place = self._place_of_row(line, row, phase)
+                    in_box, place = self._places_of_row(line, row, phase)
                     exists = as_expr(end) > as_expr(begin)
                     for position, size in zip(map(as_expr, place), self.out_sizes):
                         exists = exists & (position >= 0) & (position < size)
                     for _ in k.when(exists):
                         first = [self.first[0] + image, channel, *place, begin]
                         start = k.let(dot(row, row_strides) + (begin - origin) * width)
-                        self._store(results, start, first, k.let(end - begin), pitch)
+                        length = k.let(end - begin)
+                        self.ranges.apply([image, *in_box, begin - origin], length, results, start)
+                        self._store(results, start, first, length, pitch)
 
     def _transform_line(
         self, vector: Index, line: Sequence[Index], results: Memory, row_strides: Sequence[int]
@@ -351,16 +324,16 @@ class _Kernel:
                 _BACK, _Points(self.sums, source, points), _Points(results, target, steps)
             )
 
-    def _place_of_row(
+    def _places_of_row(
         self, line: Sequence[Index], row: Sequence[Index], phase: Sequence[Index]
-    ) -> list[Index]:
-        """The output's coordinates, along all spatial axes but the last, of a row of a line."""
-        place = []
+    ) -> tuple[list[Index], list[Index]]:
+        """A row's coordinates in the box and in the output, along all spatial axes but the last."""
+        in_box, place = [], []
         for n, axis in enumerate(self.plan.axes[:-1]):
-            box_start = self.first[n + 1] * axis.span
-            position = box_start + axis.start(line[n]) + row[n] * axis.dilation
-            place.append(self.k.let(position * axis.stride + phase[n] - axis.crop))
-        return place
+            in_box.append((axis.start(line[n]) + row[n] * axis.dilation) * axis.stride + phase[n])
+            box_start = self.first[n + 1] * axis.span * axis.stride - axis.crop
+            place.append(self.k.let(box_start + in_box[n]))
+        return in_box, place
 
     def _store(
         self, results: Memory, start: Index, first: Sequence[Index], length: Index, pitch: int
@@ -422,17 +395,6 @@ class _Kernel:
                         at = winograd_weights.place(problem, self.plan, source, channel, *taps)
                     total.add(evaluate(k, problem.prologue, value) * self.weights[at])
         return total.value
-
-
-def _spans_too_much(k: Builder, magnitudes: Iterable[Expr], width: int) -> Expr:
-    """`magnitudes` may emit loops as it is read."""
-    most, least = (k.variable(constant(x, _DTYPE, width)) for x in (0, math.inf))
-    for magnitude in magnitudes:
-        value = k.let(magnitude)
-        most.set(tirx.max(most.value, value))
-        least.set(tirx.Select(like(value, 0) < value, tirx.min(least.value, value), least.value))
-    floor = across_lanes(k, least.value, tirx.min)
-    return floor * like(floor, _MAX_RANGE) < across_lanes(k, most.value, tirx.max)
 
 
 def _tree(k: Builder, values: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:
