@@ -74,6 +74,24 @@ def test_the_ends_of_the_integers(dtype):
     agree(lambda x, y: (x // y, x % y, x + 1 > x, x * 2 // 2), [x, y])
 
 
+@pytest.mark.parametrize("mode", ["reflect", "replicate"])
+def test_padding_repeats_what_the_other_end_crops(mode):
+    def function(x):
+        return F.pad(x, (3, -3), mode), F.pad(x, (-4, x.shape[2] - 2), mode)
+
+    agree(function, [normal(1, 2, 5)])
+    agree(function, [normal(1, 2, 5)], [normal(1, 2, 7)], dynamic=True)
+
+
+def test_indexing_a_scalar_or_with_nothing():
+    def function(x, index):
+        one, first = x[0], index[0]
+        scalars = one.gather(0, first), one.index_select(0, first), one.scatter_add(0, first, one)
+        return *scalars, x.gather(0, first), x.scatter(0, first, 2.0), x.gather(0, index[:0])
+
+    agree(function, [normal(3), torch.tensor([0])])
+
+
 def test_logarithms_of_powers_are_exact():
     def function(twos, tens):
         logs = twos.log2(), twos.double().log2(), tens.log10(), tens.double().log10()

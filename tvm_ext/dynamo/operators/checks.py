@@ -30,7 +30,7 @@ def _slices(x: Tensor, axis: int, indices: Tensor, source: Tensor, **named: Any)
     _require(indices >= 0, "an index is negative")
 
 
-_CHECKS: dict[Any, Callable[..., None]] = {
+_CHECKS: dict[Any, Any] = {
     aten.bernoulli.default: _probabilities,
     aten.binary_cross_entropy.default: _cross_entropy,
     aten.index_add.default: _slices,

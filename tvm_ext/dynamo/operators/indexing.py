@@ -19,6 +19,11 @@ def _from_the_start(w: Writer, indices: Value) -> str:
     return w.op("Where", w.op("Less", name, w.number(0)), w.number(NEGATIVE), name)
 
 
+def _with_an_axis(w: Writer, name: str, like: Value) -> str:
+    """PyTorch indexes a scalar as a vector of one element."""
+    return name if like.rank else w.reshape(name, [1])
+
+
 @converts("embedding")
 def _embedding(w: Writer, table: Value, indices: Value, *_: Any) -> str:
     return w.op("Gather", table, _from_the_start(w, indices))
@@ -26,12 +31,17 @@ def _embedding(w: Writer, table: Value, indices: Value, *_: Any) -> str:
 
 @converts("index_select")
 def _index_select(w: Writer, x: Value, axis: int, indices: Value) -> str:
-    return w.reshape(w.op("Gather", x, _from_the_start(w, indices), axis=axis), w.result.shape)
+    picked = w.op("Gather", _with_an_axis(w, x.name, x), _from_the_start(w, indices), axis=axis)
+    return w.reshape(picked, w.result.shape)
 
 
 @converts("gather")
 def _gather(w: Writer, x: Value, axis: int, indices: Value, _: bool) -> str:
-    return w.op("GatherElements", x, _from_the_start(w, indices), axis=axis)
+    if is_same(w.result.numel(), 0):  # PyTorch then takes indices of any rank
+        return w.expand(w.number(0, x.dtype), w.result.shape)
+    positions = _with_an_axis(w, _from_the_start(w, indices), indices)
+    picked = w.op("GatherElements", _with_an_axis(w, x.name, x), positions, axis=axis)
+    return picked if indices.rank else w.reshape(picked, [])
 
 
 def _scatter(w: Writer, x: Value, axis: int, indices: Value, source: Any, how: str = "none") -> str:
@@ -40,8 +50,12 @@ def _scatter(w: Writer, x: Value, axis: int, indices: Value, source: Any, how: s
         values = w.expand(values, indices.shape)
     elif not all(map(is_same, source.shape, indices.shape)):  # the source may be larger
         values = w.op("Slice", values, w.vector([0] * source.rank), w.vector(indices.shape))
-    positions = _from_the_start(w, indices)
-    return w.op("ScatterElements", x, positions, values, axis=axis, reduction=how)
+    positions, values = (
+        _with_an_axis(w, n, indices) for n in (_from_the_start(w, indices), values)
+    )
+    data = _with_an_axis(w, x.name, x)
+    written = w.op("ScatterElements", data, positions, values, axis=axis, reduction=how)
+    return written if x.rank else w.reshape(written, [])
 
 
 converts("scatter.src scatter.value")(_scatter)

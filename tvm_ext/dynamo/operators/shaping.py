@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tvm_ext.dynamo.operators.registry import converts, working_type
 from tvm_ext.dynamo.writer import Value, Writer, fitting, is_same, onnx_type
@@ -131,7 +132,12 @@ def _pad(w: Writer, x: Value, pads: Sequence[Any], mode: str, value: Any = 0) ->
     """PyTorch lists both ends of each axis, from the last axis backwards."""
     axes = w.vector(range(x.rank - 1, x.rank - 1 - len(pads) // 2, -1))
     amounts = w.vector([*pads[0::2], *pads[1::2]])
-    return w.op("Pad", x, amounts, w.number(fitting(value, x.dtype), x.dtype), axes, mode=mode)
+    filler = w.number(fitting(value, x.dtype), x.dtype)
+    if mode == "constant" or all(statically_known_true(amount >= 0) for amount in pads):
+        return w.op("Pad", x, amounts, filler, axes, mode=mode)
+    # ONNX would crop first, and PyTorch may repeat what it crops.
+    padded = w.op("Pad", x, w.op("Max", amounts, w.number(0)), filler, axes, mode=mode)
+    return w.op("Pad", padded, w.op("Min", amounts, w.number(0)), filler, axes)
 
 
 converts("constant_pad_nd")(lambda w, x, pads, value: _pad(w, x, pads, "constant", value))
