@@ -8,6 +8,7 @@ import argparse
 import collections
 import copy
 import logging
+import math
 import random
 import re
 import sys
@@ -80,10 +81,30 @@ def difference(got, wanted, **options):
     return None
 
 
+def corners(op, dtype):
+    """The samples of an element-wise operator hold ordinary values only."""
+    if dtype.is_floating_point:
+        sizes = [0, 1e-30, 1e-6, 0.5, 1, 1.5, 2, 3, 30, 100, 1e4, 1e30, math.inf, math.nan]
+    else:
+        sizes = [0, 1, 2, 3, 63, 64, 2**24 + 1, 2**31, 2**53 + 1, 2**63 - 1]
+    x = torch.tensor([sign * size for size in sizes for sign in (1, -1)], dtype=dtype)
+    if isinstance(op, database.UnaryUfuncInfo):
+        return [database.SampleInput(x, kwargs=op.sample_kwargs("cpu", dtype, x)[0])]
+    if isinstance(op, database.BinaryUfuncInfo):
+        y = x[x != 0] if op.rhs_make_tensor_kwargs.get("exclude_zero") else x
+        named = op.sample_kwargs("cpu", dtype, x)[0]
+        return [database.SampleInput(x[:, None].clone(), args=(y,), kwargs=named)]
+    return []
+
+
 def wrong_values(op, dtype, count, seed):
     torch.manual_seed(seed)
     samples = [x for x in op.sample_inputs("cpu", dtype) if not x.kwargs.get("dropout_p")]
     samples = random.Random(seed).sample(samples, min(count, len(samples)))
+    if op.name == "topk":  # which of equal values it picks is undefined
+        for x in (sample.input for sample in samples):
+            x.copy_(torch.randperm(x.numel()).view(x.shape) - x.numel() // 2)
+    samples += corners(op, dtype)
     fault = fault_among(op, dtype, samples)
     if fault or runs or len(samples) < 2:
         return fault
