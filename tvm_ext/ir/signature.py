@@ -14,7 +14,8 @@ from tvm_ext.errors import Error, cause, choices
 
 Shapes = Mapping[str, Sequence[int]]
 
-FLOATS = ("float32", "float64", "float16", "bfloat16")
+HALVES = ("float16", "bfloat16")
+FLOATS = ("float32", "float64", *HALVES)
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 DTYPES = (*FLOATS, *INTEGERS, "bool")
 # What a program may take after the model's inputs, each an int64 vector of one element.

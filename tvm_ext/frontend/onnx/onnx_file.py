@@ -1,6 +1,10 @@
 """Opens an ONNX model and reads its signature. Nothing here needs TVM."""
 
+import copy
+import graphlib
+import heapq
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
@@ -15,9 +19,15 @@ from tvm_ext.support.files import PathLike, existing_file
 
 Source = PathLike | onnx.ModelProto
 
+OUTPUT = "output"  # reads a tensor that leaves its graph, or enters a nested one
+CASTS = ("Cast", "CastLike")
+# They only move the elements of their floats about, and ONNX Runtime runs them in float16 too.
+MOVES = {"Compress", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"}
+MOVES |= {"Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+
 
 def read(source: Source, shapes: Shapes | None = None) -> onnx.ModelProto:
-    """The model, with its external data loaded and its local functions inlined.
+    """The model, with its external data loaded, its local functions inlined and its nodes sorted.
 
     An MXNet checkpoint is converted, for `shapes` if given: some graphs cannot be without them.
     """
@@ -42,7 +52,42 @@ def read(source: Source, shapes: Shapes | None = None) -> onnx.ModelProto:
             model = onnx.inliner.inline_local_functions(model, convert_version=True)
         except (RuntimeError, onnx.checker.ValidationError) as error:
             raise Error(f"{name}: its local functions cannot be inlined: {cause(error)}") from None
+    if any(_order(graph) for graph in _all_graphs(model.graph)):
+        model = copy.deepcopy(model) if model is source else model
+        for graph in reversed(_all_graphs(model.graph)):
+            if order := _order(graph):
+                ordered = onnx.GraphProto(node=[graph.node[n] for n in order])
+                graph.ClearField("node")
+                graph.MergeFrom(ordered)
     return model
+
+
+def _all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    return [graph, *(x.g for node in all_nodes(graph) for x in node.attribute if x.HasField("g"))]
+
+
+def _order(graph: onnx.GraphProto) -> list[int]:
+    """The order in which the nodes can run, if it is not theirs. A cycle is left to the importer.
+
+    ONNX Runtime's float16 converter puts the casts that it adds last.
+    """
+    places = {name: n for n, node in enumerate(graph.node) for name in node.output}
+    needs = {
+        n: {places[x] for x in reads(node) if x in places} for n, node in enumerate(graph.node)
+    }
+    if all(earlier < n for n, found in needs.items() for earlier in found):
+        return []
+    sorter, ready, order = graphlib.TopologicalSorter(needs), list[int](), []
+    try:
+        sorter.prepare()
+    except graphlib.CycleError:
+        return []
+    while sorter.is_active():
+        for number in sorter.get_ready():
+            heapq.heappush(ready, number)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
+    return order
 
 
 def _parse(source: PathLike) -> onnx.ModelProto:
@@ -95,6 +140,24 @@ def reads(*nodes: onnx.NodeProto) -> set[str]:
     return {name for x in nodes for name in (*x.input, *captured_names(x))} - {""}
 
 
+def readers(graph: onnx.GraphProto) -> defaultdict[str, list[str]]:
+    """For each tensor, the types of the nodes that read it."""
+    found = defaultdict(list)
+    for node in graph.node:
+        for name in set(node.input):
+            found[name].append(node.op_type)
+        for name in captured_names(node):
+            found[name].append(OUTPUT)
+    for output in graph.output:
+        found[output.name].append(OUTPUT)
+    return found
+
+
+def is_cast_kept(read_by: Iterable[str]) -> bool:
+    """ONNX Runtime drops a Cast to float16 if every node after it computes in float32."""
+    return any(x in MOVES or x in (*CASTS, OUTPUT) for x in read_by)
+
+
 def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
@@ -106,10 +169,8 @@ def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx
 
 def used_names(graph: onnx.GraphProto) -> set[str]:
     """What any node reads, or any graph outputs."""
-    nodes = list(all_nodes(graph))
-    graphs = [graph, *(x.g for node in nodes for x in node.attribute if x.HasField("g"))]
-    read = {name for node in nodes for name in node.input if name}
-    return read | {output.name for inner in graphs for output in inner.output}
+    read = {name for node in all_nodes(graph) for name in node.input if name}
+    return read | {output.name for inner in _all_graphs(graph) for output in inner.output}
 
 
 def is_random(node: onnx.NodeProto) -> bool:
