@@ -24,8 +24,6 @@ _SUMMING = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "GRU", "LSTM", 
 _QUANTILES = (0.5, 0.9, 0.99, 1)
 _STEP_SHARE = 0.01  # of rtol: in float32 a few last places, which is what a long sum loses
 _TRIALS, _SLACK = 2, 4
-# In rtol times the largest value. A model that moves further needs sections to show a fault.
-_MAX_ERROR = 100
 
 
 def excused(
@@ -40,7 +38,9 @@ def excused(
     if tolerance.atol is not None:
         return tuple(compared)
     rtol = tolerance.rtol
-    doubtful = [n for n, x in enumerate(compared) if x.fault and _is_small(x, expected[n], rtol)]
+    # A model that moves far needs sections to show a fault.
+    doubtful = [n for n, x in enumerate(compared) if x.spread and is_float(expected[n].dtype)]
+    doubtful = [n for n in doubtful if not compared[n].is_far(rtol)]
     (model, feeds), results = case, list(compared)
     noise = {n: np.zeros(len(_QUANTILES)) for n in doubtful}
     for trial in range(_TRIALS):
@@ -61,14 +61,6 @@ def excused(
                 results[n] = Comparison(old.name, old.dtype, old.shape, old.max_error)
                 doubtful.remove(n)
     return tuple(results)
-
-
-def _is_small(compared: Comparison, expected: np.ndarray, rtol: float) -> bool:
-    if not is_float(expected.dtype):
-        return False
-    magnitudes = np.abs(expected.astype(np.float64))
-    peak = magnitudes.max(initial=0, where=np.isfinite(magnitudes))
-    return bool(compared.max_error <= _MAX_ERROR * rtol * peak)
 
 
 def _spread(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -84,6 +84,7 @@ class Judge:
     ) -> Verdict:
         names, notes = parts.output_names(model), list[str]()
         decided: Report | None = None
+        is_final = False
         for name in self._names():
             _log.info("running the %s reference", name)
             try:
@@ -103,7 +104,13 @@ class Judge:
                 if eased != strict and not any(output.fault for output in eased):
                     notes.append(_ILL_CONDITIONED)
                     strict = outputs = eased
+            if is_final and decided is not None:
+                if Report(name, outputs).passed:
+                    notes.append(f"the {name} reference agrees with us: --reference can choose it")
+                break
             earlier, decided = decided, Report(name, outputs)
+            # A second reference may settle a shape or a rounding error, but no more.
+            is_final = any(x.is_far(self.tolerance.rtol) for x in outputs)
             if decided.passed and earlier is not None:
                 disputed = next(output for output in earlier.outputs if output.fault)
                 notes.append(f"against the {earlier.reference} reference, {disputed}")
@@ -151,6 +158,8 @@ class Judge:
         for second in self._names()[self._names().index(whole.reference) + 1 :]:
             # Only the first: it is slow, and one fault is enough.
             while name := next((name for name, x in compared.items() if x.fault), None):
+                if compared[name].is_far(self.tolerance.rtol):
+                    break
                 with contextlib.suppress(Exception):
                     one = {name: computed[name]}
                     compared |= sections.compare(one, self._reference(second), self.tolerance)

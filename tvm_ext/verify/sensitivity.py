@@ -117,7 +117,7 @@ def _is_like(
     """Whether `actual` could be one more of the trials."""
     if (actual.dtype, actual.ndim) != (expected.dtype, expected.ndim):
         return False
-    if _is_finite(expected) and not _is_finite(actual):
+    if _strays(actual) > _strays(expected):
         return False
     finished = [x for x in trials if x is not None]
     typical = typical_magnitude(expected)
@@ -139,8 +139,8 @@ def _is_like(
     return bool((_distances(actual, expected) <= allowed).all())
 
 
-def _is_finite(array: np.ndarray) -> bool:
-    return bool(np.isfinite(array.astype(np.float64)).all())
+def _strays(array: np.ndarray) -> int:
+    return int(np.count_nonzero(~np.isfinite(array.astype(np.float64))))
 
 
 def _distances(a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -10,6 +10,8 @@ _RTOL = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 # A mask dwarfs the other values. So does a signal the rounding noise of its silences, but that is
 # not large in itself.
 _MASK_RATIO, _LEAST_MASK = 1e5, 1e3
+# Of an output's largest value: so many times rtol, but no more than this share.
+_FAR_RTOLS, _FAR_SHARE = 100, 0.1
 _QUANTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "largest": 1}
 
 
@@ -25,7 +27,10 @@ def default_rtol(dtypes: Iterable[str], overrides: Mapping[str, float] | None = 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`fault` says what is wrong, and is empty if nothing is. `spread` has quantiles of error."""
+    """`fault` says what is wrong, and is empty if nothing is.
+
+    Where values differ, `spread` has quantiles of the error, and `peak` the largest that is right.
+    """
 
     name: str
     dtype: str
@@ -33,6 +38,12 @@ class Comparison:
     max_error: float
     fault: str = ""
     spread: dict[str, float] = field(default_factory=dict)
+    peak: float | None = None
+
+    def is_far(self, rtol: float) -> bool:
+        """Whether a value is off by more than rounding can explain. A stray NaN always is."""
+        share = min(_FAR_RTOLS * rtol, _FAR_SHARE)
+        return self.peak is not None and self.max_error > share * self.peak
 
     def __str__(self) -> str:
         verdict = self.fault or f"agrees, largest error {self.max_error:.2g}"
@@ -60,8 +71,8 @@ def compare(
     with np.errstate(all="ignore"):
         errors = np.where(equal, 0, np.nan_to_num(np.abs(got - wanted), nan=np.inf, posinf=np.inf))
     wrong = ~equal
+    magnitudes = np.where(np.isfinite(wanted), np.abs(wanted), 0)
     if is_float(actual.dtype):
-        magnitudes = np.where(np.isfinite(wanted), np.abs(wanted), 0)
         floor = rtol * typical_magnitude(expected) if atol is None else atol
         wrong = errors > rtol * magnitudes + floor
     if not wrong.any():
@@ -73,7 +84,8 @@ def compare(
         f"{wrong.sum():,} of {wrong.size:,} elements differ; the worst, at "
         f"{list(map(int, worst))}, is {actual[worst]} and should be {expected[worst]}",
     )
-    return replace(result, spread=dict(zip(_QUANTILES, quantiles.tolist())))
+    spread = dict(zip(_QUANTILES, quantiles.tolist()))
+    return replace(result, spread=spread, peak=float(magnitudes.max()))
 
 
 def typical_magnitude(array: np.ndarray) -> float:

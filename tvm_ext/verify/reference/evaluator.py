@@ -8,11 +8,12 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import OpRun
 
 from tvm_ext.verify.reference import Inputs, Runner, operators
+from tvm_ext.verify.reference.widening import widened
 
 
 def evaluator(model: onnx.ModelProto) -> Runner:
     ours = [ConvTranspose, Einsum, LogSoftmax, NegativeLogLikelihoodLoss, SoftmaxCrossEntropyLoss]
-    session = ReferenceEvaluator(model, new_ops=[*ours, Hardmax, Softmax])
+    session = ReferenceEvaluator(widened(model), new_ops=[*ours, Hardmax, Softmax])
 
     def run(inputs: Inputs) -> list[np.ndarray]:
         with np.errstate(all="ignore"):
