@@ -79,6 +79,7 @@ class Convolution:
     epilogue: Elementwise = Elementwise()
     constant_weights: bool = True
     exact: bool = False  # its sums are truncated to integers, so whole ones must come out whole
+    weights_dtype: str = ""  # if they are narrower than `dtype`
 
     @property
     def constant(self) -> tuple[bool, ...]:
@@ -110,7 +111,7 @@ class Convolution:
         )
         return (
             TensorSpec((self.batch, self.in_channels, *self.in_size), self.dtype),
-            TensorSpec((*channels, *self.kernel), self.dtype),
+            TensorSpec((*channels, *self.kernel), self.weights_dtype or self.dtype),
         )
 
     @property
@@ -162,7 +163,7 @@ class ChannelsLast:
         plain, levels = self.plain, self.levels
         shapes = (plain.batch, *plain.in_size, plain.in_channels), plain.inputs[1].shape
         if levels is None:
-            return tuple(TensorSpec(shape, plain.dtype) for shape in shapes)
+            return TensorSpec(shapes[0], plain.dtype), plain.inputs[1]
         data, weights = map(TensorSpec, shapes, (levels.data, levels.weights))
         table = TensorSpec((plain.out_channels + SPARE_CHANNELS,), "int32")
         return data, weights, TensorSpec((), levels.data), table, table, weights

@@ -47,7 +47,7 @@ class Steps:
         if lanes.width > 1:
             return elementwise.step_value(k, step.op, args)
         if step.op != "astype":
-            return self.rounded(scalar_steps.value(k, step.op, args), step.dtype)
+            return scalar_steps.value(k, step.op, args)
         if step.dtype == "bool":
             return scalar_steps.is_nonzero(args[0])
         if step.dtype == "float16" and element_type(args[0]) == "float64":
@@ -55,7 +55,7 @@ class Steps:
         return self.rounded(cast(args[0], _held(step.dtype)), step.dtype)
 
     def rounded(self, value: Expr, dtype: str) -> Expr:
-        """Half-precision values are held as float32, and rounded after each step as ONNX has it."""
+        """Half-precision values are held as float32, and rounded only by a cast or a store."""
         if accumulator_dtype(dtype) == dtype:
             return value
         if dtype in self._as_bits:

@@ -70,8 +70,9 @@ class Job:
     def imported(self, signature: Signature) -> tvm.IRModule:
         _log.info("importing the model for %s", signature.describe())
         if self.proto is not None:
+            is_gpu = self.platform.device != "cpu"
             with owning_faults():
-                return importer.convert(self.proto, signature, self._memory_limit)
+                return importer.convert(self.proto, signature, self._memory_limit, is_gpu)
         pinned = {port.name: port.shape or () for port in signature.inputs}
         return _pin(self._module, self.signature, pinned)
 

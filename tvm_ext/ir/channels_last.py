@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tvm import relax
 
 from tvm_ext.ir import primitives
+from tvm_ext.ir.signature import HALVES
 from tvm_ext.ir.tensors import Dim, Expr, SizeNames, dims_of, dtype_of, emit_named
 from tvm_ext.problems import ChannelsLast, Convolution, Levels
 
@@ -56,6 +57,7 @@ def problem_of(call: Expr, names: SizeNames) -> ChannelsLast:
         out_size=tuple(out_size),
         kernel=tuple(dims_of(weights)[2:]),
         dtype="float32",
+        weights_dtype=dtype_of(weights) if dtype_of(weights) in HALVES else "",
         **{name: parameters[name] for name in _GEOMETRY},
     )
     levels = parameters["levels"]

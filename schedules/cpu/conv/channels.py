@@ -110,7 +110,7 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     geometry = Geometry(problem)
     width, vectors = machine.lanes(geometry.dtype), choice["vectors"]
     channels = vectors * width
-    frame = Frame(geometry, machine, {"unroll": 4, **choice}, channels)
+    frame = Frame(geometry, machine, {"unroll": 4, **choice}, channels, problem.inputs[1].dtype)
     k, whole = frame.k, Lanes(width)
     *outer_phases, inner_phases = geometry.phases
     line_stride = (round_up(frame.plane_bound * inner_phases, width) // width + 1 | 1) * width

@@ -204,7 +204,7 @@ class Geometry:
                 starts.append(len(places))
         return TapTable(*(np.array(table, np.int64) for table in (starts, places, elements)))
 
-    def weight_packing(self, taps: "TapTable", channels: int) -> Packing:
+    def weight_packing(self, taps: "TapTable", channels: int, dtype: str) -> Packing:
         """Weights in the order that kernels read them, `channels` output channels at a time."""
         problem, merged = self.problem, taps.elements.shape[1]
         steps = np.array(
@@ -230,8 +230,8 @@ class Geometry:
                     else (group * problem.group_outputs + target, source)
                 )
                 exists = tirx.all(source < problem.group_inputs, target < problem.group_outputs)
-                value = weights[(*pair, *position)].astype(self.dtype)
-                return tirx.if_then_else(exists, value, tirx.const(0, self.dtype))
+                value = weights[(*pair, *position)].astype(dtype)
+                return tirx.if_then_else(exists, value, tirx.const(0, dtype))
 
             return te.compute(self.packed_shape(taps, channels), element, name="packed")
 

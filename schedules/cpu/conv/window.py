@@ -91,7 +91,10 @@ class Tile:
 class Frame:
     """Declares a convolution kernel's parameters and emits all but its inner loops."""
 
-    def __init__(self, geometry: Geometry, machine: Machine, choice: Choice, channels: int) -> None:
+    def __init__(
+        self, geometry: Geometry, machine: Machine, choice: Choice, channels: int, stored: str = ""
+    ) -> None:
+        """`stored` is the type of the packed weights, if not that of the sums."""
         self.k = k = Builder(choice)
         capacity, merged = choice["window"], choice.get("phases", 1)
         self.geometry, self._channels = geometry, channels
@@ -104,7 +107,9 @@ class Frame:
         self._tables = (self._taps.starts, self._taps.places, np.array(origins, np.int64))
 
         self._data = k.parameter("data", problem.inputs[0])
-        self.weights = k.parameter("weights", TensorSpec(self._packed_shape, geometry.dtype))
+        self.weights = k.parameter(
+            "weights", TensorSpec(self._packed_shape, stored or geometry.dtype)
+        )
         self._epilogue = Epilogue(k, problem.epilogue)
         self._starts, self._places, self._origins = (
             k.parameter("table", TensorSpec(table.shape, "int64")) for table in self._tables
@@ -234,7 +239,7 @@ class Frame:
                 memory.prefetch_run(k.let(dot(first, steps)), length)
 
     def finish(self) -> Kernel:
-        packing = self.geometry.weight_packing(self._taps, self._channels)
+        packing = self.geometry.weight_packing(self._taps, self._channels, self.weights.dtype)
         return Kernel(self.k.finish(), {1: packing}, self._tables)
 
     def _worth_threads(self) -> bool:

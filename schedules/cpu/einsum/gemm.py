@@ -57,7 +57,7 @@ class _Product:
         self.block_width = choice["panels"] * self.panel
         specs = list(nest.problem.inputs)
         if roles.prepacked:
-            specs[roles.packed] = TensorSpec(self._packed_shape(), nest.dtype)
+            specs[roles.packed] = TensorSpec(self._packed_shape(), specs[roles.packed].dtype)
         self.io = io = Operands(k, nest, dataclasses.replace(nest.problem, inputs=tuple(specs)))
         self.depths = io.extents(roles.depth)
         self.box: list[Index] = []
@@ -324,6 +324,6 @@ class _Product:
                     place[label] = flat // nest.nominal(labels[n + 1 :]) % nest.nominal(label)
             value = operand[tuple(place.get(x, 0) for x in nest.problem.terms[roles.packed])]
             exists = column < nest.nominal(roles.columns)
-            return tirx.if_then_else(exists, value.astype(nest.dtype), tirx.const(0, nest.dtype))
+            return tirx.if_then_else(exists, value, tirx.const(0, operand.dtype))
 
         return te.compute(self._packed_shape(), element, name="packed")

@@ -52,7 +52,7 @@ class Plan:
         self.taps = self.geometry.tap_table()
         self.words = ceil_div(plain.group_inputs, self.instruction.terms)
         self.depth = self.words * self.instruction.terms  # the channels, with spare ones
-        self.stored = "int8" if problem.levels else "float32"
+        self.stored = "int8" if problem.levels else problem.inputs[1].dtype
         self.in_place = (
             self._is_flat
             and self.depth == plain.group_inputs

@@ -18,18 +18,23 @@ from tvm_ext.ir.signature import SEED, Signature
 from tvm_ext.ir.tensors import Expr
 
 
-def convert(model: onnx.ModelProto, signature: Signature, memory_limit: float) -> tvm.IRModule:
-    """`main` takes the inputs in order and then, if the model draws random numbers, a seed."""
+def convert(
+    model: onnx.ModelProto, signature: Signature, memory_limit: float, narrow_products: bool = True
+) -> tvm.IRModule:
+    """`main` takes the inputs in order and then, if the model draws random numbers, a seed.
+
+    Without `narrow_products`, half-precision products take and give float32 as other nodes do.
+    """
     builder, refusals = relax.BlockBuilder(), Refusals(model)
     used = onnx_file.used_names(model.graph)
     has_graphs = any(x.HasField("g") for node in model.graph.node for x in node.attribute)
-    conversion = Conversion(builder, memory_limit, used, refusals, has_graphs)
+    conversion = Conversion(builder, memory_limit, used, refusals, has_graphs, narrow_products)
     inputs, seed = _inputs(signature, refusals), None
     params = list(inputs.values())
     if onnx_file.may_draw(model.graph):
         params.append(seed := relax.Var(SEED, relax.TensorType([1], "int64")))
     with contextlib.suppress(Incomplete), building(builder, params) as finish:
-        values = Scope(conversion, inputs, seed, onnx_file.opset(model)).convert(model.graph)
+        values = Scope(conversion, model.graph, inputs, seed, onnx_file.opset(model)).convert()
         outputs = [_tensor(builder, *pair) for pair in zip(signature.outputs, values)]
         main = finish(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
     refusals.raise_if_any()

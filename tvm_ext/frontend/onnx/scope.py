@@ -20,6 +20,7 @@ from tvm_ext.frontend.onnx import (
     support,
     validity,
 )
+from tvm_ext.frontend.onnx.halves import Halves
 from tvm_ext.frontend.onnx.node import Incomplete, Node, static, supported
 from tvm_ext.frontend.onnx.refusals import Refusals
 from tvm_ext.frontend.onnx.sizes import Sizes
@@ -50,6 +51,7 @@ class Conversion:
     used: set[str]
     refusals: Refusals
     has_bodies: bool
+    narrow_products: bool
     # Tensors that would be constants if the inputs' sizes were pinned.
     from_sizes: set[str] = field(default_factory=set)
 
@@ -58,18 +60,25 @@ class Scope:
     """Binds each node's result to a variable that has the node's name."""
 
     def __init__(
-        self, conversion: Conversion, values: dict[str, Any], seed: Expr | None, opset: int
+        self,
+        conversion: Conversion,
+        graph: onnx.GraphProto,
+        values: dict[str, Any],
+        seed: Expr | None,
+        opset: int,
     ) -> None:
-        self._opset = opset
+        self._graph, self._opset = graph, opset
         self._conversion, self._builder, self._seed = conversion, conversion.builder, seed
         self._values = dict(values)
+        self._halves = Halves(self._builder, graph, self._values, opset, conversion.narrow_products)
         self._producers: dict[str, onnx.NodeProto] = {}
         self._sizes: dict[str, Sizes] = {}
         self._unknown: set[str] = set()  # results of nodes that were refused
         self.shared: dict[Any, Any] = {}
 
-    def convert(self, graph: onnx.GraphProto) -> list[Any]:
+    def convert(self) -> list[Any]:
         """The graph's outputs."""
+        graph = self._graph
         for tensor in graph.initializer:
             self._values.setdefault(tensor.name, _initializer(tensor))
         for node in graph.node:
@@ -79,7 +88,7 @@ class Scope:
         for output in graph.output:
             if output.name not in self._values:
                 raise Error(f"no node produces the graph's output {output.name!r}")
-        return [self._values[output.name] for output in graph.output]
+        return [self._halves.declared(output.name) for output in graph.output]
 
     def sizes(self, name: str) -> Sizes:
         if name not in self._sizes:
@@ -104,7 +113,7 @@ class Scope:
 
     def captured(self, graphs: Sequence[onnx.GraphProto]) -> dict[str, Any]:
         names = sorted({name for graph in graphs for name in onnx_file.free_names(graph)})
-        return {name: self._values[name] for name in names if name in self._values}
+        return {name: self._halves.declared(name) for name in names if name in self._values}
 
     def tentatively(self) -> AbstractContextManager[list[str]]:
         return self._conversion.refusals.tentatively()
@@ -115,7 +124,7 @@ class Scope:
         self._conversion.from_sizes.difference_update(info.name for info in graph.input)
         own = {tensor.name for tensor in graph.initializer} - {info.name for info in graph.input}
         visible = {name: value for name, value in given.items() if name not in own}
-        return Scope(self._conversion, visible, seed, opset or self._opset).convert(graph)
+        return Scope(self._conversion, graph, visible, seed, opset or self._opset).convert()
 
     def _traced(self, name: str) -> Sizes | None:
         """Follows a list of sizes back to its parts, so that those that are known stay so."""
@@ -152,32 +161,38 @@ class Scope:
         return Sizes(sizes.objects(values).reshape(shape), dtype_of(tensor))
 
     def _add(self, node: onnx.NodeProto) -> None:
-        conversion, results = self._conversion, None
+        conversion, plan, results = self._conversion, None, None
         reads = [*filter(None, node.input), *onnx_file.captured_names(node)]
         is_possible = not conversion.refusals.lists(
             support.obstacle(node, self._opset, conversion.used)
         )
         if is_possible and self._unknown.isdisjoint(reads):
             with conversion.refusals.noting(node):
-                results = self._results(node, reads)
+                self._check(node, reads)
+                plan = self._halves.plan(node)
+                results = self._results(plan.node, plan.inputs)
         if results is None:
-            results = conversion.refusals.stand_ins(self._builder, node)
+            plan, results = None, conversion.refusals.stand_ins(self._builder, node)
             self._unknown.update(x for x, value in zip(node.output, results) if value is None)
         self._values.update((name, value) for name, value in zip(node.output, results) if name)
         self._producers.update(dict.fromkeys(node.output, node))
+        if plan:
+            self._halves.note(plan)
 
-    def _results(self, node: onnx.NodeProto, reads: Sequence[str]) -> list[Any]:
+    def _check(self, node: onnx.NodeProto, reads: Sequence[str]) -> None:
         for name in reads:
             if name not in self._values:
                 raise Error(f"its input {name!r} is not produced before it")
         if written := self._producers.keys() & filter(None, node.output):
             raise Error(f"an earlier node has already produced its output {min(written)!r}")
-        entry, opset = registry.find(node.domain, node.op_type), self._opset
-        if entry is None:
+        if registry.find(node.domain, node.op_type) is None:
             raise Error(f"its definition uses {node.op_type}, which is not supported")
-        validity.check(node, opset)
-        inputs = [self._values[name] if name else None for name in node.input]
+        validity.check(node, self._opset)
         self._note_origin(node, reads)
+
+    def _results(self, node: onnx.NodeProto, inputs: Sequence[Any]) -> list[Any]:
+        entry, opset = registry.find(node.domain, node.op_type), self._opset
+        assert entry
         results = sizes.evaluate(node, inputs, opset)
         is_fixed = all(x is None or is_constant(x) for x in inputs)
         if (

@@ -29,6 +29,7 @@ from tvm_ext.ir.tensors import (
 from tvm_ext.passes.arrange import formulas
 from tvm_ext.passes.fuse import grouping, matching, normalisations
 from tvm_ext.passes.fuse.choosing import Chooser
+from tvm_ext.passes.fuse.narrowing import stored_weights
 from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, Var, inputs_of
 from tvm_ext.passes.normalise import transposes
 from tvm_ext.problems import ChannelsLast, Convolution
@@ -180,7 +181,7 @@ class Regions:
             call, back, name = graph.value(var), to_last(rank), graph.names[var]
             dims = [dims_of(var)[axis] for axis in back]
             if var in self._layers:
-                tensors = [twin(call.args[0], back), call.args[1]]
+                tensors = [twin(call.args[0], back), stored_weights(graph, call.args[1])]
                 twins[var, rank] = channels_last.emit(bb, self._layers[var], tensors, dims, name)
                 return transposes.transposed(twins[var, rank], to_first(rank))
             if var in self._formulas:

@@ -11,7 +11,7 @@ from tvm_ext.passes.fuse import grouping
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.grouping import Group
 from tvm_ext.passes.fuse.matching import Match, permutation
-from tvm_ext.passes.fuse.narrowing import narrowed
+from tvm_ext.passes.fuse.narrowing import narrowed, with_narrow_weights
 from tvm_ext.passes.graph import RESHAPES, Graph, Var
 from tvm_ext.problems import (
     Attention,
@@ -49,7 +49,7 @@ def joined(graph: Graph, chooser: Chooser) -> dict[Var, Group]:
         groups[var] = Group(group.node, match, [selection], members, group.operands, nodes)
     if chooser.machine.is_gpu:
         return dict(narrowed(graph, chooser, *pair) for pair in groups.items())
-    return groups
+    return {var: with_narrow_weights(graph, group) for var, group in groups.items()}
 
 
 def _is_free(chooser: Chooser, group: Group) -> bool:

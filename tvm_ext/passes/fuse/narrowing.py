@@ -1,4 +1,4 @@
-"""Lets a GPU's products read and write half precision, in place of widened copies.
+"""Lets products read half precision in place of widened copies, and on a GPU write it too.
 
 Their sums, and an attention's scores, are float32 either way.
 """
@@ -9,14 +9,39 @@ from collections.abc import Sequence
 import numpy as np
 
 from tvm_ext.errors import Error
-from tvm_ext.ir.signature import dtype_called
+from tvm_ext.ir.signature import HALVES, dtype_called
 from tvm_ext.ir.tensors import Expr, constant, dtype_of, has_shape, value_of
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.grouping import Group
 from tvm_ext.passes.graph import RESHAPES, Graph, Var
-from tvm_ext.problems import Attention, Contraction, TensorSpec
+from tvm_ext.problems import Attention, Contraction, Convolution, TensorSpec
 
-_HALVES = ("float16", "bfloat16")
+
+def stored_weights(graph: Graph, tensor: Expr) -> Expr:
+    """The half-precision constant that `tensor` was widened from, or else `tensor`."""
+    if graph.op(tensor) != "astype" or dtype_of(tensor) != "float32":
+        return tensor
+    source = graph.value(tensor).args[0]
+    return source if graph.is_constant(source) and dtype_of(source) in HALVES else tensor
+
+
+def with_narrow_weights(graph: Graph, group: Group) -> Group:
+    """The group, or one whose kernel reads the constants that its weights were widened from."""
+    (problem, sources), *later = group.match.stages
+    if later or not isinstance(problem, Contraction | Convolution) or len(sources) != 2:
+        return group
+    inputs = list(group.match.inputs)
+    for n in sources[1:] if isinstance(problem, Convolution) else sources:
+        inputs[n] = stored_weights(graph, inputs[n])
+    if all(new.same_as(old) for new, old in zip(inputs, group.match.inputs)):
+        return group
+    if isinstance(problem, Convolution):
+        problem = dataclasses.replace(problem, weights_dtype=dtype_of(inputs[1]))
+    else:
+        specs = _retyped(problem.inputs, [inputs[n] for n in sources])
+        problem = dataclasses.replace(problem, inputs=specs)
+    match = dataclasses.replace(group.match, inputs=inputs, stages=[(problem, sources)])
+    return dataclasses.replace(group, match=match)
 
 
 def narrowed(graph: Graph, chooser: Chooser, var: Var, group: Group) -> tuple[Var, Group]:
@@ -25,7 +50,7 @@ def narrowed(graph: Graph, chooser: Chooser, var: Var, group: Group) -> tuple[Va
     if later or not isinstance(problem, Attention | Contraction) or dtype_of(var) != "float32":
         return var, group
     inputs = [group.match.inputs[n] for n in sources]
-    dtypes = {dtype_of(_unwidened(graph, x)) for x in inputs} & {*_HALVES}
+    dtypes = {dtype_of(_unwidened(graph, x)) for x in inputs} & {*HALVES}
     if len(dtypes) != 1:
         return var, group
     (dtype,) = dtypes
