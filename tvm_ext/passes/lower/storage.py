@@ -1,18 +1,21 @@
 """From scheduled kernels to a program for TVM's virtual machine."""
 
+import math
+
 import tvm
 from tvm import relax, tirx
 from tvm.relax import transform
 
 from tvm_ext.errors import NeedsStaticSizes
-from tvm_ext.ir.tensors import (
-    Expr,
-    op_name,
-)
+from tvm_ext.hardware.machine import item_bytes
+from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, is_static, op_name
 from tvm_ext.passes.lower import empty_constants
 from tvm_ext.passes.lower.usage import GPU_CLASS_BITS
 from tvm_ext.schedules.dsl.builder import cast
 from tvm_ext.schedules.dsl.index import as_expr
+
+_UNBOUNDED = 2**63 - 1
+_SMALL_BYTES = 1 << 20
 
 
 def to_virtual_machine(mod: tvm.IRModule, is_gpu: bool = False) -> tvm.IRModule:
@@ -20,6 +23,7 @@ def to_virtual_machine(mod: tvm.IRModule, is_gpu: bool = False) -> tvm.IRModule:
     for step in (
         empty_constants.make_loadable,
         transform.CallTIRRewrite(),
+        _allocate_bounded,
         transform.StaticPlanBlockMemory(),
         transform.LowerAllocTensor(),
     ):
@@ -62,6 +66,34 @@ def shared_outputs(main: relax.Function) -> tuple[int, ...]:
         for n, expr in enumerate(origins)
         if op_name(expr) != "call_tir" or any(expr.same_as(other) for other in origins[:n])
     )
+
+
+def _allocate_bounded(mod: tvm.IRModule) -> tvm.IRModule:
+    for name, func in mod.functions_items():
+        if isinstance(func, relax.Function):
+            mod[name] = _OwnStorage().visit_expr(func)
+    return mod
+
+
+@relax.expr_functor.mutator
+class _OwnStorage(relax.PyExprMutator):
+    """Keeps from TVM's planner the tensors with a size that has a large upper bound.
+
+    The planner would always allocate that much: gigabytes for a slice that ends at 10^9.
+    """
+
+    def visit_call_(self, call: Expr) -> Expr:
+        if op_name(call) != "builtin.alloc_tensor":
+            return call
+        analyzer, dims, dtype = tvm.sym.Analyzer(), dims_of(call), dtype_of(call)
+        bounds = [analyzer.const_int_bound(as_expr(dim)).max_value for dim in dims]
+        has_bound = any(not is_static(dim) and x < _UNBOUNDED for dim, x in zip(dims, bounds))
+        if not has_bound or math.prod(bounds) * item_bytes(dtype) <= _SMALL_BYTES:
+            return call
+        shape, _, device, scope = call.args
+        size = relax.ShapeExpr([as_expr(math.prod(dims) * item_bytes(dtype))])
+        storage = self.builder_.emit(relax.op.memory.alloc_storage(size, device, scope, "uint8"))
+        return relax.op.memory.alloc_tensor(storage, 0, shape, dtype, device)
 
 
 @relax.expr_functor.mutator

@@ -12,10 +12,23 @@ from tvm_ext.frontend.onnx import broadcasting
 from tvm_ext.frontend.onnx.node import Node, common_dtype, static
 from tvm_ext.frontend.onnx.operators.slicing import padded
 from tvm_ext.frontend.onnx.registry import operator
+from tvm_ext.ir.computed import smaller
 from tvm_ext.ir.ordering import viewed
 from tvm_ext.ir.signature import FLOATS
-from tvm_ext.ir.tensors import Dim, Expr, along, constant, dims_of, dtype_of, reshape, value_of
+from tvm_ext.ir.tensors import (
+    Dim,
+    Expr,
+    along,
+    as_expr,
+    constant,
+    dims_of,
+    dtype_of,
+    reshape,
+    value_of,
+)
 from tvm_ext.problems import accumulator_dtype
+
+_SHORT = 16  # a reach of LRN's window that is never worth cutting
 
 
 class Standardised(NamedTuple):
@@ -175,14 +188,19 @@ def local_response_norm(node: Node) -> Expr:
     if size < 1:
         raise Error(f"size must be positive, not {size}")
     wide, borders = _widened(node, data), [(0, 0)] * data.ty.ndim
-    borders[1] = ((size - 1) // 2, size // 2)
+    channels = dims_of(data)[1]
+    # A window need not reach further than there are channels.
+    borders[1] = tuple(
+        smaller(x, channels) if x > _SHORT else x for x in ((size - 1) // 2, size // 2)
+    )
 
-    def total(index: Sequence[Expr], x: Expr) -> Expr:
-        tap = te.reduce_axis((0, size))
+    def total(index: Sequence[Expr], x: Expr, taps: list[Expr]) -> Expr:
+        tap = te.reduce_axis((as_expr(0), taps[0]))
         return te.sum(x[(index[0], index[1] + tap, *index[2:])], tap)
 
     squares = padded(node, node.emit(op.multiply(wide, wide)), borders)
     numbers = (node.real("alpha", 1e-4) / size, node.real("bias", 1), node.real("beta", 0.75))
     alpha, bias, beta = (constant(x, dtype_of(wide)) for x in numbers)
-    base = op.add(op.multiply(node.compute(dims_of(data), total, squares), alpha), bias)
+    sums = node.compute(dims_of(data), total, squares, [sum(borders[1]) + 1])
+    base = op.add(op.multiply(sums, alpha), bias)
     return node.cast(op.divide(wide, op.power(base, beta)), dtype_of(data))

@@ -24,10 +24,14 @@ from tvm_ext.ir.tensors import (
     dims_of,
     dtype_of,
     is_number,
+    is_static,
     reshape,
 )
 from tvm_ext.problems import accumulator_dtype
 from tvm_ext.schedules.dsl.vector_math import at_least
+
+_SMALL_PAD = 16
+_LONG_SUM = 4096  # terms, beyond which one float32 sum loses digits
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,25 @@ class _Axis:
     def tap(self, window: Expr, number: Expr) -> Expr:
         """Its position in the padded data."""
         return window * self.stride + number * self.dilation
+
+    @property
+    def is_roomy(self) -> bool:
+        """Whether the attributes may ask for far more padding than there is data."""
+        span = padding.span(self.kernel, self.dilation)
+        pads = [x if is_static(x) else span for x in (*self.borders, self.after)]
+        return max(pads) > max(_SMALL_PAD, self.size if is_static(self.size) else 0)
+
+    def inner_taps(self, window: Expr, size: Expr, before: Expr) -> tuple[Expr, Expr, Expr]:
+        """A loop over those of a window's taps that can meet the data, unpadded.
+
+        Also the tap's position in the data, and whether it is in both that and the window.
+        """
+        start, step = window * self.stride - before, self.dilation
+        most = tirx.max(tirx.min((size + step - 1) // step, as_expr(self.kernel)), as_expr(1))
+        loop = te.reduce_axis((as_expr(0), most))
+        number = (tirx.max(-start, as_expr(0)) + step - 1) // step + loop
+        at = start + number * step
+        return loop, at, tirx.all(number < self.kernel, at < size)
 
 
 def _image(node: Node, dtypes: Sequence[str] = FLOATS) -> Expr:
@@ -87,6 +110,11 @@ def _axes(node: Node, data: Expr) -> list[_Axis]:
 def _pooled(
     node: Node, data: Expr, axes: Sequence[_Axis], fill: float, reduce: Callable[..., Expr]
 ) -> Expr:
+    if any(axis.is_roomy for axis in axes) or math.prod(x.kernel for x in axes) > _LONG_SUM:
+        for n, axis in enumerate(axes, 2):
+            data = _pooled_along(node, data, n, axis, fill, reduce)
+        return data
+
     def element(index: Sequence[Expr], x: Expr) -> Expr:
         taps = [te.reduce_axis((0, axis.kernel)) for axis in axes]
         place = [axis.tap(*pair) for axis, *pair in zip(axes, index[2:], taps)]
@@ -95,6 +123,21 @@ def _pooled(
     borders = [(0, 0), (0, 0), *(_needed_borders(node, axis) for axis in axes)]
     whole = padded(node, data, borders, fill=constant(fill, dtype_of(data)))
     return node.compute([*dims_of(data)[:2], *(axis.count for axis in axes)], element, whole)
+
+
+def _pooled_along(
+    node: Node, data: Expr, number: int, axis: _Axis, fill: float, reduce: Callable[..., Expr]
+) -> Expr:
+    """Without padding, so that memory and time follow the data and not the window."""
+
+    def element(index: Sequence[Expr], x: Expr, before: list[Expr]) -> Expr:
+        loop, at, is_inside = axis.inner_taps(index[number], x.shape[number], before[0])
+        value = x[(*index[:number], at, *index[number + 1 :])]
+        return reduce(tirx.if_then_else(is_inside, value, tirx.const(fill, x.dtype)), [loop])
+
+    dims = dims_of(data)
+    dims[number] = axis.count
+    return node.compute(dims, element, data, [axis.before])
 
 
 def _needed_borders(node: Node, axis: _Axis) -> tuple[Dim, Dim]:
@@ -131,14 +174,12 @@ def _peak_places(node: Node, data: Expr, peaks: Expr, axes: Sequence[_Axis]) -> 
     """The flat index of the first element of each window that is its peak."""
 
     def element(index: Sequence[Expr], x: Expr, found: Expr, befores: list[Expr]) -> Expr:
-        taps = [te.reduce_axis((0, axis.kernel)) for axis in axes]
-        place = [a.tap(at, n) - pad for a, at, n, pad in zip(axes, index[2:], taps, befores)]
-        inside = [tirx.all(at >= 0, at < size) for at, size in zip(place, x.shape[2:])]
+        taps, place, inside = zip(*map(_Axis.inner_taps, axes, index[2:], x.shape[2:], befores))
         value, never = x[(*index[:2], *place)], as_expr(2**62)
         matches = tirx.EQ(value, found[index])
         matches = tirx.any(matches, tirx.isnan(value)) if "float" in str(x.dtype) else matches
         flat = tirx.Select(matches, ordering.flat_position([*index[:2], *place], x.shape), never)
-        return te.min(tirx.if_then_else(tirx.all(*inside), flat, never), taps)
+        return te.min(tirx.if_then_else(tirx.all(*inside), flat, never), list(taps))
 
     def by_columns(index: Sequence[Expr], flat: Expr, dims: list[Expr]) -> Expr:
         image, channel, *place = ordering.coordinates(flat[index], dims)
@@ -174,7 +215,7 @@ def average_pool(node: Node) -> Expr:
     is_unpadded = all(is_number(pad, 0) for x in axes for pad in _needed_borders(node, x))
     counts_all = not node.integer("ceil_mode", 0) or any(axis.dilation > 1 for axis in axes)
     if is_unpadded or (counts_pads and counts_all):
-        counts = constant(math.prod(axis.kernel for axis in axes), dtype)
+        counts = constant(float(math.prod(axis.kernel for axis in axes)), dtype)
     else:
         firsts = [0 if counts_pads else axis.before for axis in axes]
         ends = [simplified(x.before + x.size + (x.after if counts_pads else 0)) for x in axes]
