@@ -15,6 +15,7 @@ from tvm_ext.schedules.dsl.kernel import Choice
 
 _CHUNK = 64  # of the inner axis, in one work item
 _CHAINS = 4  # independent accumulators, which hide the latency of a step
+_RUN = 1024  # terms of a running float32 sum, after which it is carried into float64
 
 
 class _Lines:
@@ -72,12 +73,22 @@ def scan(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
     """The running sum or product along each line, in order."""
     lines = _Lines(problem, machine)
     k, (combine, identity) = lines.k, combination(problem["combine"], lines.dtype)
+    is_short = isinstance(lines.length, int) and lines.length <= _RUN
+    has_runs = problem["combine"] == "sum" and lines.dtype == "float32" and not is_short
     for start, _, lanes in lines.each():
-        total = k.variable(constant(identity, lines.dtype, lanes.width))
-        for step in k.loop(lines.length):
-            at, before = k.let(start + step * lines.inner), k.let(total.value)
-            total.set(combine(before, lines.data.load(at, lanes)))
-            lines.output.store(at, before if problem["exclusive"] else total.value, lanes)
+        earlier = k.variable(constant(0, "float64", lanes.width)) if has_runs else None
+        for run in k.loop(ceil_div(lines.length, _RUN) if earlier else 1):
+            total = k.variable(constant(identity, lines.dtype, lanes.width))
+            base = k.let(cast(earlier.value, lines.dtype)) if earlier else None
+            for step in k.loop(
+                k.piece(lines.length, _RUN, run * _RUN) if earlier else lines.length
+            ):
+                at, before = k.let(start + (run * _RUN + step) * lines.inner), k.let(total.value)
+                total.set(combine(before, lines.data.load(at, lanes)))
+                value = before if problem["exclusive"] else total.value
+                lines.output.store(at, value if base is None else base + value, lanes)
+            if earlier:
+                earlier.add(cast(total.value, "float64"))
     return k.finish()
 
 
@@ -85,15 +96,16 @@ def locate(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFun
     """Where each line first has its maximum or minimum, or a NaN. An empty line gives 0."""
     lines = _Lines(problem, machine)
     k = lines.k
+    kind = "int32" if isinstance(lines.length, int) and lines.length < 2**31 else "int64"
     for start, number, lanes in lines.each():
         best = k.variable(
             constant(combination(problem["combine"], lines.dtype)[1], lines.dtype, lanes.width)
         )
-        place = k.variable(constant(0, "int32", lanes.width))
+        place = k.variable(constant(0, kind, lanes.width))
         for at in k.loop(lines.length):
             value, old = k.let(lines.data.load(start + at * lines.inner, lanes)), k.let(best.value)
             wins = old < value if problem["combine"] == "max" else value < old
-            here = like(place.value, 0) + cast(k.index(at), "int32")
+            here = like(place.value, 0) + cast(k.index(at), kind)
             new_best, new_place = (
                 tirx.Select(wins, *x) for x in ((value, old), (here, place.value))
             )

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
+from tvm_ext.schedules.cpu.long_sums import Carries, Cell
 from tvm_ext.schedules.cpu.registers import across_lanes
 from tvm_ext.schedules.dsl import vector_math
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, constant, like, splat
@@ -84,7 +85,9 @@ class Scores:
             rests[at] = tirx.Select(finite, rests.load(at, whole), like(top, math.nan))
         return maxima, rests
 
-    def sweep(self, block: Block, ahead: Index = 0) -> Iterator[tuple[Index, Index, list[Expr]]]:
+    def sweep(
+        self, block: Block, ahead: Index = 0, carries: Sequence[Carries] = ()
+    ) -> Iterator[tuple[Index, Index, list[Expr]]]:
         """With positions in the lanes: (position, first class, the scores of a few classes).
 
         The elements `ahead` of those read are fetched into cache.
@@ -98,6 +101,8 @@ class Scores:
                     self.memory.prefetch(offset + ahead)
                 loads = (self.memory.load(offset, lanes, self.step) for offset in offsets)
                 yield at, first, [k.let(lanes.keep(scores, 0)) for scores in loads]
+            for each in carries:
+                each.count_turn()
 
     def _whole_vectors(self, block: Block) -> Iterator[Index]:
         for n in self._k.loop(ceil_div(block.count, self._width)):
@@ -110,10 +115,20 @@ class Scores:
             ties[at] = constant(-1, rests.dtype, self._width)
         for at, _, scores in self.sweep(block):
             maxima[at] = _largest(k, [maxima.load(at, whole), *scores])
-        for at, _, scores in self.sweep(block, ahead=block.count * self.step):
+
+        def carries_of(sums: Memory) -> Carries:
+            def cells() -> Iterator[tuple[Index, Cell]]:
+                return ((at, Cell(sums, at, self._width)) for at in self._whole_vectors(block))
+
+            return Carries(k, sums.dtype, self.classes // _GROUP, self.capacity, cells)
+
+        carries = [carries_of(ties), carries_of(rests)]
+        for at, _, scores in self.sweep(block, block.count * self.step, carries):
             ties[at], rests[at] = _added(
                 k, scores, *(x.load(at, whole) for x in (maxima, ties, rests))
             )
+        for each in carries:
+            each.finish()
         for at in self._whole_vectors(block):
             rests[at] = rests.load(at, whole) + ties.load(at, whole)
 
@@ -125,7 +140,9 @@ class Scores:
         maximum, zero = across_lanes(k, top.value, tirx.max), constant(0, dtype, width)
         ties, total = k.variable(zero), k.variable(zero)
         level = 1 if isinstance(self.classes, int) and self.classes * 2 < _ROW_BLOCK else 2
-        for part in k.loop(ceil_div(self.classes, span)):
+        parts = ceil_div(self.classes, span)
+        carries = Carries(k, dtype, parts, 2 * width, lambda: [(0, ties), (width, total)])
+        for part in k.loop(parts):
             chain, length = k.variable(zero), k.piece(self.classes, span, part * span)
             for offset, scores in self._row_steps(k.let(start + part * span), length):
                 self.memory.prefetch_run(offset + self.classes, len(scores) * width, level)
@@ -133,6 +150,8 @@ class Scores:
                 for sums, value in zip((ties, chain), added):
                     sums.set(value)
             total.add(chain.value)
+            carries.count_turn()
+        carries.finish()
         others = across_lanes(k, ties.value, operator.add) - like(maximum, 1)
         return maximum, k.let(across_lanes(k, total.value, operator.add) + others)
 

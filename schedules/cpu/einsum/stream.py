@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.common.einsum_nest import Loop, Nest, Operands
+from tvm_ext.schedules.cpu.long_sums import Carries, Cell
 from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, Variable, constant
 from tvm_ext.schedules.dsl.index import Expr, Index, balanced, ceil_div, is_const, maximum, product
@@ -198,7 +199,10 @@ class _Stream:
                 [self._zero(width) for _ in cells],
                 [*self.summed, self.line, self.shared],
             )
-            for *position, part in k.grid([*extents[:-1], ceil_div(extents[-1], span)]):
+            turns = [*extents[:-1], ceil_div(extents[-1], span)]
+            placed = [(n * width, total) for n, total in enumerate(totals)]
+            carries = Carries(k, self.nest.dtype, product(turns), len(cells) * width, placed.copy)
+            for *position, part in k.grid(turns):
                 starts = [
                     self._moved(bases, loops, [*position, part * span, first + row, copy])
                     for row, copy in cells
@@ -209,6 +213,8 @@ class _Stream:
                         chain.add(lanes.keep(self._term(here, self.summed[-1], at, lanes), 0))
                 for total, chain in zip(totals, chains):
                     total.add(chain.value)
+                carries.count_turn()
+            carries.finish()
             for (row, copy), total in zip(cells, totals):
                 cell = start + copy * _ITEM_ROWS + first + row
                 sums[cell] = across_lanes(k, total.value, operator.add)
@@ -223,8 +229,15 @@ class _Stream:
     ) -> None:
         """Lanes along the output: a few turns of the sum at a time sweep all `count` outputs."""
         k, width, whole = self.k, self.width, Lanes(self.width)
-        for n in k.loop(ceil_div(count, width)):
-            sums[start + n * width] = constant(0, self.nest.dtype, width)
+
+        def cells() -> Iterator[tuple[Index, Cell]]:
+            for n in k.loop(ceil_div(count, width)):
+                yield n * width, Cell(sums, start + n * width, width)
+
+        for _, cell in cells():
+            cell.set(constant(0, self.nest.dtype, width))
+        turns = product([*extents[:-1], ceil_div(extents[-1], 2 * _ROWS)])
+        carries = Carries(k, self.nest.dtype, turns, _LINE + width, cells)
         for position in k.grid(extents[:-1]):
             for first, rows in k.runs(extents[-1], 2 * _ROWS):
                 starts = [
@@ -234,3 +247,5 @@ class _Stream:
                     terms = (self._term(here, self.line, at, lanes) for here in starts)
                     added = lanes.keep(functools.reduce(operator.add, terms), 0)
                     sums[start + at] = sums.load(start + at, whole) + added
+                carries.count_turn()
+        carries.finish()
