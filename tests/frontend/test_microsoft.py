@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import Graph
+from graphs import Graph, assert_agrees
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -113,6 +113,15 @@ def test_multi_head_attention(each_target):
     bias = g.normal(2 * HIDDEN + 8)
     g.MultiHeadAttention(sequences(g), keys, values, bias, mask, num_heads=4, scale=0.2, **OURS)
     g.verify_with_peer()
+
+
+def test_a_lone_causal_query_sees_every_key():
+    g = Graph()
+    parts = [g.input(g.normal(1, 5, 8), [1, x, 8], f"x{n}") for n, x in enumerate("qkk")]
+    g.MultiHeadAttention(*parts, num_heads=2, unidirectional=1, domain="com.microsoft")
+    model = g.verify_with_peer()
+    g.feeds["x0"] = g.normal(1, 1, 8)
+    assert_agrees(model.run(g.feeds), g.peer())
 
 
 def test_quantised_products():

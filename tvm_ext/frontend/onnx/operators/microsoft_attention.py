@@ -150,7 +150,12 @@ def _attend(
         scores = op.add(scores, node.cast(penalties, dtype))
     if node.integer("unidirectional", 0):
         zero, hidden = (tirx.const(x, narrow) for x in (0, -math.inf))
-        later = node.compute([queries, keys], lambda at: tirx.Select(at[1] > at[0], hidden, zero))
+
+        def causal(at: Sequence[Expr], count: list[Expr]) -> Expr:
+            """A lone query is a decoder's newest, and sees every key."""
+            return tirx.Select(tirx.all(at[1] > at[0], count[0] > 1), hidden, zero)
+
+        later = node.compute([queries, keys], causal, [queries])
         scores = op.add(scores, node.cast(later, dtype))
     mixed = node.cast(op.einsum([op.nn.softmax(scores), v], "bhqk,bkhe->bqhe"), narrow)
     return reshape(mixed, [batch, queries, width])
