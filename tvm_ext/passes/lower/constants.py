@@ -15,7 +15,7 @@ from tvm import relax, te, tirx, topi
 from tvm.target import Target
 
 from tvm_ext.errors import Error, cause
-from tvm_ext.hardware import host
+from tvm_ext.hardware import host, targets
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.ir.tensors import (
     Expr,
@@ -29,10 +29,13 @@ from tvm_ext.ir.tensors import (
 )
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
+from tvm_ext.passes.lower.steps import Described
+from tvm_ext.problems import Map
 from tvm_ext.runtime import pool
 from tvm_ext.runtime.weights import LARGE_BYTES
 from tvm_ext.schedules.common.blocks import accept_unaligned
 from tvm_ext.schedules.dsl.builder import SCHEDULED
+from tvm_ext.schedules.portable import maps
 from tvm_ext.support import parallel
 
 # A larger tensor that is made from nothing is cheaper to make again than to store.
@@ -59,9 +62,9 @@ def is_large(known: Expr) -> bool:
     return is_tensor and math.prod(dims_of(known)) * item_bytes(dtype_of(known)) >= LARGE_BYTES
 
 
-def fold(mod: tvm.IRModule, machine: Machine, defers: bool = False) -> tvm.IRModule:
+def fold(mod: tvm.IRModule, machine: Machine, described: Described, defers: bool) -> tvm.IRModule:
     def start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
-        folded = _Folding(mod, graph, machine).values(defers)
+        folded = _Folding(mod, graph, machine, described).values(defers)
 
         def rewriter(var: Var) -> Expr | None:
             return folded.get(var)
@@ -72,8 +75,12 @@ def fold(mod: tvm.IRModule, machine: Machine, defers: bool = False) -> tvm.IRMod
 
 
 class _Folding:
-    def __init__(self, mod: tvm.IRModule, graph: Graph, machine: Machine) -> None:
+    def __init__(
+        self, mod: tvm.IRModule, graph: Graph, machine: Machine, described: Described
+    ) -> None:
         self._mod, self._graph, self._machine = mod, graph, machine
+        # A GPU's maps are built again for this process, so that a constant gets the same steps.
+        self._maps = {x: y for x, y in described.items() if machine.is_gpu and isinstance(y, Map)}
         self._operands: dict[Var, list[Expr]] = {}
         for binding in graph.bindings:
             if (operands := self._constant_operands(binding.var)) is not None:
@@ -90,6 +97,7 @@ class _Folding:
             op == "call_tir"
             and self._machine.is_gpu
             and self._mod[call.args[0]].attrs.get(SCHEDULED)
+            and call.args[0].name_hint not in self._maps
         ):
             return None
         is_worth_it = operands or math.prod(dims_of(var)) <= _MAX_CREATED_ELEMENTS
@@ -142,12 +150,19 @@ class _Folding:
     def _func(self, var: Var, is_deferred: bool) -> tirx.PrimFunc | None:
         """A reshape needs none, unless its operand is yet to be made."""
         call = self._graph.value(var)
+        if op_name(call) == "call_tir" and call.args[0].name_hint in self._maps:
+            return _host_map(self._maps[call.args[0].name_hint])
         if op_name(call) == "call_tir":
             return self._mod[call.args[0]].without_attr(notes.NOTE)
         if not is_deferred or is_constant(call.args[0]):
             return None
         source = te.placeholder(dims_of(call.args[0]), dtype_of(var))
         return te.create_prim_func([source, topi.reshape(source, dims_of(var))], "int64")
+
+
+@functools.lru_cache(maxsize=64)
+def _host_map(problem: Map) -> tirx.PrimFunc:
+    return maps.build(problem, targets.machine(targets.target("cpu")))
 
 
 def _identity(known: Expr) -> object:

@@ -40,7 +40,9 @@ def schedule_rest(
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
         transform.LegalizeOps(skip_ops=["relax.reshape"], enable_warning=False),
-        functools.partial(constants.fold, machine=machine, defers=defers),
+        functools.partial(
+            constants.fold, machine=machine, described=described or {}, defers=defers
+        ),
         textures.place_constants,
         transform.DeadCodeElimination(),
     ):

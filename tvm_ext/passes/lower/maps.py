@@ -45,7 +45,7 @@ def lower(
         return func
 
     def start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
-        groups = _groups(graph, machine)
+        groups = _groups(graph)
 
         def rewriter(var: Var) -> Expr | None:
             if var not in groups:
@@ -71,13 +71,12 @@ def _step_name(graph: Graph, var: Var) -> str | None:
     return name if scalar_steps.exists(name, dtype_of(call.args[0])) else None
 
 
-def _groups(graph: Graph, machine: Machine) -> dict[Var, list[Var]]:
+def _groups(graph: Graph) -> dict[Var, list[Var]]:
     """By its result, each map's bindings in order. A value joins the map that has all its users."""
     roots: dict[Var, Var] = {}
     groups: dict[Var, list[Var]] = {}
     for var in (binding.var for binding in reversed(graph.bindings)):
-        # TVM folds constants with a CPU's code.
-        if not _step_name(graph, var) or (machine.is_gpu and graph.is_constant(var)):
+        if not _step_name(graph, var):
             continue
         wanted_by = {roots.get(user) for user in graph.users[var]}
         root = wanted_by.pop() if len(wanted_by) == 1 and not graph.escapes(var) else None
