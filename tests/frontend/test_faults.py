@@ -22,6 +22,11 @@ ANSWERS = {
         f32([[NAN, NAN], [2, 0]]),
     ),
     "Clip of NaN": (lambda g, x: g.Clip(x, f32(0), f32(6)), [f32([NAN, 9, -2])], f32([NAN, 6, 0])),
+    "Celu with a negative alpha": (
+        lambda g, x: g.Celu(x, alpha=-1.0),
+        [f32([-2, -1, 1, 2])],
+        f32([1 - np.exp(2), 1 - np.exp(1), 1, 2]),
+    ),
     "Sign of NaN": (lambda g, x: g.Sign(x), [f32([NAN, -3, 0])], f32([NAN, -1, 0])),
     "Min of NaN": (lambda g, a, b: g.Min(a, b), [f32([NAN, 1]), f32([1, NAN])], f32([NAN, NAN])),
     "NaN is not itself": (lambda g, x: g.Equal(x, x), [f32([NAN, 1])], np.array([False, True])),

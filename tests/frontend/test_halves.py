@@ -93,7 +93,7 @@ def test_a_body_gets_and_gives_the_declared_type():
 def test_mixed_types_are_still_refused():
     g = Graph()
     g.Add(g.Neg(g.input(h([1]))), np.float32([1]), name="sum")
-    with pytest.raises(tvm_ext.Error, match="'sum'.*float16 and float32"):
+    with pytest.raises(tvm_ext.Error, match=r"'sum'.*float16 and float32"):
         g.compile()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import tvm_ffi
 from tvm import relax, tirx
 
 from tvm_ext.errors import Error
@@ -29,7 +30,7 @@ def aligned(node: Node, tensors: Sequence[Expr]) -> list[Expr]:
     """The tensors, with equal sizes wherever they are not 1.
 
     Symbolic sizes are taken to be equal, which is checked, since that lets their kernels fuse. Only
-    a count that comes straight from the data is allowed to turn out as 1, and to broadcast.
+    a size that the data decides is allowed to turn out as 1, and to broadcast.
     """
     shapes = [dims_of(tensor) for tensor in tensors]
     shared: dict[int, Dim] = {}
@@ -39,7 +40,7 @@ def aligned(node: Node, tensors: Sequence[Expr]) -> list[Expr]:
         if len(set(filter(is_static, sizes))) > 1:
             raise Error(f"the shapes {' and '.join(map(describe, shapes))} do not broadcast")
         shared[axis] = simplest(sizes)
-        if any(map(_is_count, sizes)) and not all(same_dim(n, sizes[0]) for n in sizes):
+        if any(map(is_count, sizes)) and not all(same_dim(n, sizes[0]) for n in sizes):
             undecided.add(axis)
             for size in sizes:
                 shared[axis] = joint_size(node, shared[axis], size)
@@ -53,8 +54,19 @@ def aligned(node: Node, tensors: Sequence[Expr]) -> list[Expr]:
     return [align(tensor) for tensor in tensors]
 
 
-def _is_count(dim: Dim) -> bool:
-    return isinstance(dim, tirx.Var) and computed.is_from_data(dim)
+def is_count(dim: Dim) -> bool:
+    """Whether the data decides a size, and may make it 1.
+
+    A signal that is stretched from a count and padded, as a voice's is, would be that short only
+    for a count of 0. Allowing for that would keep its layers from fusing.
+    """
+    if not computed.is_from_data(dim):
+        return False
+    products: list[Expr] = []
+    tvm_ffi.structural_walk(dim, [(tirx.Mul, products.append)])
+    if products:
+        dim = tvm_ffi.structural_map(dim, (tirx.Var, lambda count: count + 1))
+    return not is_number(computed.choose(tirx.EQ(dim, as_expr(1)), 1, 0), 0)
 
 
 def joint_size(node: Node, a: Dim, b: Dim) -> Dim:
@@ -95,5 +107,13 @@ def to_shape(node: Node, tensor: Expr, dims: Sequence[Dim], role: str) -> Expr:
     own = dims_of(tensor)
     if len(own) > len(dims):
         raise Error(f"the {role} of shape {describe(own)} does not broadcast to {describe(dims)}")
-    wanted = [1 if is_number(a, 1) else b for a, b in zip(own, dims[len(dims) - len(own) :])]
-    return node.conform(tensor, wanted, role)
+    pairs = list(zip(own, dims[len(dims) - len(own) :]))
+    wanted = [1 if is_number(a, 1) else b for a, b in pairs]
+    # A size that turns out to be 1 is spread, and any other must be the one that is wanted.
+    spread = [
+        node.as_size(computed.choose(tirx.EQ(a, as_expr(1)), b, a))
+        if is_count(a) and not same_dim(a, b)
+        else a
+        for a, b in pairs
+    ]
+    return node.conform(expanded(node, tensor, spread), wanted, role)

@@ -22,7 +22,8 @@ class Operator:
         ignored: Attributes that the converter does not honour. They must be at their defaults.
         constants: The inputs, by position, whose values must be known when compiling.
         outputs: How many of its outputs can be computed; all of them if None.
-        folds: Whether ONNX's evaluator may compute it, while importing, from constant inputs.
+        folds: Whether what the converter makes of constants and sizes may be evaluated while
+            importing. The converter may then be called twice.
         broadcasts: Whether its inputs broadcast against each other. They reach the converter
             with equal sizes wherever they are not 1.
         limits: What is refused, or differs from ONNX Runtime, in a sentence for the manual.

@@ -1,5 +1,6 @@
 """Converts the nodes of one graph, in order."""
 
+import functools
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -36,10 +37,13 @@ from tvm_ext.ir.tensors import (
     emit_named,
     is_constant,
     is_static,
+    require_equal,
     value_of,
 )
 
 _MAX_READ_ELEMENTS = 1024
+_CHOOSING = ("Concat", "Max", "Min", "Where")
+_SHIFTING = ("Add", "Cast", "Equal", "Mul", "Neg", "Sub")
 
 
 @dataclass
@@ -73,6 +77,7 @@ class Scope:
         self._halves = Halves(self._builder, graph, self._values, opset, conversion.narrow_products)
         self._producers: dict[str, onnx.NodeProto] = {}
         self._sizes: dict[str, Sizes] = {}
+        self._formulas: dict[str, Sizes | None] = {}
         self._unknown: set[str] = set()  # results of nodes that were refused
         self.shared: dict[Any, Any] = {}
 
@@ -92,7 +97,7 @@ class Scope:
 
     def sizes(self, name: str) -> Sizes:
         if name not in self._sizes:
-            self._sizes[name] = self._traced(name) or self._read(name)
+            self._sizes[name] = self._formula(name) or self._traced(name) or self._read(name)
         return self._sizes[name]
 
     def whole_number(self, name: str) -> Dim | None:
@@ -126,25 +131,50 @@ class Scope:
         visible = {name: value for name, value in given.items() if name not in own}
         return Scope(self._conversion, graph, visible, seed, opset or self._opset).convert()
 
+    def _formula(self, name: str) -> Sizes | None:
+        """A list that follows from sizes alone, though kernels compute it where it may wrap."""
+        if name not in self._formulas:
+            found = sizes.known(self._values[name], _MAX_READ_ELEMENTS)
+            if found is None and (node := self._list_maker(name)):
+                is_known = all(self._formula(x) for x in node.input if x)
+                found = self._as_sizes(node, name) if is_known else None
+            self._formulas[name] = found
+        return self._formulas[name]
+
     def _traced(self, name: str) -> Sizes | None:
-        """Follows a list of sizes back to its parts, so that those that are known stay so."""
-        if (found := sizes.known(self._values[name], _MAX_READ_ELEMENTS)) is not None:
-            return found
+        """Follows a list of sizes back to its parts, so that those that are known stay so.
+
+        Values that are read at run time are capped. A large one must then stay large, which rules
+        out a quotient, a narrower type, and arithmetic on two of them.
+        """
+        if (node := self._list_maker(name)) is None:
+            return None
+        read = [n for n, x in enumerate(node.input) if x and not self._formula(x)]
+        if node.op_type in _CHOOSING or (node.op_type in onnx_file.MOVES and read == [0]):
+            return self._as_sizes(node, name)
+        is_safe = node.op_type in _SHIFTING and len(read) == 1
+        is_wide = dtype_of(self._values[name]) == "int64" or node.op_type == "Equal"
+        return self._as_sizes(node, name) if is_safe and is_wide else None
+
+    def _list_maker(self, name: str) -> onnx.NodeProto | None:
+        """The node that makes a short list of integers from others."""
         node = self._producers.get(name)
-        if node is None or not sizes.is_traceable(node):
+        entry = node and registry.find(node.domain, node.op_type)
+        if node is None or not entry or not entry.folds or entry.domain:
             return None
-        if not all(sizes.is_short_list(self._values[x]) for x in node.input if x):
-            return None
-        if sizes.is_move(node) and not all(
-            is_constant(self._values[x]) for x in node.input[sizes.moved_inputs(node) :] if x
-        ):
-            return None
+        is_short = all(sizes.is_short_list(self._values[x]) for x in (name, *node.input) if x)
+        return node if is_short else None
+
+    def _as_sizes(self, node: onnx.NodeProto, name: str) -> Sizes | None:
         inputs = [self._operand(x) if x else None for x in node.input]
-        results = sizes.evaluate(node, inputs, self._opset)
+        results = self._folded(node, inputs, as_sizes=True)
         return sizes.known(results[list(node.output).index(name)]) if results else None
 
     def _operand(self, name: str) -> Sizes | Expr:
-        return self._values[name] if is_constant(self._values[name]) else self.sizes(name)
+        if is_constant(self._values[name]):
+            return self._values[name]
+        found = self.sizes(name)
+        return sizes.of(found.values, found.dtype) if is_static(*found.values.flat) else found
 
     def _read(self, name: str) -> Sizes:
         tensor = self._values[name]
@@ -191,19 +221,28 @@ class Scope:
         self._note_origin(node, reads)
 
     def _results(self, node: onnx.NodeProto, inputs: Sequence[Any]) -> list[Any]:
-        entry, opset = registry.find(node.domain, node.op_type), self._opset
-        assert entry
-        results = sizes.evaluate(node, inputs, opset)
-        is_fixed = all(x is None or is_constant(x) for x in inputs)
-        if (
-            results is None
-            and is_fixed
-            and entry.folds
-            and not entry.domain
-            and not self._is_left(node, inputs)
-        ):
-            results = folding.fold(node, inputs, opset)
-        return self._converted(node, entry, inputs) if results is None else results
+        if self._may_fold(node, inputs) and (folded := self._folded(node, inputs)) is not None:
+            return folded
+        name = onnx_file.node_name(node)
+        return [self._named(x, name, inputs) for x in self._converted(node, self._builder, inputs)]
+
+    def _may_fold(self, node: onnx.NodeProto, inputs: Sequence[Any]) -> bool:
+        entry, given = _entry(node), [x for x in inputs if x is not None]
+        if not entry.folds or entry.domain:
+            return False
+        if all(map(is_constant, given)):
+            return not self._is_left(node, inputs)
+        return all(sizes.known(x) for x in given)
+
+    def _folded(
+        self, node: onnx.NodeProto, inputs: Sequence[Any], as_sizes: bool = False
+    ) -> list[Any] | None:
+        arithmetic = sizes.Arithmetic(as_sizes)
+        results = folding.fold(functools.partial(self._converted, node), inputs, arithmetic)
+        if results is not None:
+            excesses = arithmetic.excesses
+            require_equal(self._builder, excesses, [0] * len(excesses), onnx_file.node_name(node))
+        return results
 
     def _is_left(self, node: onnx.NodeProto, inputs: Sequence[Expr]) -> bool:
         """A product absorbs its weights' transpose, and a saved model then holds them once.
@@ -227,11 +266,11 @@ class Scope:
             self._conversion.from_sizes.difference_update(node.output)
 
     def _converted(
-        self, proto: onnx.NodeProto, entry: registry.Operator, inputs: Sequence[Any]
+        self, proto: onnx.NodeProto, builder: relax.BlockBuilder, inputs: Sequence[Any]
     ) -> list[Any]:
-        name, opset = onnx_file.node_name(proto), self._opset
+        name, entry, opset = onnx_file.node_name(proto), _entry(proto), self._opset
         count = len(proto.output[: entry.outputs])
-        node = Node(name, self._builder, inputs, _attributes(proto), count, opset, proto, self)
+        node = Node(name, builder, inputs, _attributes(proto), count, opset, proto, self)
         for position in entry.constants:
             if node.given(position) is not None and node.value(position) is None:
                 raise self._conversion.refusals.not_constant(
@@ -243,7 +282,7 @@ class Scope:
         results = list(results) if isinstance(results, list | relax.Tuple) else [results]
         if self._conversion.used.intersection(proto.output[len(results) :]):
             raise Error(f"it has {len(results)} outputs, and the graph reads more")
-        return [self._named(value, name, inputs) for value in results[:count]]
+        return results[:count]
 
     def _named(self, value: Any, name: str, inputs: Sequence[Any]) -> Any:
         if not hasattr(value, "ty") or any(value is given for given in inputs):
@@ -263,6 +302,12 @@ class Scope:
                 f"its result of shape {describe(dims)} needs {amount(size)}, "
                 f"over the memory limit of {amount(limit)}"
             )
+
+
+def _entry(node: onnx.NodeProto) -> registry.Operator:
+    entry = registry.find(node.domain, node.op_type)
+    assert entry
+    return entry
 
 
 def _initializer(tensor: onnx.TensorProto) -> Expr:

@@ -1,4 +1,4 @@
-"""Shape arithmetic on symbolic sizes, done while importing."""
+"""Small integer tensors that are formulas of symbolic sizes, and the arithmetic on those."""
 
 import functools
 import math
@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import onnx
+import tvm_ffi
 from tvm import relax, tirx
 
-from tvm_ext.errors import Error
-from tvm_ext.frontend.onnx import folding
 from tvm_ext.ir.compute import compute
-from tvm_ext.ir.computed import choose, simplified
+from tvm_ext.ir.computed import choose, is_signed, larger, simplified
 from tvm_ext.ir.tensors import (
     Dim,
     Expr,
@@ -26,8 +24,16 @@ from tvm_ext.ir.tensors import (
     value_of,
 )
 
-_MAX_ELEMENTS = 64
+MAX_ELEMENTS = 64
 _DTYPES = ("int64", "int32", "bool")
+_DIVISIONS = (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod)
+_INT32_MAX = 2**31 - 1
+# Sizes that are multiplied together are not all larger than this.
+_USUAL_SIZE = 2**15
+
+
+class Unknown(Exception):
+    """A value cannot be found while importing, and is left to a kernel."""
 
 
 @dataclass(frozen=True)
@@ -57,17 +63,19 @@ def of(values: Sequence[Dim] | np.ndarray, dtype: str = "int64") -> Sizes | Expr
     return constant(array.astype(dtype)) if is_static(*array.flat) else Sizes(array, dtype)
 
 
-def known(value: Sizes | Expr | None, most: int = _MAX_ELEMENTS) -> Sizes | None:
+def known(value: Sizes | Expr | None, most: int = MAX_ELEMENTS) -> Sizes | None:
     """`value`, if it is a `Sizes` or a small integer constant."""
     if value is None or isinstance(value, Sizes):
         return value
     array = value_of(value) if is_short_list(value, most) else None
-    if array is None:
-        return None
-    return Sizes(array.astype(np.int64).astype(object), array.dtype.name)
+    return None if array is None else Sizes(formulas(array), array.dtype.name)
 
 
-def is_short_list(value: object, most: int = _MAX_ELEMENTS) -> bool:
+def formulas(array: np.ndarray) -> np.ndarray:
+    return array if array.dtype == object else array.astype(np.int64).astype(object)
+
+
+def is_short_list(value: object, most: int = MAX_ELEMENTS) -> bool:
     """Whether `value` is a tensor of a few integers."""
     if isinstance(value, Sizes):
         return True
@@ -89,113 +97,120 @@ def _mapped(function: Callable[..., Dim], *arrays: np.ndarray) -> np.ndarray:
     return objects(results).reshape(spread[0].shape)
 
 
-def _divisor(value: Expr) -> Expr:
-    """Dividing by zero would end the process."""
-    if isinstance(value, tirx.IntImm) and int(value) == 0:
-        raise Error("it divides a size by zero")
-    return as_expr(choose(tirx.EQ(value, as_expr(0)), 1, value))
-
-
-def _divide(a: Expr, b: Expr) -> Dim:
-    """Rounds towards zero. Where no sign is in doubt, that is the division that layers use too."""
-    b = _divisor(b)
-    is_plain = is_number(choose(tirx.all(a >= 0, b > 0), 1, 0), 1)
-    return a // b if is_plain else tirx.truncdiv(a, b)
-
-
-_ARITHMETIC: dict[str, Callable[..., Dim]] = {
-    "Abs": lambda a: tirx.max(a, -a),
-    "Add": operator.add,
-    "And": tirx.min,
-    "Div": _divide,
-    "Max": lambda *values: functools.reduce(tirx.max, values),
-    "Min": lambda *values: functools.reduce(tirx.min, values),
-    "Mod": lambda a, b: tirx.floormod(a, _divisor(b)),
-    "Mul": operator.mul,
-    "Neg": operator.neg,
-    "Not": lambda a: 1 - a,
-    "Or": tirx.max,
-    "Sub": operator.sub,
-    "Where": lambda condition, a, b: choose(tirx.NE(condition, as_expr(0)), a, b),
-}
-_COMPARISONS = {
-    "Equal": tirx.EQ,
-    "Greater": tirx.GT,
-    "GreaterOrEqual": tirx.GE,
-    "Less": tirx.LT,
-    "LessOrEqual": tirx.LE,
-    "Xor": tirx.NE,
-}
-# Each only moves the elements of its first input, or of all for Concat.
-_MOVES = {"Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
-_MOVES |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
-
-
-# Values that are read at run time are capped, which these steps tolerate and division does not.
-_TRACEABLE = _MOVES | {"Add", "Cast", "Equal", "Max", "Min", "Mul", "Neg", "Sub", "Where"}
-
-
-def is_traceable(node: onnx.NodeProto) -> bool:
-    return node.op_type in _TRACEABLE
-
-
-def is_move(node: onnx.NodeProto) -> bool:
-    return node.op_type in _MOVES
-
-
-def moved_inputs(node: onnx.NodeProto) -> int:
-    return len(node.input) if node.op_type == "Concat" else 1
-
-
-def evaluate(
-    node: onnx.NodeProto, inputs: Sequence[Sizes | Expr | None], opset: int
-) -> list[Sizes | Expr] | None:
-    """The node's outputs, if it does arithmetic on sizes."""
-    op, attributes = node.op_type, {attribute.name: attribute.i for attribute in node.attribute}
-    if node.domain not in ("", "ai.onnx") or not any(isinstance(value, Sizes) for value in inputs):
-        return None
-    if op in _MOVES:
-        return _move(node, inputs, opset)
-    operands = [operand for value in inputs if (operand := known(value))]
-    if len(operands) < len(inputs) or attributes.get("fmod"):
-        return None
-    arrays, dtype = [_mapped(as_expr, x.values) for x in operands], operands[-1].dtype
-    if op in _ARITHMETIC:
-        return [of(_mapped(_ARITHMETIC[op], *arrays), dtype)]
-    if op in _COMPARISONS:
-        return [of(_mapped(lambda a, b: choose(_COMPARISONS[op](a, b), 1, 0), *arrays), "bool")]
-    if op == "Cast" and attributes.get("to") in (onnx.TensorProto.INT32, onnx.TensorProto.INT64):
-        return [
-            Sizes(operands[0].values, onnx.helper.tensor_dtype_to_np_dtype(attributes["to"]).name)
-        ]
-    if op == "ReduceProd" and arrays[0].ndim == 1 and not attributes.get("noop_with_empty_axes"):
-        return [product(arrays[0], (1,) * attributes.get("keepdims", 1), operands[0].dtype)]
-    return None
-
-
 def product(values: Iterable[Dim], shape: tuple[int, ...], dtype: str = "int64") -> Sizes | Expr:
     return of(objects([functools.reduce(operator.mul, values, 1)]).reshape(shape), dtype)
 
 
-def _move(
-    node: onnx.NodeProto, inputs: Sequence[Sizes | Expr | None], opset: int
-) -> list[Sizes | Expr] | None:
-    """Has ONNX's evaluator move a number for each element."""
-    count = moved_inputs(node)
-    moved = [operand for value in inputs[:count] if (operand := known(value))]
-    if len(moved) < count or any(isinstance(value, Sizes) for value in inputs[count:]):
-        return None
-    elements: list[Dim] = []
-    numbered = []
-    for operand in moved:
-        first, shape = len(elements), operand.values.shape
-        elements += operand.values.flat
-        numbered.append(constant(np.arange(first, len(elements)).reshape(shape)))
-    renamed = onnx.NodeProto()
-    renamed.CopyFrom(node)
-    renamed.input[:] = [name and f"input{n}" for n, name in enumerate(node.input)]
-    results = folding.fold(renamed, [*numbered, *inputs[count:]], opset) or []
-    numbers = [places.values for result in results if (places := known(result))]
-    if len(numbers) < len(node.output):
-        return None
-    return [of(_mapped(elements.__getitem__, places), moved[0].dtype) for places in numbers]
+def _divisor(value: Expr) -> Expr:
+    """Dividing by zero would end the process. As in a kernel, it gives 0."""
+    return as_expr(choose(tirx.EQ(value, as_expr(0)), 1, value))
+
+
+def _divide(a: Expr, b: Expr) -> Expr:
+    """Rounds towards zero. Where no sign is in doubt, that is the division that layers use too."""
+    a, b = as_expr(choose(tirx.EQ(b, as_expr(0)), 0, a)), _divisor(b)
+    is_plain = is_number(choose(tirx.all(a >= 0, b > 0), 1, 0), 1)
+    return a // b if is_plain else tirx.truncdiv(a, b)
+
+
+def _where(condition: Expr, a: Expr, b: Expr) -> Dim:
+    """Both sides are evaluated, yet TVM drops a divisor's guard where the condition implies it."""
+    divisions: list[Expr] = []
+    for side in (a, b):
+        tvm_ffi.structural_walk(side, [(kind, divisions.append) for kind in _DIVISIONS])
+    if not isinstance(condition, tirx.IntImm) and any(
+        not isinstance(x.b, tirx.IntImm) for x in divisions
+    ):
+        raise Unknown
+    return choose(tirx.NE(condition, as_expr(0)), a, b)
+
+
+# By the names of Relax's operators.
+_COMPARISONS = {
+    "equal": tirx.EQ,
+    "greater": tirx.GT,
+    "greater_equal": tirx.GE,
+    "less": tirx.LT,
+    "less_equal": tirx.LE,
+    "logical_xor": tirx.NE,
+}
+_CHOICES: dict[str, Callable[..., Dim]] = {
+    "logical_and": tirx.min,
+    "logical_not": lambda a: 1 - a,
+    "logical_or": tirx.max,
+    "maximum": tirx.max,
+    "minimum": tirx.min,
+    "where": _where,
+}
+_OVERFLOWING: dict[str, Callable[..., Dim]] = {
+    "abs": lambda a: tirx.max(a, -a),
+    "add": operator.add,
+    "astype": lambda a: a,
+    "divide": _divide,
+    "floor_mod": lambda a, b: tirx.floormod(a, _divisor(b)),
+    "multiply": operator.mul,
+    "negative": operator.neg,
+    "subtract": operator.sub,
+}
+
+
+class Arithmetic:
+    """A tensor's integers wrap round and a formula's do not, so what may wrap is `Unknown`.
+
+    Any size may exceed an int32, so those formulas are only assumed to fit. `excesses` has sizes
+    that are zero if they do. With `as_sizes` the results are wanted as sizes, and more is assumed.
+    """
+
+    def __init__(self, as_sizes: bool = False) -> None:
+        self._as_sizes = as_sizes
+        self.excesses: list[Dim] = []
+
+    def apply(self, name: str, arrays: Sequence[np.ndarray], dtype: str) -> np.ndarray:
+        """One of Relax's element-wise operators. Its result has the type `dtype`."""
+        if dtype not in _DTYPES:
+            raise Unknown
+        return _mapped(lambda *values: self._step(name, [*map(as_expr, values)], dtype), *arrays)
+
+    def _step(self, name: str, args: list[Expr], dtype: str) -> Dim:
+        if name in _CHOICES:
+            return _CHOICES[name](*args)
+        if name == "astype" and dtype == "bool":
+            return choose(tirx.NE(args[0], as_expr(0)), 1, 0)
+        if name in _COMPARISONS:
+            if any(map(is_signed, args)) and max(_magnitude(x, 1) for x in args) > _INT32_MAX:
+                raise Unknown  # a value that was read is capped
+            return choose(_COMPARISONS[name](*args), 1, 0)
+        if name not in _OVERFLOWING:
+            raise Unknown
+        if name == "astype" and dtype == "int64":
+            return args[0]
+
+        def largest(size: int) -> int:
+            parts = [_magnitude(x, size) for x in args]
+            return math.prod(parts) if name == "multiply" else sum(parts)
+
+        if largest(_USUAL_SIZE) >= 2**62 or largest(1) > _INT32_MAX:
+            raise Unknown
+        result = _OVERFLOWING[name](*args)
+        if dtype == "int32":
+            is_likely = largest(1) <= 2**24 if self._as_sizes else largest(2**29) <= _INT32_MAX
+            if not is_likely:
+                raise Unknown
+            self.excesses += [larger(result - _INT32_MAX, 0), larger(-1 - _INT32_MAX - result, 0)]
+        return result
+
+
+def _magnitude(value: Expr, size: int) -> int:
+    """A bound on the absolute value, if no symbol exceeds `size`."""
+    if isinstance(value, tirx.IntImm):
+        return abs(int(value))
+    if isinstance(value, tirx.Select):
+        return max(_magnitude(x, size) for x in (value.true_value, value.false_value))
+    if not hasattr(value, "b"):
+        return size
+    a, b = _magnitude(value.a, size), _magnitude(value.b, size)
+    if isinstance(value, tirx.Add | tirx.Sub | tirx.Mul):
+        return a * b if isinstance(value, tirx.Mul) else a + b
+    if isinstance(value, tirx.FloorDiv | tirx.Div):
+        return a // max(b, 1) + 1 if isinstance(value.b, tirx.IntImm) else a
+    return b if isinstance(value, tirx.FloorMod | tirx.Mod) else max(a, b)

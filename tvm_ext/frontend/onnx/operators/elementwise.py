@@ -86,7 +86,7 @@ def variadic(node: Node) -> Expr:
     )
 
 
-@operator("Mod", broadcasts=True, folds=False)
+@operator("Mod", broadcasts=True)
 def modulo(node: Node) -> Expr:
     return (op.mod if node.integer("fmod", 0) else op.floor_mod)(*_pair(node, _NUMBERS))
 
@@ -189,8 +189,10 @@ class _Formula:
     def attribute(self, name: str, default: float) -> Expr:
         return self.number(self.node.real(name, default))
 
-    def exponential_unit(self, alpha: Expr, exponent: Expr) -> Expr:
-        below = op.subtract(op.exp(op.minimum(exponent, self.number(0))), self.number(1))
+    def exponential_unit(self, alpha: Expr, is_scaled: bool = False) -> Expr:
+        exponent = op.minimum(self.x, self.number(0))
+        exponent = op.divide(exponent, alpha) if is_scaled else exponent
+        below = op.subtract(op.exp(exponent), self.number(1))
         is_one = value_of(alpha) == 1
         return op.add(op.nn.relu(self.x), below if is_one else op.multiply(below, alpha))
 
@@ -224,10 +226,8 @@ class _Formula:
 
 _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
 _ACTIVATIONS: dict[str, Callable[[_Formula], Expr]] = {
-    "Celu": lambda f: f.exponential_unit(
-        f.attribute("alpha", 1), op.divide(f.x, f.attribute("alpha", 1))
-    ),
-    "Elu": lambda f: f.exponential_unit(f.attribute("alpha", 1), f.x),
+    "Celu": lambda f: f.exponential_unit(f.attribute("alpha", 1), is_scaled=True),
+    "Elu": lambda f: f.exponential_unit(f.attribute("alpha", 1)),
     "Expm1": _Formula.expm1,
     "Log1p": _Formula.log1p,
     "HardSigmoid": lambda f: f.ramp(f.attribute("alpha", 0.2), f.attribute("beta", 0.5)),
@@ -235,7 +235,7 @@ _ACTIVATIONS: dict[str, Callable[[_Formula], Expr]] = {
     "Mish": lambda f: op.multiply(f.x, op.tanh(f.softplus())),
     "Reciprocal": lambda f: op.divide(f.number(1), f.x),
     "Selu": lambda f: op.multiply(
-        f.exponential_unit(f.attribute("alpha", _SELU_ALPHA), f.x),
+        f.exponential_unit(f.attribute("alpha", _SELU_ALPHA)),
         f.attribute("gamma", _SELU_GAMMA),
     ),
     "Softplus": lambda f: f.softplus(),

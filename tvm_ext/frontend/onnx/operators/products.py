@@ -23,6 +23,11 @@ def product(node: Node, a: Expr, b: Expr) -> Expr:
     if not left or not right:
         raise mismatch
     batch = range(-min(len(left), len(right)), -2)
+    for n in batch:
+        is_open = broadcasting.is_count(left[n]) or broadcasting.is_count(right[n])
+        if is_open and not is_number(left[n], 1) and not is_number(right[n], 1):
+            left[n] = right[n] = broadcasting.joint_size(node, left[n], right[n])
+    a, b = broadcasting.expanded(node, a, left), broadcasting.expanded(node, b, right)
     pairs = [(n, n) for n in batch if not is_number(left[n], 1) and not is_number(right[n], 1)]
     for m, n in [*pairs, (-1, -min(len(right), 2))]:
         if is_static(left[m], right[n]) and left[m] != right[n]:

@@ -9,12 +9,13 @@ import onnx
 from tvm import relax, tirx
 
 from tvm_ext.errors import Error, NeedsStaticSizes
-from tvm_ext.frontend.onnx import broadcasting, sizes
+from tvm_ext.frontend.onnx import broadcasting, folding, sizes
 from tvm_ext.frontend.onnx.axes import Chosen
 from tvm_ext.frontend.onnx.joining import joined
 from tvm_ext.frontend.onnx.node import Node, common_dtype, supported
 from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.ir import computed, ordering, tensors
+from tvm_ext.ir.compute import compute
 from tvm_ext.ir.computed import choose, simplified
 from tvm_ext.ir.signature import DTYPES
 from tvm_ext.ir.tensors import (
@@ -25,14 +26,19 @@ from tvm_ext.ir.tensors import (
     describe,
     dims_of,
     dtype_of,
+    is_constant,
     is_number,
     is_static,
     require_equal,
     same_dim,
+    value_of,
 )
 
+# A Range's length is a formula only for such bounds and, if one of them is read, such steps.
+_MAX_BOUND, _MAX_STEP = 2**31, 16
 
-@operator("Identity", folds=False)
+
+@operator("Identity")
 def identity(node: Node) -> object:
     if node.given(0) is None:
         raise Error("its input is missing")
@@ -106,21 +112,30 @@ def reshape(node: Node) -> Expr:
     rest = [dim for dim in dims if not is_number(dim, -1)]
     if len(rest) < len(dims) - 1 or any(is_static(dim) and dim < 0 for dim in rest):
         raise Error(f"{describe(dims)} is not a shape")
-    if any(map(computed.is_signed, dims)):
+    if any(_may_be_code(dim, old) for dim in dims):
         dims = _read_shape(node, old, dims, copies)
     else:
         dims = [_quotient(old, rest) if is_number(dim, -1) else dim for dim in dims]
     return reshaped(node, data, [node.as_size(dim) for dim in dims])
 
 
+def _may_be_code(dim: Dim, old: Sequence[Dim]) -> bool:
+    """Whether a size may turn out to be one of the codes 0 and -1, other than by being empty.
+
+    Where the data has no say, that fails a check, and the model is compiled for those sizes.
+    """
+    if is_static(dim) or computed.is_signed(dim):
+        return not is_static(dim)
+    return any(map(computed.is_from_data, [dim, *old])) and not is_number(choose(dim < 0, 1, 0), 0)
+
+
 def _read_shape(node: Node, old: list[Dim], dims: list[Dim], copies: list[Dim]) -> list[Dim]:
-    """A size that is read at run time may turn out to be one of the codes 0 and -1."""
     plain = [computed.if_not_negative(dim) for dim in dims]
     if same_dim(math.prod(plain), math.prod(old)):
         return plain
     dims = [
         choose(tirx.EQ(dim, as_expr(0)), copies[n], dim)
-        if computed.is_signed(dim) and n < len(copies)
+        if _may_be_code(dim, old) and n < len(copies)
         else dim
         for n, dim in enumerate(dims)
     ]
@@ -245,12 +260,8 @@ def arange(node: Node) -> Expr:
         raise Error("delta must not be 0")
     wide = dtype if dtype == "float64" else "float32" if "float" in dtype else "int64"
     start, limit, step = (node.cast(x, wide) for x in (start, limit, step))
-    count = _whole_count(node)
-    if count is None:
-        is_from_data = any(map(node.around.is_from_data, node.proto.input))
-        found = node.compute([2], _count_and_fault, start, limit, step)
-        count, fault = computed.read_counts(node.builder, found, is_from_data)
-        node.require(fault, "delta is 0, or one of its inputs is not finite")
+    if (count := _whole_count(node)) is None:
+        count = _counted(node, [start, limit, step])
     if wide == "int64" and [node.value(0), node.value(2)] == [0, 1]:
         return node.cast(ordering.counting(node.builder, count), dtype)
     values = node.compute([count], lambda at, a, d: a[()] + at[0].astype(wide) * d[()], start, step)
@@ -260,14 +271,34 @@ def arange(node: Node) -> Expr:
 def _whole_count(node: Node) -> Dim | None:
     """The length as a formula, which stays comparable with other sizes, if delta is static."""
     step = node.value(2)
-    if step is None or step != np.round(step):
+    if step is None or step != np.round(step) or abs(step.item()) > _MAX_BOUND:
         return None
     start, limit = (node.around.whole_number(name) for name in node.proto.input[:2])
-    if start is None or limit is None:
+    if any(x is None or (is_static(x) and abs(x) > _MAX_BOUND) for x in (start, limit)):
+        return None
+    # Values that were read are capped. That is harmless only if the range is then too long anyway.
+    is_safe = abs(step.item()) <= _MAX_STEP and not all(map(computed.is_signed, (start, limit)))
+    if computed.is_signed(simplified(limit - start)) and not is_safe:
         return None
     if is_static(start) and start >= 0 and step > 0 and computed.is_as_read(limit):
         limit = computed.if_not_negative(limit)
     return node.as_size(steps_between(start, limit, int(step.item())))
+
+
+def _counted(node: Node, scalars: Sequence[Expr]) -> Dim:
+    """The length, as a kernel finds it from the start, the limit and delta."""
+
+    def convert(builder: relax.BlockBuilder, tensors: Sequence[Expr]) -> list[Expr]:
+        return [compute(builder, "range", [2], _count_and_fault, *tensors)]
+
+    if all(map(is_constant, scalars)) and (known := folding.fold(convert, scalars)):
+        count, fault = map(int, np.asarray(value_of(known[0])))
+    else:
+        is_from_data = any(map(node.around.is_from_data, node.proto.input))
+        (found,) = convert(node.builder, scalars)
+        count, fault = computed.read_counts(node.builder, found, is_from_data)
+    node.require(fault, "delta is 0, or one of its inputs is not finite")
+    return count
 
 
 def _count_and_fault(index: Sequence[Expr], *scalars: Expr) -> Expr:
@@ -280,9 +311,13 @@ def _count_and_fault(index: Sequence[Expr], *scalars: Expr) -> Expr:
         count = tirx.Select(is_fault, zero, count)
     else:
         is_fault = tirx.EQ(step, zero)
-        distance = tirx.Select(step < 0, start - limit, limit - start)
-        count = (distance - 1) // tirx.max(tirx.abs(step), as_expr(1)) + 1
-        count = tirx.min(count, as_expr(computed.MAX_SIZE))
+        low, high = tirx.Select(step < 0, limit, start), tirx.Select(step < 0, start, limit)
+        # Only unsigned numbers hold every distance.
+        distance = high.astype("uint64") - low.astype("uint64")
+        one, most = (tirx.const(x, "uint64") for x in (1, computed.MAX_SIZE))
+        stride = tirx.max(tirx.abs(step).astype("uint64"), one)
+        count = tirx.min(tirx.truncdiv(distance - one, stride) + one, most).astype("int64")
+        count = tirx.Select(low < high, count, zero)
     count = tirx.max(count, zero).astype("int64")
     return tirx.Select(index[0] < 1, count, is_fault.astype("int64"))
 

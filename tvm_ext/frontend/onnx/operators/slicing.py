@@ -30,12 +30,12 @@ from tvm_ext.ir.tensors import (
 from tvm_ext.schedules.portable import padding
 
 # Exporters write the largest int32 or int64 for "to the end".
-_ENDLESS = 2**31 - 1
+_ENDLESS = (2**31 - 1, 1 - 2**31, -(2**31), MAX_SIZE, -MAX_SIZE)
 
 
 def _bound(bound: Dim, size: Dim, low: int, high: Dim) -> Dim:
     is_forward = same_dim(high, size)
-    if is_static(bound) and abs(bound) >= _ENDLESS:
+    if is_static(bound) and not is_static(size) and bound in _ENDLESS:
         return high if bound > 0 else low
     if is_number(bound, 0) and is_forward:
         return 0
@@ -94,10 +94,12 @@ def window(
     ]
     if not cut:
         return data
-    if all(is_static(old[n], dims[n], firsts[n], strides[n]) and strides[n] > 0 for n in cut):
+    if all(is_static(old[n], dims[n], firsts[n], strides[n]) for n in cut):
         # A transpose can be moved past Relax's own operator, and a map reads through it.
-        stops = [firsts[n] + (dims[n] - 1) * strides[n] + 1 for n in cut]
         begins, steps = [firsts[n] for n in cut], [strides[n] for n in cut]
+        lasts = [firsts[n] + (dims[n] - 1) * strides[n] for n in cut]
+        # Going backwards, the stop is counted from the end, so that it can lie before the start.
+        stops = [x + 1 if strides[n] > 0 else x - 1 - old[n] for n, x in zip(cut, lasts)]
         return node.emit(relax.op.strided_slice(data, cut, begins, stops, steps))
     if all(is_number(strides[n], 1) and same_dim(firsts[n], 0) for n in cut):
         return corner(node.builder, data, dims)
@@ -125,7 +127,7 @@ def parts(node: Node, data: Expr, axis: int, lengths: Sequence[Dim]) -> list[Exp
     return [part(node, data, axis, first, length) for first, length in zip(firsts, lengths)]
 
 
-@operator("Split", folds=False)
+@operator("Split")
 def split(node: Node) -> list[Expr]:
     data, count = node.required(0, "data"), node.output_count
     axis, lengths = node.axis(0, data.ty.ndim), node.sizes(1, "split")
