@@ -16,7 +16,8 @@ _BATCH = 50
 def _judge(seeds, args, progress, failures):
     for progress.value in seeds:
         signal.alarm(_SECONDS)
-        if found := judging.report(progress.value, args.folder, args.target, args.operators):
+        options = (args.target, args.operators, args.big, not args.whole)
+        if found := judging.report(progress.value, args.folder, *options):
             print(found, flush=True)
             failures.value += 1
 
@@ -27,10 +28,13 @@ def main():
     parser.add_argument("--count", type=int, default=5000)
     parser.add_argument("--target", default="cpu")
     parser.add_argument("--operators", nargs="*", help="draw only these")
+    parser.add_argument("--big", action="store_true", help="draw 10 to 40 nodes")
+    parser.add_argument("--whole", action="store_true", help="do not shrink a wrong graph")
     parser.add_argument("--folder", type=Path, default=Path("."), help="where failures are saved")
     args, context = parser.parse_args(), multiprocessing.get_context("fork")
     progress, failures = context.Value("q", args.first - 1), context.Value("q", 0)
-    recipes.examples()
+    if not args.big:
+        recipes.examples()
     while seeds := range(progress.value + 1, args.first + args.count)[:_BATCH]:
         # In another process, so that a crash or a hang is seen.
         process = context.Process(target=_judge, args=(seeds, args, progress, failures))
@@ -39,6 +43,7 @@ def main():
         if process.exitcode:
             print(f"seed {progress.value}: crashed or hung, code {process.exitcode}", flush=True)
             failures.value += 1
+        print(f"judged up to seed {progress.value}", file=sys.stderr, flush=True)
     print(f"{failures.value} of {args.count} graphs failed")
     return int(failures.value > 0)
 

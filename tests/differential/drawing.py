@@ -17,6 +17,11 @@ OPSETS = range(7, 25)
 SPECIAL = [np.nan, np.inf, -np.inf, 0.0, -0.0]
 _TYPE_NAMES = {"float": "float32", "double": "float64"}
 _MAX_ELEMENTS = 20_000
+_MAX_OPERAND = 1000  # a larger float would drown the others in its rounding error
+_HUGE = {"int32": [50_000, 2**31 - 10], "int64": [2654435761, 2**41, 6364136223846793005]}
+_WRAPPING = ("Add", "Sub", "Mul", "Min", "Max", "Less", "Equal", "Where", "BitwiseXor")
+_OF_HUGE = (*_WRAPPING, "Cast", "Concat", "Div", "Gather", "Greater", "Mod", "Neg", "Slice")
+LISTS = ("int64", "int32", "bool")  # the types that sizes are computed in
 # ONNX Runtime drops a NaN or an infinity in these, or has another result for nothing.
 SPECIFICATION_DECIDES = ("Arg", "Clip", "Max", "Min", "Reduce", "Relu", "Sign")
 
@@ -33,6 +38,8 @@ class Value:
     array: np.ndarray
     is_exact: bool = True
     rival: np.ndarray | None = None  # the other reference's answer, where the two differ
+    dtypes: frozenset = frozenset()  # of the values that it was computed from
+    scale: float = 1  # the largest of those that were rounded, which bounds its error
 
     @property
     def shape(self):
@@ -92,15 +99,29 @@ def reads_of(node):
     return [*node.input, *captured_names(node)]
 
 
-def agrees(got, wanted, dtypes):
+def agrees(got, wanted, dtypes, scale=1):
     """Within the rounding of the narrowest type that took part."""
     rtol = 10 * max(RTOL.get(x, 0) for x in (*dtypes, "float32"))  # attributes are float32
-    finite = np.abs(wanted[np.isfinite(wanted.astype(float))].astype(float))
-    return compare("output", got, wanted, rtol, rtol * max(1, finite.max(initial=0)) / 4)
+    return compare("output", got, wanted, rtol, rtol * max(scale, _largest(wanted)) / 4)
+
+
+def _largest(array):
+    wide = np.abs(array.astype(float))
+    return wide[np.isfinite(wide)].max(initial=0)
+
+
+def _has_few_digits(array):
+    """Whether a sum or a product of such values is exact, in any order and however it is fused."""
+    step, most = (4, 8) if array.dtype == np.float16 else (64, 64)
+    steps = array[np.isfinite(array)].astype(float) * step
+    return _largest(array) < most and (steps == np.round(steps)).all()
 
 
 class Draw:
-    def __init__(self, seed):
+    """With `mixes`, operands are also earlier results, formulas of sizes and huge integers."""
+
+    def __init__(self, seed, mixes=False):
+        self.mixes, self.wants_list = mixes, False
         self.random = np.random.default_rng(seed)
         self.sample = Sample(int(self.random.choice(OPSETS)))
         self._pool, self.op, self.exact = [], "", False
@@ -157,6 +178,8 @@ class Draw:
         if dtype == "bool":
             return np.asarray(self.random.random(shape) < 0.5)
         whole = np.asarray(self.random.integers(0 if dtype[0] == "u" else -9, 10, shape))
+        if dtype in _HUGE and self.mixes and self.op in _WRAPPING and self.chance(0.25):
+            whole = whole + self.pick(_HUGE[dtype]) * self.pick([1, -1])
         if "float" not in dtype:
             return whole.astype(dtype)
         array = np.asarray(whole / 4, dtype)
@@ -180,17 +203,27 @@ class Draw:
         ]
         return value
 
+    def _suited(self):
+        return [
+            x
+            for x in self._pool
+            if x.rival is None and (x.is_exact or not self.exact)
+            if self.allows_special or np.isfinite(x.array.astype(float)).all()
+            if _largest(x.array) <= _MAX_OPERAND or (x.dtype in LISTS and self.op in _OF_HUGE)
+        ]
+
     def data(self, least=0, most=4, dtypes=None, filled=False):
         """The main input: an earlier result if one suits."""
         dtypes = [x for x in self.dtypes() if dtypes is None or x in dtypes]
         suited = [
             x
-            for x in self._pool
-            if least <= x.rank <= most and x.dtype in dtypes and (x.is_exact or not self.exact)
-            if x.rival is None and (x.array.size or not filled)
-            if self.allows_special or np.isfinite(x.array.astype(float)).all()
+            for x in self._suited()
+            if least <= x.rank <= most and x.dtype in dtypes and (x.array.size or not filled)
+            if not self.wants_list or (x.dtype in LISTS and x.array.size <= 8)
         ]
-        if suited and self.chance(0.9):
+        if self.wants_list and not suited:
+            raise Unsuitable
+        if suited and (self.wants_list or self.chance(0.9)):
             return suited[-1] if self.chance(0.7) else self.pick(suited)
         shape = [self.size() or int(filled) for _ in range(self.between(least, most))]
         shape = [min(size, 5) for size in shape[:-2]] + shape[-2:]
@@ -201,8 +234,40 @@ class Draw:
         """A tensor that broadcasts to `x`."""
         if dtype is None and self.chance(0.15):
             return x
+        fitting = [
+            y
+            for y in (self._suited() if self.mixes else ())
+            if y is not x and y.dtype == (dtype or x.dtype) and y.rank <= x.rank
+            if all(n in (1, m) for n, m in zip(y.shape[::-1], x.shape[::-1]))
+        ]
+        if fitting and self.chance(0.7):
+            return self.pick(fitting)
         shape = [1 if self.chance(0.3) else n for n in x.shape[self.between(0, x.rank) :]]
-        return self.new(shape, dtype or x.dtype)
+        return self.new(shape, dtype or x.dtype, 0.9 if self.wants_list else 0.5)
+
+    def step(self, op, *inputs, **attributes):
+        """Adds a node of another operator than the one being drawn. Arrays are constants."""
+        names = [(x if isinstance(x, Value) else self.given(x, 1)).name for x in inputs]
+        result = f"r{len(self.sample.nodes)}_0"
+        self.add(helper.make_node(op, names, [result], **attributes))
+        return self.sample.values[result]
+
+    def from_sizes(self, array, source):
+        """The integers or booleans of `array`, computed from the sizes of the value `source`."""
+        axes = np.asarray(self.random.integers(source.rank, size=array.shape))
+        picked = self.step("Gather", self.step("Shape", source), axes)
+        if array.dtype == np.int32 or (self.chance(0.2) and _largest(array) < 2**30):
+            picked = self.step("Cast", picked, to=onnx.TensorProto.INT32)
+        result = self.step("Add", picked, array.astype(picked.dtype) - picked.array)
+        code = helper.np_dtype_to_tensor_dtype(array.dtype)
+        return result if result.dtype == array.dtype else self.step("Cast", result, to=code)
+
+    def _setting(self, array):
+        array, sources = np.asarray(array), [x for x in self._pool if x.rank and x.rival is None]
+        is_list = array.dtype.name in LISTS and 0 < array.size <= 8
+        if self.mixes and is_list and sources and self.chance(0.3):
+            return self.from_sizes(array, self.pick(sources))
+        return self.given(array, 0.85 if self.mixes else 0.7)
 
     def node(self, *inputs, outputs=1, **settings):
         """A setting becomes an input or an attribute, as the operator set has it, or is dropped."""
@@ -214,16 +279,18 @@ class Draw:
                 inputs[positions[name]] = value
             elif value is not None and name in schema.attributes:
                 attributes[name] = value.tolist() if isinstance(value, np.ndarray) else value
-        values = [x if x is None or isinstance(x, Value) else self.given(x, 0.7) for x in inputs]
+        values = [x if x is None or isinstance(x, Value) else self._setting(x) for x in inputs]
         names = [f"r{len(self.sample.nodes)}_{n}" for n in range(min(outputs, schema.max_output))]
         attributes = {name: value for name, value in attributes.items() if value != []}
         self.add(
             helper.make_node(self.op, [x.name if x else "" for x in values], names, **attributes)
         )
 
-    def add(self, node):
+    def add(self, node, known=()):
+        """`known` has the node's results, for when neither reference can run it."""
         sample = self.sample
         answers = _answers(Sample(sample.opset, [node], sample.values))
+        answers = answers or [[np.asarray(x) for x in known]] * bool(known)
         if not answers or any(x.size > _MAX_ELEMENTS for x in answers[0]):
             raise Unsuitable
         inputs = [sample.values[name] for name in reads_of(node) if name]
@@ -235,9 +302,12 @@ class Draw:
                 node.op_type.startswith(SPECIFICATION_DECIDES) and node.op_type != "MaxPool"
             )
             is_decided &= found[0].dtype == found[-1].dtype and found[0].shape == found[-1].shape
-            value = Value(
-                name, found[-1 if is_decided else 0], is_exact or found[0].dtype.kind != "f"
-            )
+            value = Value(name, found[-1 if is_decided else 0])
+            if value.array.dtype.kind == "f":
+                value.is_exact = is_exact and _has_few_digits(value.array)
+                value.dtypes = frozenset([value.dtype, *dtypes]).union(*(x.dtypes for x in inputs))
+                rounded = [max(x.scale, _largest(x.array)) for x in inputs if not x.is_exact]
+                value.scale = max([1, *rounded])
             value.rival = found[-1] if differ and not is_decided else None
             sample.values[name] = value
             self._pool.append(value)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from differential.drawing import Unsuitable
+from differential.drawing import LISTS, Unsuitable
 from tvm_ext.ir.signature import DTYPES
 
 FLOATS = ("float32", "float64", "float16")
@@ -46,6 +46,8 @@ def unary(d):
 def activation(d):
     numbers = {x: d.maybe(d.pick([0.25, 1.5])) for x in ("alpha", "beta", "gamma", "bias", "lambd")}
     flags = {x: d.flag() for x in ("detect_negative", "detect_positive")}
+    if d.op in ("Celu", "Elu", "HardSigmoid", "LeakyRelu", "ThresholdedRelu") and d.chance(0.3):
+        numbers["alpha"] = -1.5
     d.node(d.data(dtypes=FLOATS), approximate=d.pick(["none", "tanh"]), **numbers, **flags)
 
 
@@ -101,7 +103,10 @@ def clip(d):
 def cast(d):
     x, dtype = d.data(), d.pick(d.dtypes())
     wide = x.array.astype(float)
-    if np.abs(wide).max(initial=0) > 100 or (dtype[0] == "u" and wide.min(initial=0) < 0):
+    dtype = d.pick(LISTS) if d.wants_list and d.chance(0.8) else dtype
+    may_wrap = x.dtype in LISTS and dtype not in FLOATS
+    fits = np.abs(wide).max(initial=0) <= 100 and (dtype[0] != "u" or wide.min(initial=0) >= 0)
+    if not fits and not may_wrap:
         raise Unsuitable
     d.exact = dtype != "float16" and None
     code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
@@ -174,11 +179,12 @@ def reshape(d):
 
 @recipe("Squeeze Unsqueeze Transpose")
 def rearranging(d):
-    x = d.data(1)
+    x = d.data(d.op != "Unsqueeze")
     axes = [n for n, size in enumerate(x.shape) if size == 1]
     if d.op == "Squeeze" and not axes:
         raise Unsuitable
-    axes = axes[: d.between(1, 4)] if d.op == "Squeeze" else [d.axis(x.rank + 1)]
+    axes = axes[: d.between(1, 4)] if d.op == "Squeeze" else d.axes(x.rank + 2, 2)[:2]
+    axes = axes if d.op == "Squeeze" or d.chance(0.5) else [d.axis(x.rank + 1)]
     d.node(x, axes=i64(axes), perm=d.maybe(d.random.permutation(x.rank)))
 
 
@@ -208,7 +214,8 @@ def split(d):
 def slice_(d):
     x = d.data(1)
     axes = d.axes(x.rank)
-    starts, ends = (i64([d.pick([*range(-6, 7), 2**63 - 1, -(2**63)]) for _ in axes]) for _ in "se")
+    bounds = [*range(-6, 7), 10**9, 2**63 - 1, -(2**63)]
+    starts, ends = (i64([d.pick(bounds) for _ in axes]) for _ in "se")
     steps = d.maybe(i64([d.pick([1, 1, 2, 3, -1, -2]) for _ in axes]))
     d.node(x, starts=starts, ends=ends, axes=i64(axes), steps=steps)
 
@@ -449,7 +456,12 @@ def control(d):
         return d.node(d.array([], "bool"), then_branch=branches[0], else_branch=branches[1])
     step, more = d.pick(steps)
     nodes = [(step, f"{tag}old {x.name}", new, more), ("Identity", f"{tag}on", f"{tag}go", {})]
-    nodes.append(("Identity", f"{tag}n", f"{tag}seen", {}))
+    # The iteration's number, or a hash of it that wraps round.
+    factor = numpy_helper.from_array(i64(d.pick([1, 2654435761])))
+    nodes.append(("Constant", "", f"{tag}factor", {"value": factor}))
+    nodes.append(("Mul", f"{tag}n {tag}factor", f"{tag}wide", {}))
+    nodes.append(("Cast", f"{tag}wide", f"{tag}narrow", {"to": 6}))
+    nodes.append(("Cast", f"{tag}narrow", f"{tag}seen", {"to": 7}))
     inputs = [(f"{tag}n", 7), (f"{tag}on", 9), (f"{tag}old", code)]
     body = _body(nodes, inputs, [(f"{tag}go", 9), (new, code), (f"{tag}seen", 7)])
     for info in body.input[:2]:
@@ -488,4 +500,4 @@ def from_example(d):
         value = d.new(list(array.shape), array.dtype.name, 0.4, symbolic=not names)
         value.array, names[info.name] = np.asarray(array), value.name
     node.input[:] = [names.get(name, "") for name in node.input]
-    d.add(node)
+    d.add(node, case.data_sets[0][1])

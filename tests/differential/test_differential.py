@@ -15,6 +15,11 @@ def test_random_graph(seed, tmp_path):
     assert not judging.report(seed, tmp_path)
 
 
+@cases.seeds(12)
+def test_big_random_graph(seed, tmp_path):
+    assert not judging.report(seed, tmp_path, big=True)
+
+
 @cases.seeds(24)
 def test_random_graph_on_opencl(seed, tmp_path):
     from graphs import skip_unless_usable
