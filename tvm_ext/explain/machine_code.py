@@ -67,7 +67,7 @@ def _number(pattern: str, text: str) -> int:
 
 
 def _main_loop(listing: str) -> dict[str, int]:
-    """The shortest loop among those with the most arithmetic. A loop ends in a branch back."""
+    """The shortest loop with the most arithmetic, or else loads. A loop ends in a branch back."""
     lines = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(\w+)([^;]*);", listing)
     code = [(int(address, 16), name, operands) for address, name, operands in lines]
     loops = [collections.Counter[str]()]
@@ -76,6 +76,7 @@ def _main_loop(listing: str) -> dict[str, int]:
             loops.append(collections.Counter(x for at, x, _ in code if start <= at <= end))
 
     def weight(loop: collections.Counter[str]) -> tuple[int, ...]:
-        return loop[_TENSOR], sum(loop[x] for x in _ARITHMETIC), loop["LDG"], -loop.total()
+        arithmetic = loop[_TENSOR], sum(loop[x] for x in _ARITHMETIC)
+        return *arithmetic, 0 if any(arithmetic) else loop["LDG"], -loop.total()
 
     return dict(max(loops, key=weight).most_common())
