@@ -105,6 +105,7 @@ def works(problem: Contraction, held_as: int) -> list[cost.Work]:
                 {"rearranged": chosen[0] + 2 * chosen[1]},
                 write_stride=1 if roles.run(-1, roles.sides[1]) else 8,
                 read_strides=strides,
+                divisions=max(len(roles.depth) - 1, 0),
                 rearranged=[nest.nominal(nest.inputs[tensor]) for tensor in moved],
             )
         )

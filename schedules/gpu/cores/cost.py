@@ -29,6 +29,7 @@ _BATCHES = {1: (1,), 2: (4, 2)}  # by the parts of a value
 _MOST_REGISTERS, _MOST_RESIDENT = 255, 4
 _MOST_WAVES = 4  # a sum is not split into more blocks than so many for each multiprocessor
 _LOOPING = 25  # the instructions that a warp spends on a step itself
+_DIVIDING = 8  # and on a division, with the use of its results
 _LEAST_ROOM = 64 << 10
 _MOST_PRODUCTS = 768  # of a warp in one step, which is unrolled
 
@@ -70,6 +71,7 @@ class Work:
     # The elements from one thread's access to its neighbour's.
     write_stride: int = 1
     read_strides: Sequence[int] = (1, 1)
+    divisions: int = 0  # that finding one term of the sum takes
     rearranged: Sequence[int] = ()  # the elements of each kernel that runs first
 
 
@@ -174,7 +176,7 @@ def _step_cycles(work: Work, tile: Tile, costs: Costs) -> float:
         shared += 4 * (words + stored)
         if route.way is Way.HELD:
             values = (tile.spans[side] + max(route.taps)) * tile.groups * kind.group
-            instructions += values / WARP * (4 + converting)
+            instructions += values / WARP * (4 + converting + _DIVIDING * work.divisions)
             strided += values * (min(work.read_strides[side], 8) - 1)
             fetched += 4 * stored / route.parts(tile)
         else:
