@@ -31,11 +31,6 @@ def within(index: Index, extent: Index, tile: int) -> Expr:
     return True if isinstance(extent, int) and extent > 0 and extent % tile == 0 else index < extent
 
 
-def is_below(index: Expr, extent: Expr) -> Expr:
-    """And not negative."""
-    return (index >= 0) & (index < extent)
-
-
 class GpuBuilder(Builder):
     index_dtype = "int32"
     has_math_library = True
@@ -147,6 +142,12 @@ class GpuBuilder(Builder):
     def apart(self) -> Iterator[None]:
         """A block that always runs, though ptxas cannot know, and so moves nothing out of."""
         return self.when(tirx.NE(ptx.value("grid_height"), next(self._never_a_height)))
+
+    def is_below(self, index: Index, extent: Index) -> Expr:
+        """And not negative."""
+        if self.is_cuda and not isinstance(index, int):
+            return ptx.value("is_below", index, self.index(extent)) > 0
+        return (self.index(index) >= 0) & (self.index(index) < extent)
 
     def choose(self, condition: Expr, value: Index, otherwise: Index) -> Index:
         return tirx.Select(condition, self.index(value), self.index(otherwise))

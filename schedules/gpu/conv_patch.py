@@ -15,7 +15,7 @@ from tvm_ext.schedules.dsl.builder import Variable, constant
 from tvm_ext.schedules.dsl.index import Expr, Index, both, ceil_div, dot, product
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.gpu import wide
-from tvm_ext.schedules.gpu.builder import GpuBuilder, is_below, within
+from tvm_ext.schedules.gpu.builder import GpuBuilder, within
 from tvm_ext.schedules.gpu.conv_operands import Operands
 from tvm_ext.schedules.gpu.conv_plan import Axis
 
@@ -112,7 +112,7 @@ def _sums(
     sums = {key: k.variable(zero) for key in outputs}
     origin = [k.let(q * n * axis.step) for q, (axis, n) in zip(place, patch)]
     inside = [
-        {x: is_below(k.index(at + x), k.index(size)) for _, _, x in terms}
+        {x: k.is_below(at + x, size) for _, _, x in terms}
         for at, terms, size in zip(origin, lists, io.in_sizes)
     ]
     corner, (source_step, target_step), kernel_strides = io.filters(group, first)

@@ -17,7 +17,7 @@ from tvm_ext.schedules.dsl.index import (
 )
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 from tvm_ext.schedules.gpu import private_tiles, tiled, tiled_cost
-from tvm_ext.schedules.gpu.builder import is_below, within
+from tvm_ext.schedules.gpu.builder import within
 from tvm_ext.schedules.gpu.conv_operands import Operands
 from tvm_ext.schedules.gpu.conv_plan import Plan
 from tvm_ext.schedules.gpu.conv_weights import Weights
@@ -157,7 +157,8 @@ class _Matrices:
         io, plan, strides = self._io, self._plan, row_major_strides(self._weights.spec.shape)
         taps = [offset for _, offset in plan.window]
         slots = io.k.let(product(self._grid))
-        data = Factor(io.data, slots, self._column, False, io.prologue, self._is_aligned, taps)
+        run = self._weights.slices if plan.steps > 1 else 1
+        data = Factor(io.data, slots, self._column, False, io.prologue, self._is_aligned, taps, run)
         if not self._weights.tile:
             return [Factor(io.weights, plan.rows, self._row, False), data]
 
@@ -192,7 +193,7 @@ class _Matrices:
             tap, part = k.unravel(k.index(step), [self._plan.steps, self._weights.slices])
             offsets, inside = [k.let(x) for x in self._offsets(tap)], exists
             for q, n, extent in zip(origin, offsets, io.in_sizes):
-                inside = both(inside, is_below(k.index(q + n), k.index(extent)))
+                inside = both(inside, k.is_below(q + n, extent))
             first = k.index(k.let(part * self._size))
             moved = k.let(start + dot([first, *offsets], io.in_strides[1:]))
             return lambda offset: (
@@ -223,6 +224,6 @@ class _Matrices:
         for axis, at, extent in zip(axes, place[-len(axes) :], io.out_sizes):
             is_exact = axis.phases == 1 or (isinstance(extent, int) and extent % axis.phases == 0)
             if axis.crop or not is_exact:
-                exists = both(exists, is_below(k.index(at), k.index(extent)))
+                exists = both(exists, k.is_below(at, extent))
         for _ in k.when(exists):
             io.write_run([place[: -len(axes)]], values)

@@ -30,6 +30,9 @@ class Factor:
     is_aligned: bool = False
     # A step has a product for each tap, for which line `n` stands for line `n + tap`.
     taps: Sequence[int] = (0,)
+    # The sum has runs of so many steps. The slice of a run's first step reaches through them all,
+    # so what it works out need not be worked out again.
+    run: int = 1
 
     def element(self, place: Index, exists: Expr) -> Expr:
         return self.finished(guarded(exists, self.memory[place]), exists)

@@ -81,6 +81,7 @@ _FUNCTIONS = {
         'asm("lop3.b32 %0, %1, %2, 0x7fffe000, 0x98;" '
         ': "=r"(high) : "r"(__float_as_uint(x)), "r"(size)); return high;',
     ),
+    "is_below": ("int32", "int index, int extent", "return (unsigned)index < (unsigned)extent;"),
     "grid_height": ("int32", "", "return gridDim.y;"),
     "from_lane": ("float32", "float x, int lane", "return __shfl_sync(~0u, x, lane);"),
     "times_toward_zero": ("float32", "float a, float b", "return __fmul_rz(a, b);"),

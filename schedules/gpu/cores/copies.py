@@ -7,16 +7,17 @@ Anything else passes through registers, one slice ahead, and is converted on the
 import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tvm import tirx
 
 from tvm_ext.schedules.dsl.builder import Variable, cast, constant, joined, like
-from tvm_ext.schedules.dsl.index import Expr, Index, both
+from tvm_ext.schedules.dsl.index import Expr, Index, both, ceil_div
 from tvm_ext.schedules.gpu import ptx
 from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder, guarded, within
 from tvm_ext.schedules.gpu.cores.layouts import ByGroup, ByLine, ByTerm, Layout, Reader
 from tvm_ext.schedules.gpu.cores.tile import WORDS, Tile
-from tvm_ext.schedules.gpu.factors import Factor, Line, Packed
+from tvm_ext.schedules.gpu.factors import Factor, Line, Packed, Slice
 
 
 class Way(enum.Enum):
@@ -152,11 +153,14 @@ class PackedCopy(Copy):
 
     def fetch(self, step: Index, buffer: Index) -> None:
         k, factor = self._k, self._factor
-        own = k.let(self._thread * WORDS)
+        # A warp's pieces follow each other, so that their distances fit in the instructions.
+        each, threads = WARP * WORDS, self._tile.threads
+        share = ceil_div(self._words, threads * WORDS) * each
+        own, last = k.let(self._thread // WARP * share + self._lane * WORDS), threads // WARP - 1
         source, target = factor.start(self._number, step) + own, buffer * self._words + own
-        source, target, each = k.let(source), k.let(target), self._tile.threads * WORDS
-        for at in range(0, self._words, each):
-            for _ in k.when(at + each <= self._words or own < self._words - at):
+        source, target = k.let(source), k.let(target)
+        for at in range(0, share, each):
+            for _ in k.when(last * share + at + each <= self._words or own < self._words - at):
                 places = self._memory.address(target + at), factor.memory.address(source + at)
                 ptx.call(k, "copy_async", *places, 16)
 
@@ -187,6 +191,16 @@ class DirectCopy(Copy):
                 ptx.call(k, "copy_async", target, self._source.address(offset), size)
 
 
+class _Piece(NamedTuple):
+    """Words that a thread stores at once. Each value has its bits, and whether it existed."""
+
+    is_mine: Expr
+    line: Line
+    first: Index  # of its terms
+    place: Index
+    held: Sequence[tuple[Variable, Variable]]
+
+
 class HeldCopy(Copy):
     """Nothing is done to a value until `publish`, or the thread would wait for it to arrive."""
 
@@ -194,33 +208,46 @@ class HeldCopy(Copy):
         self, k: GpuBuilder, thread: Index, tile: Tile, side: int, factor: Factor, first: Index
     ) -> None:
         super().__init__(k, thread, tile, side, Route.of(factor), first)
-        self._factor, self._bits, self._pieces = factor, factor.memory.bits(), []
-        # Neighbouring threads read neighbours: single words of a line, or groups of the next lines.
-        self._count = 1 if factor.along_depth else WORDS
-        if factor.along_depth:
-            items = list(self._items(self._span, tile.groups * WORDS))
-        else:
-            items = [
-                (is_mine, start + line, group * WORDS)
-                for start, count in ((0, self._span), (self._span, max(factor.taps)))
-                for is_mine, group, line in (self._items(tile.groups, count) if count else ())
-            ]
-        layout, each = self.route.layout(tile, side), tile.format.each
-        for is_mine, line, word in items:
-            held = [(self._variable(), self._variable()) for _ in range(self._count * each)]
+        self._factor, self._bits, self.run = factor, factor.memory.bits(), factor.run
+        layout, each, self._pieces = self.route.layout(tile, side), tile.format.each, list[_Piece]()
+        for is_mine, line, word, count in self._shares():
+            held = [(self._variable(), self._variable()) for _ in range(count * each)]
             place = layout.place(line, word // WORDS) + word % WORDS
-            self._pieces.append(
-                (is_mine, self._line(factor, line, is_mine), word * each, place, held)
-            )
+            found = self._line(factor, line, is_mine)
+            self._pieces.append(_Piece(is_mine, found, word * each, place, held))
+
+    def _shares(self) -> Iterator[tuple[Expr, Index, Index, int]]:
+        """Whether the thread has each, its line, its first word and its number of words.
+
+        Neighbouring threads read neighbours: single words of a line, or groups of the next lines.
+        """
+        tile, span, halo = self._tile, self._span, max(self._factor.taps)
+        if self._factor.along_depth:
+            yield from ((*item, 1) for item in self._items(span, tile.groups * WORDS))
+            return
+        for is_mine, group, line in self._items(tile.groups, span):
+            yield is_mine, line, group * WORDS, WORDS
+        # The few lines that only later taps read are spread over as many threads as there are.
+        count = 1 if tile.groups * halo * WORDS <= 2 * tile.threads else WORDS
+        across = WORDS // count
+        for is_mine, group, n in self._items(tile.groups, halo * across) if halo else ():
+            yield is_mine, span + n // across, group * WORDS + n % across, count
 
     def _variable(self) -> Variable:
         return self._k.variable(constant(0, "uint32"))
 
     def fetch(self, step: Index, buffer: Index) -> None:
-        for _, line, first, _, held in self._pieces:
-            elements = line(step)
-            for n, (bits, existed) in enumerate(held):
-                offset, exists = elements(first + n)
+        self.fetch_from(self.slices(step), 0)
+
+    def slices(self, step: Index) -> list[Slice]:
+        return [piece.line(step) for piece in self._pieces]
+
+    def fetch_from(self, slices: Sequence[Slice], further: Index) -> None:
+        """Starts on the slice that is `further` steps after those, in the same run."""
+        start = self._k.let(further * (self._tile.groups * self._tile.format.group))
+        for piece, elements in zip(self._pieces, slices):
+            for n, (bits, existed) in enumerate(piece.held):
+                offset, exists = elements(start + piece.first + n)
                 bits.set(guarded(exists, cast(self._bits[offset], "uint32")))
                 if self._factor.prologue:
                     existed.set(guarded(exists, constant(1, "uint32")))
@@ -228,17 +255,17 @@ class HeldCopy(Copy):
     def publish(self, buffer: Index) -> None:
         """Puts the slice that was fetched last into shared memory."""
         k = self._k
-        for is_mine, _, _, place, held in self._pieces:
-            for _ in k.when(is_mine):
-                words, count = self._encoded(held), self._count
+        for piece in self._pieces:
+            for _ in k.when(piece.is_mine):
+                words, count = self._encoded(piece.held), len(piece.held) // self._tile.format.each
                 for n, start in enumerate(self._starts(buffer)):
                     vector = joined(words[n * count :][:count]) if count > 1 else words[n]
-                    self._memory[k.let((start + place) // count) * count] = vector
+                    self._memory[k.let((start + piece.place) // count) * count] = vector
 
     def _encoded(self, held: Sequence[tuple[Variable, Variable]]) -> list[Expr]:
         k, factor, bits = self._k, self._factor, [x.value for x, _ in held]
         if factor.memory.dtype != "float32" and not factor.prologue:
-            return [k.let(low | high << like(high, 16)) for low, high in zip(bits[::2], bits[1::2])]
+            return [k.let(ptx.value("halves", *pair, 0)) for pair in zip(bits[::2], bits[1::2])]
         values = [
             k.let(factor.finished(_widened(x, factor.memory.dtype), existed.value > 0))
             for x, (_, existed) in zip(bits, held)
