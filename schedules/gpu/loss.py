@@ -4,7 +4,7 @@ No atomic is used, so the result is the same on every run.
 """
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,14 +14,14 @@ from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Loss, accumulator_dtype
 from tvm_ext.schedules.dsl import failure, vector_math
 from tvm_ext.schedules.dsl.builder import Memory, cast, constant
-from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, clamp
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, clamp, minimum
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.gpu import softmax
 from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
 from tvm_ext.schedules.gpu.faults import Faults
 
 _MAX_BLOCKS = 1024
-_GATHERS = 4  # a thread's positions at a time, where each is only one score
+_GATHERS, _CPU_GATHERS = 4, 128  # a thread's positions at a time, where each is only one score
 _NONE = 2**31 - 1  # for the position of the first target out of range
 
 
@@ -40,6 +40,13 @@ class Arguments(NamedTuple):
         """The parameters after the scores."""
         targets, *weights = (k.parameter("input", spec) for spec in problem.inputs[1:])
         return cls(targets, weights, Faults(k), k.parameter("output", problem.output))
+
+
+class _Term(NamedTuple):
+    position: Index
+    loss: Expr  # weighted
+    weight: Expr
+    is_wrong: Expr
 
 
 def build(problem: Loss, machine: Machine, choice: Choice) -> Kernel:
@@ -64,13 +71,13 @@ def emit(
     (targets, weights, faults, output), source = arguments, scores.memory
     dtype = accumulator_dtype(problem.scores.dtype)
     zero, classes = constant(0, dtype), cast(as_expr(k.size(problem.scores.shape[1])), "int64")
-    at_once = 1 if problem.from_logits else _GATHERS
+    gathers_apart = k.threads == 1 and not problem.from_logits
+    at_once = 1 if problem.from_logits else _CPU_GATHERS if gathers_apart else _GATHERS
     blocks = k.let(clamp(ceil_div(scores.positions, at_once * scores.per_block), 1, _MAX_BLOCKS))
     turns = k.let(ceil_div(scores.positions, at_once * blocks * scores.per_block))
     totals, firsts = k.workspace(2 * _MAX_BLOCKS, dtype), k.workspace(_MAX_BLOCKS, "int32")
 
-    def term(thread: Index, position: Index, target: Expr) -> tuple[Expr, Expr, Expr]:
-        """Its weighted loss, its weight, and whether its target is wrong."""
+    def term(thread: Index, position: Index, target: Expr, score: Expr = None) -> _Term:
         wanted = exists = k.let(position < scores.positions)
         if problem.ignore_index is not None:
             wanted = k.let(wanted & (target != as_expr(problem.ignore_index)))
@@ -80,26 +87,43 @@ def emit(
             # A long row is worth the wait for its target, in case that is ignored.
             is_read = counts if scores.group > 1 or k.machine.is_on_cpu else exists
             top, rest = scores.normalise(thread, start, is_read, dtype)
-        loss = k.let(zero - guarded(counts, source[start + column(chosen) * scores.stride]))
+        if score is None:
+            score = source[start + column(chosen) * scores.stride]
+        loss = k.let(zero - guarded(counts, score))
         if problem.from_logits:
             loss = tirx.Select(counts, k.let(top + loss) + vector_math.log1p(rest), zero)
         weight = k.let(guarded(counts, weights[0][chosen] if weights else constant(1, dtype)))
-        return k.let(loss * weight), weight, wanted & tirx.Not(in_range)
+        return _Term(position, k.let(loss * weight), weight, wanted & tirx.Not(in_range))
+
+    def terms(thread: Index, first_row: Index) -> Iterator[_Term]:
+        if not gathers_apart:
+            rows = (first_row + n for n in range(at_once))
+            positions = [k.let(n * scores.per_block + thread // scores.group) for n in rows]
+            loaded = [k.let(guarded(n < scores.positions, targets[n])) for n in positions]
+            yield from [term(thread, n, cast(x, "int64")) for n, x in zip(positions, loaded)]
+            return
+        # A CPU looks only so far ahead, so the loads that miss its cache get a short loop.
+        picked, first = k.scratch(at_once, dtype), k.let(first_row)
+        corner, count = scores.start(first), k.let(minimum(scores.positions - first, at_once))
+        is_in_one_plane = isinstance(scores.stride, int) and scores.stride % at_once == 0
+        for n in k.loop(count):
+            chosen = clamp(cast(targets[first + n], "int32"), 0, k.index(scores.classes) - 1)
+            start = corner + n if is_in_one_plane else scores.start(first + n)
+            picked[n] = guarded(classes > 0, source[start + k.let(chosen) * scores.stride])
+        for n in k.loop(count):
+            yield term(thread, first + n, cast(targets[first + n], "int64"), picked[n])
 
     for block, thread in k.launch(blocks):
         sums, first = [k.variable(zero), k.variable(zero)], k.variable(_NONE)
         for turn in k.rolled(turns):
-            rows = ((block * turns + turn) * at_once + n for n in range(at_once))
-            positions = [k.let(n * scores.per_block + thread // scores.group) for n in rows]
-            loaded = [k.let(guarded(n < scores.positions, targets[n])) for n in positions]
-            terms = [term(thread, n, cast(x, "int64")) for n, x in zip(positions, loaded)]
-            for position, (loss, weight, is_wrong) in zip(positions, terms):
+            for position, loss, weight, is_wrong in terms(thread, (block * turns + turn) * at_once):
                 for _ in k.when((position < scores.positions) & (thread % scores.group < 1)):
-                    sums[0].add(loss)
-                    sums[1].add(weight)
                     first.set(tirx.min(first.value, k.choose(is_wrong, position, _NONE)))
                     if problem.reduction == "none":
                         output[position] = loss
+                    else:
+                        sums[0].add(loss)
+                        sums[1].add(weight)
         group = 1 if problem.reduction == "none" else k.threads
         added = k.reduce(thread, group, [x.value for x in sums], operator.add)
         (earliest,) = k.reduce(thread, k.threads, [first.value], tirx.min)
