@@ -92,6 +92,8 @@ def corners(op, dtype):
         return [database.SampleInput(x, kwargs=op.sample_kwargs("cpu", dtype, x)[0])]
     if isinstance(op, database.BinaryUfuncInfo):
         y = x[x != 0] if op.rhs_make_tensor_kwargs.get("exclude_zero") else x
+        if op.name in ("fmod", "remainder"):  # eager's vector code gives NaN where x / y overflows
+            y = y[(y == 0) | ~(y.abs() < 1e-8)]
         named = op.sample_kwargs("cpu", dtype, x)[0]
         return [database.SampleInput(x[:, None].clone(), args=(y,), kwargs=named)]
     return []
