@@ -100,7 +100,9 @@ def registers(tile: Tile, routes: Sequence[Route]) -> int:
 
 def planned(tile: Tile, routes: Sequence[Route]) -> int:
     """The blocks whose registers one multiprocessor should hold."""
-    return clamp(nvidia.REGISTERS // (tile.threads * registers(tile, routes)), 1, _MOST_RESIDENT)
+    # ptxas splits weights early, and would rather spill than wait.
+    needed = registers(tile, routes) + 6 * tile.batch * any(x.is_unsplit for x in routes)
+    return clamp(nvidia.REGISTERS // (tile.threads * needed), 2, _MOST_RESIDENT)
 
 
 def estimates(machine: Machine, works: Sequence[Work], held_as: int) -> list[tuple[float, Choice]]:
