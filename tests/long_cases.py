@@ -49,6 +49,7 @@ SAMPLED = {
     r"test_backend.py::test_node\[cuda": 300,
     r"test_random_gpu_cases.py::test_(conv|einsum|loss|softmax).*\[cuda": 4,
     r"cuda/test_kernels.py::": 4,
+    r"test_machine_code.py::test_a_standard_workload_is_lean": 26,
     r"dynamo/test_operators.py::": 3,
     r"dynamo/test_backend.py::test_(every_form|random|changed|other_types)": 3,
     r"test_running.py::test_an_unfit_machine": 2,

@@ -20,6 +20,26 @@ from tvm_ext.verify.reference.inputs import generate
 
 pytestmark = pytest.mark.usefixtures("cuda_compiler")
 STANDARD = {workload.name: workload for workload in workloads.select("standard")}
+# The least share of tensor instructions in a main loop, in percent. In float16, attention-scores
+# takes one step, and has no loop.
+SHARES = {
+    "texture-1": {"float32": 35, "float16": 30},
+    "texture-2": {"float32": 35, "float16": 28},
+    "texture-3": {"float32": 16, "float16": 9},
+    "texture-4": {"float32": 35, "float16": 32},
+    "dcgan-first": {"float32": 25, "float16": 12},
+    "dcgan-rgb": {"float32": 13, "float16": 9},
+    "unet-up": {"float32": 20, "float16": 35},
+    "vocoder-1d": {"float32": 35, "float16": 25},
+    "inverse-stft": {"float32": 20, "float16": 10},
+    "volume-3d": {"float32": 17, "float16": 9},
+    "matmul": {"float32": 25, "float16": 35},
+    "attention-scores": {"float32": 25},
+    "attention-values": {"float32": 25, "float16": 28},
+    "mask-head": {"float32": 20, "float16": 28},
+    "coupled-cluster": {"float32": 21, "float16": 27},
+    "bilinear": {"float32": 20, "float16": 32},
+}
 
 
 def for_gpu(architecture):
@@ -38,6 +58,8 @@ def test_a_standard_workload_is_lean(name, form, architecture, monkeypatch):
         assert found[note.function]
         for launch in found[note.function]:
             assert (launch.spilled_bytes, launch.resident >= 2) == (0, True), launch
+    share = max(machine_code.tensor_share(x.main_loop) for each in found.values() for x in each)
+    assert 100 * share >= SHARES.get(name, {}).get(form, 0)
     if STANDARD[name].family == "loss":
         return  # its last kernel needs every block of its first
     skip_unless_usable("cuda")
