@@ -289,9 +289,13 @@ class Normalisation:
 
 @dataclass(frozen=True)
 class ColumnNormalisation(Normalisation):
-    """Over the static axes from `axis` to just before `end`. Others follow them."""
+    """Over the static axes from `axis` to just before `end`. Others follow them.
+
+    If `further` has steps, they make a second output from the first.
+    """
 
     end: int = 0
+    further: Elementwise = Elementwise()
 
     operator = "column_normalisation"
 
@@ -417,8 +421,9 @@ Problem = (
 
 
 def operands(problem: Problem) -> tuple[TensorSpec, ...]:
-    """What a kernel takes after the problem's inputs: the tensors that its epilogue reads."""
-    return getattr(problem, "epilogue", Elementwise()).operands
+    """What a kernel takes after the problem's inputs: the tensors that its last steps read."""
+    programs = (getattr(problem, name, Elementwise()) for name in ("epilogue", "further"))
+    return tuple(spec for program in programs for spec in program.operands)
 
 
 def is_fused(problem: Problem) -> bool:

@@ -23,8 +23,10 @@ _COLUMNS = 16  # in a block
 
 def build(problem: ColumnNormalisation, machine: Machine, choice: Choice) -> Kernel:
     k, spec = GpuBuilder(machine), problem.output
-    data, epilogue = k.parameter("data", spec), Epilogue(k, problem.epilogue)
-    output, shape = k.parameter("output", spec), k.sizes(spec.shape)
+    data, shape = k.parameter("data", spec), k.sizes(spec.shape)
+    programs = [problem.epilogue, *[problem.further] * bool(problem.further.steps)]
+    epilogues = [Epilogue(k, program) for program in programs]
+    outputs = [k.parameter("output", spec) for _ in programs]
     before, middle, after = (
         shape[: problem.axis],
         shape[problem.axis : problem.end],
@@ -64,9 +66,9 @@ def build(problem: ColumnNormalisation, machine: Machine, choice: Choice) -> Ker
             for _ in k.when(number < outer * inner):
                 for at in positions(thread):
                     place = [*leading, *k.unravel(at, middle), *trailing]
-                    offsets = [k.index(dot(place, strides)) for strides in epilogue.strides]
                     value = (data[start + at * inner] - centre) * scale
-                    output[start + at * inner] = epilogue.apply(
-                        value, SCALAR, offsets, [0] * len(offsets)
-                    )
+                    for epilogue, output in zip(epilogues, outputs):
+                        offsets = [k.index(dot(place, strides)) for strides in epilogue.strides]
+                        value = k.let(epilogue.apply(value, SCALAR, offsets, [0] * len(offsets)))
+                        output[start + at * inner] = value
     return Kernel(k.finish())

@@ -173,15 +173,30 @@ def test_a_mask_of_another_shape_is_checked():
         g.run()
 
 
+def normalised(g, x, axes):
+    centred = g.Sub(x, g.ReduceMean(x, i64(axes)))
+    variance = g.ReduceMean(g.Mul(centred, centred), i64(axes))
+    return g.Div(centred, g.Sqrt(g.Add(variance, np.float32(1e-5))))
+
+
+@pytest.mark.parametrize(("mask_comes_first", "launches"), [(True, 3), (False, 4)])
+def test_a_normalisation_writes_its_masked_result_too(mask_comes_first, launches):
+    g = Graph()
+    x, lengths = (g.input(g.normal(2, n, 21), ["n", n, "w"]) for n in (16, 1))
+    mask = g.Exp(lengths) if mask_comes_first else None
+    normal = normalised(g, x, [1])
+    masked = g.Mul(normal, mask or g.Exp(g.Conv(normal, g.normal(1, 16, 1))))
+    g.Add(g.Conv(masked, g.normal(16, 1, 3), group=16, pads=[1, 1]), normal)
+    g.verify()
+    assert_launches(g, launches)
+
+
 @pytest.mark.parametrize(("shape", "axes"), [((2, 37, 21), [1]), ((3, 2, 16, 2, 3), [1, 2])])
 def test_normalising_channels_is_one_launch(shape, axes):
     g = Graph()
     x = g.input(g.normal(*shape) + 30, ["n", *shape[1:-1], "w"])
-    centred = g.Sub(x, g.ReduceMean(x, i64(axes)))
-    variance = g.ReduceMean(g.Mul(centred, centred), i64(axes))
-    normal = g.Div(centred, g.Sqrt(g.Add(variance, np.float32(1e-5))))
     g.Add(
-        g.Mul(normal, g.normal(*shape[1:-1], 1)),
+        g.Mul(normalised(g, x, axes), g.normal(*shape[1:-1], 1)),
         g.input(g.normal(*shape), ["n", *shape[1:-1], "w"]),
     )
     g.verify()

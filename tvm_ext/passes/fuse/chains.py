@@ -48,7 +48,9 @@ def joined(graph: Graph, chooser: Chooser) -> dict[Var, Group]:
         nodes = tuple(part.node for part in parts)
         groups[var] = Group(group.node, match, [selection], members, group.operands, nodes)
     if chooser.machine.is_gpu:
-        return dict(narrowed(graph, chooser, *pair) for pair in groups.items())
+        groups = dict(narrowed(graph, chooser, *pair) for pair in groups.items())
+        grouping.add_second_results(graph, groups)
+        return groups
     return {var: with_narrow_weights(graph, group) for var, group in groups.items()}
 
 

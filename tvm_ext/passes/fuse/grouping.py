@@ -1,6 +1,7 @@
 """Cuts a block into groups: a matched operator with the neighbours that its kernel absorbs."""
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ from tvm_ext.passes.fuse import neighbours
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.matching import CONVOLUTIONS, Match, match
 from tvm_ext.passes.graph import Graph, Var
-from tvm_ext.problems import ChannelsLast, Convolution, Primitive, Problem
+from tvm_ext.problems import ChannelsLast, ColumnNormalisation, Convolution, Primitive, Problem
 from tvm_ext.strategies import table
 
 
@@ -23,6 +24,7 @@ class Group:
     members: list[Var]
     operands: list[Expr]  # of the last stage's epilogue
     joined: tuple[str, ...] = ()  # the nodes of the groups that it was made from
+    second: Var | None = None  # what the kernel's second output is
 
 
 def groups(graph: Graph, chooser: Chooser) -> dict[Var, Group]:
@@ -78,6 +80,22 @@ def _group(graph: Graph, chooser: Chooser, var: Var, found: Match, claimed: set[
     claimed.update(members)
     group.members += members
     return group
+
+
+def add_second_results(graph: Graph, found: Mapping[Var, Group]) -> None:
+    """Saves the launch of a step that reads a result which is needed elsewhere too."""
+    claimed = {member for group in found.values() for member in group.members}
+    for var, group in found.items():
+        problem, sources = group.match.stages[-1]
+        is_ours = group.selections[-1].implementation.priority < table.USERS_PRIORITY
+        if not (isinstance(problem, ColumnNormalisation) and is_ours):
+            continue
+        region = neighbours.further_step(graph, var, claimed)
+        if region.members:
+            further, operands = neighbours.program(graph, region, group.match.names)
+            group.match.stages[-1] = dataclasses.replace(problem, further=further), sources
+            group.operands, group.second = [*group.operands, *operands], region.result
+            claimed.add(region.result)
 
 
 def _reads_longer_operands(problem: Problem, entry: table.Implementation) -> bool:

@@ -80,6 +80,17 @@ def epilogue(graph: Graph, anchor: Var, claimed: Collection[Var], may_round: boo
     return Region(anchor, tuple(members[:best]))
 
 
+def further_step(graph: Graph, result: Var, claimed: Collection[Var]) -> Region:
+    """A user of `result`, such as a mask, that could be computed at the same time as it."""
+    for user in graph.users[result]:
+        if user in claimed or not _step_name(graph, user, result):
+            continue
+        others = [x for x in graph.value(user).args if not x.same_as(result)]
+        if all(graph.position.get(x, -1) < graph.position[result] for x in others):
+            return Region(result, (user,))
+    return Region(result)
+
+
 def cast_to_bytes(graph: Graph, region: Region) -> Var | None:
     """The only user of a region that has rounded its values, if that makes bytes of them."""
     if not any(graph.op(var) == ROUND for var in region.members):

@@ -66,7 +66,19 @@ class _Lowering:
     def start(self, graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
         groups = chains.joined(graph, self._chooser)
         self.nodes += [node for group in groups.values() for node in (group.node, *group.joined)]
-        return lambda var: self._emit(graph, bb, groups[var], var) if var in groups else None
+        seconds: dict[Var, Expr] = {}
+
+        def rewriter(var: Var) -> Expr | None:
+            if var not in groups:
+                return seconds.get(var)
+            value, second = self._emit(graph, bb, groups[var], var), groups[var].second
+            if second is None:
+                return value
+            both = bb.emit(relax.call_tir(value.args[0], value.args[1], [var.ty, second.ty]))
+            seconds[second] = relax.TupleGetItem(both, 1)
+            return relax.TupleGetItem(both, 0)
+
+        return rewriter
 
     def _emit(self, graph: Graph, bb: relax.BlockBuilder, group: Group, var: Var) -> Expr:
         found, values = group.match, list(group.match.inputs)
@@ -78,14 +90,15 @@ class _Lowering:
             tensors = [*(values[n] for n in sources), *(group.operands if is_last else [])]
             specs = (*problem.inputs, *problems.operands(problem))
             args = [_viewed(bb, *pair, group) for pair in zip(tensors, specs)]
+            members = [*group.members, *([] if group.second is None else [group.second])]
             note = notes.Note(
-                nodes=list(dict.fromkeys([group.node, *(graph.names[x] for x in group.members)])),
+                nodes=list(dict.fromkeys([group.node, *(graph.names[x] for x in members)])),
                 operator=problem.operator,
                 implementation=selection.implementation.name,
                 reason=selection.reason,
                 passed_over=selection.passed_over,
                 parameters=dict(choice),
-                fused=[_step_name(graph, member, problem) for member in group.members],
+                fused=[_step_name(graph, member, problem) for member in members],
                 work=_work(problem),
                 fault=kernel.fault,
             )
