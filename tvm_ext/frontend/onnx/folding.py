@@ -153,8 +153,14 @@ def _slice(call: Expr, data: np.ndarray) -> np.ndarray:
     return data[tuple(cuts)]
 
 
+def _unmoved(call: Expr, data: np.ndarray) -> np.ndarray:
+    return data
+
+
 _MOVES: dict[str, Callable[..., np.ndarray]] = {
-    **dict.fromkeys(("expand_dims", "reshape", "squeeze"), lambda call, x: x),
+    "expand_dims": _unmoved,
+    "reshape": _unmoved,
+    "squeeze": _unmoved,
     "broadcast_to": lambda call, x: np.broadcast_to(x, dims_of(call)),
     "concat": lambda call, *parts: np.concatenate(parts, int(call.attrs.axis)),
     "permute_dims": lambda call, x: x.transpose([*map(int, call.attrs.axes)]),

@@ -175,7 +175,8 @@ def _half_outputs(node: onnx.NodeProto, types: Sequence[str], opset: int) -> dic
         )
     if not onnx_file.is_standard(node.domain) or not onnx.defs.has(node.op_type, opset):
         return None
-    schema, bound = onnx.defs.get_schema(node.op_type, opset), defaultdict(set)
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    bound: dict[str, set[str]] = defaultdict(set)
     for position, dtype in enumerate(types if schema.inputs else ()):
         formal = schema.inputs[min(position, len(schema.inputs) - 1)]
         if dtype in HALVES and "tensor(float)" not in formal.types:

@@ -274,7 +274,9 @@ def _whole_count(node: Node) -> Dim | None:
     if step is None or step != np.round(step) or abs(step.item()) > _MAX_BOUND:
         return None
     start, limit = (node.around.whole_number(name) for name in node.proto.input[:2])
-    if any(x is None or (is_static(x) and abs(x) > _MAX_BOUND) for x in (start, limit)):
+    if start is None or limit is None:
+        return None
+    if any(is_static(x) and abs(x) > _MAX_BOUND for x in (start, limit)):
         return None
     # Values that were read are capped. That is harmless only if the range is then too long anyway.
     is_safe = abs(step.item()) <= _MAX_STEP and not all(map(computed.is_signed, (start, limit)))
