@@ -3,6 +3,7 @@
 No atomic is used, so the result is the same on every run.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,7 +14,7 @@ from tvm import tirx
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Loss, accumulator_dtype
 from tvm_ext.schedules.dsl import failure, vector_math
-from tvm_ext.schedules.dsl.builder import Memory, cast, constant
+from tvm_ext.schedules.dsl.builder import Memory, cast, constant, like
 from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, clamp, minimum
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.gpu import softmax
@@ -47,6 +48,23 @@ class _Term(NamedTuple):
     loss: Expr  # weighted
     weight: Expr
     is_wrong: Expr
+
+
+class _Sum:
+    """Keeps apart what each addition rounds away, so that a thread's long sum cannot drift."""
+
+    def __init__(self, k: GpuBuilder, zero: Expr) -> None:
+        self._total, self._before, self._lost = (k.variable(zero) for _ in range(3))
+
+    def add(self, term: Expr) -> None:
+        self._before.set(self._total.value)
+        self._total.add(term)
+        self._lost.add((self._before.value - self._total.value) + term)
+
+    @property
+    def value(self) -> Expr:
+        total, lost = self._total.value, self._lost.value
+        return tirx.Select(tirx.abs(total) < like(total, math.inf), total + lost, total)
 
 
 def build(problem: Loss, machine: Machine, choice: Choice) -> Kernel:
@@ -114,7 +132,7 @@ def emit(
             yield term(thread, first + n, cast(targets[first + n], "int64"), picked[n])
 
     for block, thread in k.launch(blocks):
-        sums, first = [k.variable(zero), k.variable(zero)], k.variable(_NONE)
+        sums, first = [_Sum(k, zero), _Sum(k, zero)], k.variable(_NONE)
         for turn in k.rolled(turns):
             for position, loss, weight, is_wrong in terms(thread, (block * turns + turn) * at_once):
                 for _ in k.when((position < scores.positions) & (thread % scores.group < 1)):
@@ -131,7 +149,7 @@ def emit(
             totals[2 * block], totals[2 * block + 1], firsts[block] = *added, earliest
 
     for _, thread in k.launch(1):
-        sums, first = [k.variable(zero), k.variable(zero)], k.variable(_NONE)
+        sums, first = [_Sum(k, zero), _Sum(k, zero)], k.variable(_NONE)
         for turn in k.loop(_MAX_BLOCKS // k.threads):
             block = k.let(turn * k.threads + thread)
             for n, total in enumerate(sums):

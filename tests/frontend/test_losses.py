@@ -108,6 +108,12 @@ def test_half_precision_mean_over_many_rows(dtype):
     assert (y.dtype, y) == (dtype, 2.5)
 
 
+@pytest.mark.parametrize("score", [-3e38, 3e38, -np.inf])
+def test_a_sum_that_overflows_is_infinite(score):
+    g = loss(NLL, np.full((2, 1), score, np.float32), np.zeros(2, np.int32), reduction="sum")
+    assert g.run()[0] == -np.sign(score) * np.inf
+
+
 def test_sum_over_tens_of_millions_stays_accurate():
     count = 30_000_000
     scores = np.full((1, 1, count), -0.1, np.float32)
