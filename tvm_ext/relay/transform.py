@@ -119,7 +119,9 @@ def _recast(body: expr.Expr, names: Collection[str], dtype: str, out_dtype: str)
             result = convert(
                 dataclasses.replace(node, inputs=[cast(x, dtype) for x in node.inputs])
             )
-            return cast(cast(result, out_dtype), tensors.dtype_of(node.inputs[0]))
+            # Fused steps keep float32 between them, so only a cast that narrows is sure to round.
+            rounded = cast(cast(result, "float64" if dtype == "float64" else "float32"), out_dtype)
+            return cast(rounded, tensors.dtype_of(node.inputs[0]))
 
         return apply
 
