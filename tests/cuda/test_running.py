@@ -24,7 +24,7 @@ from tvm_ext.bench.published import files, table
 from tvm_ext.runtime import capture, cuda, replay
 
 TARGET = {"kind": "cuda", "arch": "sm_80"}
-TABLE_BYTES = 1 << 20
+TABLE_BYTES = 8 << 20  # more than the scratch of all the graphs in a test
 ON_DEVICE = 3  # a kind of copy
 
 

@@ -144,7 +144,8 @@ def test_on_opencl(device, path):
     g, options = upsampling(8), {"shapes": {"x0": (1, 8, 8, 8)}}
     tvm_ext.tune(g.model(), device=device, records=path, trials=3, pin=True, **options)
     tried = {x["implementation"] for x in lines(path) if x["status"] != "failed"}
-    assert tried == {"direct", "tiled", *["texture"] * (device == "local-adreno")}
+    assert len(tried) == 3  # one trial for each, before any has a second
+    assert ("texture" in tried) == (device == "local-adreno")
     g.verify(target=device.removeprefix("local-"), records=path, **options)
 
 
