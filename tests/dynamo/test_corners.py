@@ -100,6 +100,11 @@ def test_logarithms_of_powers_are_exact():
     agree(function, [2.0 ** torch.arange(-100, 100), 10.0 ** torch.arange(11)])
 
 
+@may_be_left
+def test_integers_are_spaced_as_eager_does():
+    same(lambda x: torch.linspace(x[0], x[1], 50, dtype=torch.int64), torch.tensor([-2.5, 4.3]))
+
+
 def test_a_long_running_sum_does_not_drift():
     agree(lambda x: x.cumsum(0), [torch.full((240_000,), 220 / 24_000)], tolerance=2e-7)
 
@@ -120,6 +125,7 @@ REFUSED = {
     "index": (lambda x: x[x.long() + 2], BYTES),
     "negative index": (lambda x: x.index_add(0, x.long(), x), BYTES),
     "slices": (lambda x: x.outer(x).index_add(0, x.long() * 0, x[:, None]), FLOATS),
+    "out": (lambda x: torch.aminmax(x, out=(x[0].double(), x[1].double())), FLOATS),
     "probability": (lambda x: F.binary_cross_entropy(x, x), FLOATS),
 }
 

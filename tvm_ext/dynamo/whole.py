@@ -127,6 +127,17 @@ def _refuse_shortcuts(sizes: Sequence[Any], scales: Sequence[Any]) -> None:
             raise Unsupported(f"it resizes {size} to {resized} by the inexact factor {scale}")
 
 
+def _refuse_if_traced_otherwise(node: fx.Node) -> None:
+    """Calls for which PyTorch's tracing does not do what eager does."""
+    result, *given = (x.meta.get("example_value") for x in (node, *node.all_input_nodes))
+    floats = {x.dtype for x in given if isinstance(x, Tensor) and x.is_floating_point()}
+    if "out" in node.kwargs and len(floats) > 1:  # it converts where some operators raise
+        raise Unsupported(f"{node.name} has an out= among tensors of different types")
+    is_whole = isinstance(result, Tensor) and not result.is_floating_point()
+    if node.target in (torch.linspace, torch.logspace) and is_whole:  # it rounds differently
+        raise Unsupported(f"{node.name} spaces integers")
+
+
 _REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
     torch.einsum: _whole_einsum,
     functional.cross_entropy: _whole_cross_entropy,
@@ -139,6 +150,7 @@ def protected(module: fx.GraphModule) -> fx.GraphModule:
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     for node in graph.nodes:
+        _refuse_if_traced_otherwise(node)
         if node.op == "call_function" and node.target in _REPLACEMENTS:
             node.target = _REPLACEMENTS[node.target]
     return fx.GraphModule(module, graph)
