@@ -30,7 +30,7 @@ def aligned(node: Node, tensors: Sequence[Expr]) -> list[Expr]:
     """The tensors, with equal sizes wherever they are not 1.
 
     Symbolic sizes are taken to be equal, which is checked, since that lets their kernels fuse. Only
-    a size that the data decides is allowed to turn out as 1, and to broadcast.
+    a size that the data decides, or one that meets it, may turn out as 1 and broadcast.
     """
     shapes = [dims_of(tensor) for tensor in tensors]
     shared: dict[int, Dim] = {}
@@ -40,7 +40,10 @@ def aligned(node: Node, tensors: Sequence[Expr]) -> list[Expr]:
         if len(set(filter(is_static, sizes))) > 1:
             raise Error(f"the shapes {' and '.join(map(describe, shapes))} do not broadcast")
         shared[axis] = simplest(sizes)
-        if any(map(is_count, sizes)) and not all(same_dim(n, sizes[0]) for n in sizes):
+        # Nothing can be compiled again for an input's size of 1 that meets a computed size.
+        origins = {computed.is_from_data(size) for size in sizes if not is_static(size)}
+        may_be_one = len(origins) > 1 or any(map(is_count, sizes))
+        if may_be_one and not all(same_dim(n, sizes[0]) for n in sizes):
             undecided.add(axis)
             for size in sizes:
                 shared[axis] = joint_size(node, shared[axis], size)
