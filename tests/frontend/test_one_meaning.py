@@ -186,3 +186,20 @@ def test_a_computed_size_may_be_a_code_of_reshape(count):
     found = g.Shape(g.NonZero(g.input(np.arange(4) < count)), start=1)
     g.Reshape(g.input(g.normal(2, 3)), g.Concat(g.Sub(found, i64([2])), i64([3]), axis=0))
     g.verify_with_peer()
+
+
+@pytest.mark.parametrize("operator", ["Add", "Expand"])
+@pytest.mark.parametrize("copies", [1, 3])
+def test_an_inputs_size_of_one_broadcasts_to_a_computed_size(each_target, operator, copies):
+    g = Graph()
+    kept = g.Compress(g.input(np.float32([1, 2, 3]), ["n"]), g.input([True, False, True], ["n"]))
+    longer = g.Pad(g.Tile(kept, np.int64([copies])), np.int64([0, 2]))
+    one = g.input(np.float32([0]), ["m"])
+    g.Add(longer, one) if operator == "Add" else g.Expand(longer, g.Shape(one))
+    np.testing.assert_array_equal(g.run()[0], [1, 3] * copies + [0, 0])
+
+
+def test_an_old_concat_joins_along_the_second_axis():
+    g = Graph(opset=3)
+    g.Concat(g.input(np.float32([[0, 1]])), np.float32([[2, 3]]))
+    np.testing.assert_array_equal(g.run()[0], [[0, 1, 2, 3]])

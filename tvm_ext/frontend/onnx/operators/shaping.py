@@ -211,7 +211,8 @@ def expand(node: Node) -> Expr:
     old, rank = dims_of(data), max(len(wanted), data.ty.ndim)
     dims = []
     for own, asked in zip([1] * (rank - len(old)) + old, [1] * (rank - len(wanted)) + wanted):
-        if is_static(own) or is_number(asked, 1) or computed.is_from_data(asked):
+        is_from_data = computed.is_from_data(own) or computed.is_from_data(asked)
+        if is_static(own) or is_number(asked, 1) or (is_from_data and not is_static(asked)):
             dims.append(broadcasting.joint_size(node, own, asked))
             continue
         # Going on with the size that was asked for keeps it comparable with others.
@@ -331,7 +332,7 @@ def steps_between(start: Dim, end: Dim, step: int) -> Dim:
 
 @operator("Concat")
 def concat(node: Node) -> Expr:
-    return joined(node, node.tensors(), node.integer("axis", 0))
+    return joined(node, node.tensors(), node.integer("axis", 1 if node.opset < 4 else 0))
 
 
 @operator("DepthToSpace", "SpaceToDepth")
