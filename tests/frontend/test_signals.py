@@ -82,7 +82,8 @@ def test_stft(length, step, parts, each_target):
     expected = fourier(frames * window[:, None], axis=2, onesided=2 - parts)
     (spectra,) = compiled.run(g.feeds)
     assert_agrees([spectra], expected)
-    assert parts == 2 or not spectra[:, :, [0, -1], 1].any()
+    real, imaginary = np.moveaxis(spectra[:, :, [0, -1]], -1, 0)
+    assert parts == 2 or np.array_equal(np.sign(imaginary), real < 0)
 
 
 def test_a_constant_frame_has_a_phase_and_silence_stays_zero(each_target):
@@ -92,6 +93,15 @@ def test_a_constant_frame_has_a_phase_and_silence_stays_zero(each_target):
     (spectra,) = g.run()
     assert np.isfinite(spectra[0, ..., 1] / spectra[0, ..., 0]).all() and not spectra[1].any()
     np.testing.assert_allclose(spectra[0, :, :, 0], [[1, 0, 0]] * 3, atol=1e-9)
+
+
+def test_a_negative_real_bin_has_the_phase_that_pytorch_gives(each_target):
+    g = Graph()
+    signal = np.float32([-3, -1, -2, -1]).reshape(1, 4, 1)
+    g.STFT(g.input(signal), np.int64(4), np.ones(4, np.float32))
+    real, imaginary = g.run()[0][0, 0].T
+    exported = np.arctan(imaginary / real) + np.where(imaginary > 0, np.pi, -np.pi)
+    np.testing.assert_allclose([real, exported], [[-7, -1, -3], [np.pi] * 3], rtol=1e-6)
 
 
 @pytest.mark.parametrize("periodic", [0, 1])

@@ -139,14 +139,17 @@ def stft(node: Node) -> Expr:
 
 
 def _with_a_phase(index: Sequence[Expr], spectra: Expr) -> Expr:
-    """Keeps a bin from cancelling to exactly zero, as those of a constant frame may.
+    """Moves a bin off zero, and a negative real one to just above its axis.
 
     Exporters write a phase as atan(imaginary / real), and rely on rounding errors to avoid 0 / 0.
+    They add pi only if the imaginary part is above zero, where PyTorch's angle does so at zero too.
     """
     row, frequency, part = index
-    is_zero = tirx.all(spectra[row, frequency, 0] == 0, spectra[row, frequency, 1] == 0, part == 0)
-    trace = spectra[row, 0, 0] * tirx.const(_TRACES[str(spectra.dtype)], spectra.dtype)
-    return tirx.Select(is_zero, trace, spectra[row, frequency, part])
+    real, imaginary = spectra[row, frequency, 0], spectra[row, frequency, 1]
+    share = tirx.const(_TRACES[str(spectra.dtype)], spectra.dtype)
+    real = tirx.Select(tirx.all(real == 0, imaginary == 0), spectra[row, 0, 0] * share, real)
+    is_below = tirx.all(imaginary == 0, real < 0)
+    return tirx.Select(part == 0, real, tirx.Select(is_below, real * -share, imaginary))
 
 
 def _output_dtype(node: Node) -> str:
