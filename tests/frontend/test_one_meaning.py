@@ -203,3 +203,20 @@ def test_an_old_concat_joins_along_the_second_axis():
     g = Graph(opset=3)
     g.Concat(g.input(np.float32([[0, 1]])), np.float32([[2, 3]]))
     np.testing.assert_array_equal(g.run()[0], [[0, 1, 2, 3]])
+
+
+def test_an_empty_tensor_with_a_symbolic_size_is_flattened():
+    g = Graph()
+    g.Compress(g.input(np.zeros((2, 7, 0), "float32"), [2, "n", 0]), g.input(np.zeros(0, bool)))
+    assert g.run()[0].shape == (0,)
+
+
+@pytest.mark.timeout(60)
+def test_a_slice_whose_axes_follow_from_sizes():
+    g = Graph()
+    x = g.normal(2, 3, 4, 5)
+    data = g.input(x, ["a", "b", "c", "d"])
+    axes = g.Sub(g.Shape(data), np.int64([-1, 5, 3, 5]))
+    starts, ends, steps = np.int64([[0, 1, 2, 1], [2**62, 4, -(2**62), 9], [2, 3, -1, 1]])
+    g.Slice(data, starts, ends, axes, steps)
+    np.testing.assert_array_equal(g.run()[0], x[1:, 2::-1, 1:4:3, ::2])

@@ -122,11 +122,15 @@ def named(builder: relax.BlockBuilder, size: Dim) -> Dim:
 
 
 def settled(builder: relax.BlockBuilder, values: Sequence[Dim], signed: bool = True) -> list[Dim]:
-    """New symbols for the values that rest on ones that were read.
+    """New symbols for the values that rest on ones that were read, or that are a choice.
 
     A formula that chooses among such values several times over takes TVM minutes to simplify.
     """
-    chosen = [n for n, x in enumerate(values) if is_from_data(x) or is_signed(x)]
+    chosen = [
+        n
+        for n, x in enumerate(values)
+        if is_from_data(x) or is_signed(x) or isinstance(x, tirx.Select)
+    ]
     chosen = [
         n for n in chosen if not isinstance(values[n], tirx.Var) and not is_as_read(values[n])
     ]

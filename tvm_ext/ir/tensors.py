@@ -71,7 +71,7 @@ def reshape(tensor: Expr, dims: Sequence[Dim]) -> Expr:
     value = value_of(tensor)
     if value is not None and all(isinstance(dim, int) for dim in dims):
         return constant(value.reshape(dims))
-    if any(isinstance(dim, int) and dim == 0 for dim in dims):
+    if any(isinstance(dim, int | tirx.IntImm) and int(dim) == 0 for dim in dims):
         # To TVM's reshape, a size of 0 means that of the input.
         return relax.op.zeros(list(dims), dtype_of(tensor))
     return relax.op.reshape(tensor, list(dims))
