@@ -16,11 +16,12 @@ from tvm_ext.schedules.dsl import vector_math
 from tvm_ext.schedules.dsl.builder import SCALAR, constant
 from tvm_ext.schedules.dsl.index import Expr, Index, product
 from tvm_ext.schedules.gpu.builder import GpuBuilder
-from tvm_ext.schedules.portable import padding
+from tvm_ext.schedules.portable import noise, padding
 from tvm_ext.schedules.portable.map_steps import Steps
 
 _SHORT_LINE = 16
 _COSTLY = 10  # instructions, against one for a cheap step
+_NOISE = 120  # for one random number
 
 
 class Reader(Protocol):
@@ -66,6 +67,8 @@ def of_problem(problem: Problem | Map) -> Formula | None:
             )
     if isinstance(problem, Primitive) and problem.operator == "pad":
         return Formula(functools.partial(_pad, problem), (1, 1), 4)
+    if isinstance(problem, Primitive) and problem.operator == "noise":
+        return Formula(functools.partial(_noise, problem), (1, 1), _NOISE)
     if isinstance(problem, Primitive) and problem.operator in ("fold", "scan"):
         length = problem.inputs[0].shape[1]
         if isinstance(length, int) and 0 < length <= _SHORT_LINE:
@@ -144,6 +147,16 @@ def _pad(problem: Primitive, reader: Reader, index: Sequence[Index]) -> Expr:
     return value.value
 
 
+def _flat(reader: Reader, index: Sequence[Index]) -> Index:
+    """The position in the result."""
+    return functools.reduce(lambda a, b: a * b[1] + b[0], zip(index, reader.shapes[-1]), 0)
+
+
+def _noise(problem: Primitive, reader: Reader, index: Sequence[Index]) -> Expr:
+    seed, stream = (reader.read(n, [0] * len(reader.shapes[n])) for n in range(2))
+    return noise.drawing(reader.k, problem, seed, stream)(reader.k.index(_flat(reader, index)))
+
+
 def _line(problem: Primitive, reader: Reader, index: Sequence[Index]) -> Expr:
     """A fold or a scan of [outer, length, inner]."""
     k, (outer, length, inner), dtype = reader.k, reader.shapes[0], problem.output.dtype
@@ -151,8 +164,7 @@ def _line(problem: Primitive, reader: Reader, index: Sequence[Index]) -> Expr:
         row, last, column = index
         length = k.index(last + (0 if problem["exclusive"] else 1))
     else:
-        flat = functools.reduce(lambda a, b: a * b[1] + b[0], zip(index, reader.shapes[-1]), 0)
-        row, column = k.unravel(k.let(flat), [outer, inner])
+        row, column = k.unravel(k.let(_flat(reader, index)), [outer, inner])
     wide = accumulator_dtype(dtype)
     combine, identity = combination(problem["combine"], wide)
     total = k.variable(constant(identity, "uint8" if dtype == "bool" else wide))

@@ -5,6 +5,7 @@ numbers do not depend on which thread draws them.
 """
 
 import math
+from collections.abc import Callable
 
 from tvm import tirx
 
@@ -25,16 +26,26 @@ def build(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc
     """From a seed and a stream to float32 or float64 numbers: standard normal, or in [0, 1)."""
     k = builder_for(machine)
     seed, stream = (k.parameter("input", spec) for spec in problem.inputs)
-    output, dtype = k.parameter("output", problem.output), problem.output.dtype
+    output = k.parameter("output", problem.output)
     count, chunk = k.let(product(k.sizes(problem.output.shape))), 1 if machine.is_gpu else _CHUNK
     for part in k.each(ceil_div(count, chunk)):
-        key, high = _halves(k, seed[0]), _halves(k, stream[0])
+        draw = drawing(k, problem, seed[0], stream[0])
         for step in k.loop(k.piece(count, chunk, part * chunk) if chunk > 1 else 1):
             at = k.index(part * chunk + step)
-            words = _philox(k, [*_halves(k, at), *high], key)
-            is_normal = problem["distribution"] == "normal"
-            output[at] = _normal(k, words, dtype) if is_normal else _uniform(words[:2], dtype)
+            output[at] = draw(at)
     return k.finish()
+
+
+def drawing(k: Builder, problem: Primitive, seed: Expr, stream: Expr) -> Callable[[Expr], Expr]:
+    """A function that gives the number at a flat position."""
+    key, high, dtype = _halves(k, seed), _halves(k, stream), problem.output.dtype
+
+    def draw(at: Expr) -> Expr:
+        words = _philox(k, [*_halves(k, at), *high], key)
+        is_normal = problem["distribution"] == "normal"
+        return _normal(k, words, dtype) if is_normal else _uniform(words[:2], dtype)
+
+    return draw
 
 
 def _halves(k: Builder, value: Expr) -> list[Expr]:

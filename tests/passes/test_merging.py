@@ -94,6 +94,25 @@ def test_costly_steps_are_not_repeated():
     assert_launches(g, 2)
 
 
+def test_a_cheap_last_step_joins_a_large_one():
+    g = Graph()
+    x = g.input(g.normal(5, 16))
+    for _ in range(3):
+        x = g.Tanh(x)
+    g.Neg(g.ReduceMax(g.Add(x, g.Sin(g.Cos(x))), i64([1])))
+    assert_launches(g, 1)
+    g.verify()
+
+
+def test_noise_is_the_same_when_it_is_merged():
+    g = Graph()
+    x = g.input(g.normal(3, 5, 7), ["n", 5, 7])
+    g.Add(g.Transpose(g.RandomNormalLike(x), perm=[0, 2, 1]), g.normal(5))
+    assert_launches(g, 1)
+    merged, alone = (g.compile(target=x).run(g.feeds, seed=3) for x in (Graph.target, "cpu"))
+    np.testing.assert_allclose(merged[0], alone[0], atol=1e-5)
+
+
 def test_a_long_chain_is_cut():
     g = Graph()
     x = g.input(values := g.normal(300))

@@ -130,7 +130,15 @@ class _Plan:
                 return False
             pairs = zip(reader.tensors, reader.formula.reads)
             evaluated += count * sum(n for x, n in pairs if self._origin(x).same_as(var))
+        if len(users) == 1 and evaluated <= own and self._only_finishes(*users):
+            return True
         return step.instructions <= (_MOST if evaluated <= _ABOUT_ONCE * own else _CHEAP)
+
+    def _only_finishes(self, reader: Var) -> bool:
+        """Whether a step adds next to nothing to the one that it reads, however large that is."""
+        step = self._steps[reader]
+        variables = [x for x in step.tensors if isinstance(x, relax.Var)]
+        return len(variables) == 1 and step.is_in_order and step.formula.instructions <= _CHEAP
 
     def launches(self) -> tuple[list[relax.Binding], dict[Var, list[Var]]]:
         """The bindings in a new order, and the results of each launch, by the first of them.
