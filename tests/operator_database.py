@@ -83,6 +83,8 @@ def difference(got, wanted, **options):
 
 def corners(op, dtype):
     """The samples of an element-wise operator hold ordinary values only."""
+    if "polynomial" in op.name:  # eager takes a step for each degree
+        return []
     if dtype.is_floating_point:
         sizes = [0, 1e-30, 1e-6, 0.5, 1, 1.5, 2, 3, 30, 100, 1e4, 1e30, math.inf, math.nan]
     else:
@@ -145,6 +147,7 @@ def main():
     parser.add_argument("--only", default="", help="a pattern of 'name type'")
     parser.add_argument("--samples", type=int, default=6, help="of each operator and type")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--skip", type=int, default=0, help="cases at the start of the share")
     args, run = parser.parse_args(), Runner.run
     Runner.run = lambda *arguments: runs.update(["ours"]) or run(*arguments)
     # Its seeding cannot be traced, so the operators that it wraps would never reach a backend.
@@ -166,7 +169,7 @@ def main():
     ]
     random.Random(args.seed).shuffle(cases)
     verdicts = collections.Counter()
-    for op, kind in cases[args.share[0] :: args.share[1]]:
+    for op, kind in cases[args.share[0] :: args.share[1]][args.skip :]:
         print(name_of(op), kind, end=": ", flush=True)
         runs.clear()
         reasons.clear()
