@@ -96,7 +96,12 @@ def _by_convolution(node: Node, rows: Expr, bins: Dim) -> Expr:
             quarters.astype(dtype) / order.astype(dtype) * tirx.const(math.pi / 2, dtype)
         )
 
-    chirp = node.compute([length, 2], lambda at, n: root(at[0] * at[0], 2 * n[0], at[1]), [length])
+    def chirped(at: Sequence[Expr], given: Sequence[Expr]) -> Expr:
+        """j (j + 2n) has the root of j². Intel's OpenCL traps on the remainder of a square."""
+        order = 2 * given[0]
+        return root(at[0] * (at[0] + order), order, at[1])
+
+    chirp = node.compute([length, 2], chirped, [length])
     roots = node.compute([size, 2], lambda at, n: root(at[0], n[0], at[1]), [size])
 
     def fast(tensor: Expr) -> Expr:
