@@ -139,6 +139,21 @@ def select(
     return Selection(chosen, f"highest priority ({chosen.priority}) that suits", passed_over)
 
 
+def offered(
+    entry: Implementation, problem: Problem, machine: Machine, recorded: Choice
+) -> Choice | None:
+    """The choice that a record stands for. Only one of our own ever reaches a kernel.
+
+    A record from before the implementation gained parameters gets the choice most like its own.
+    """
+    choices = [choice for _, choice in space(entry, problem, machine)]
+    if recorded in choices:
+        return recorded
+    if not choices or not all(recorded.keys() < choice.keys() for choice in choices):
+        return None
+    return max(choices, key=lambda choice: len(choice.items() & recorded.items()))
+
+
 def space(entry: Implementation, problem: Problem, machine: Machine) -> list[tuple[int, Choice]]:
     """All that tuning may try, the default first, each with the rank of the choice it extends."""
     found: dict[frozenset[tuple[str, int]], tuple[int, Choice]] = {}

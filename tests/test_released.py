@@ -9,7 +9,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from graphs import assert_agrees, kernels
+from graphs import Graph, assert_agrees, kernels
 from processes import ROOT, execute
 
 import tvm_ext
@@ -59,6 +59,21 @@ def test_records_still_choose_every_kernel():
     }
     assert chosen == best and set(best) == {"conv_transpose", "einsum", "loss"}
     assert_right(tvm_ext.compile(source(), TARGET, records=path).run(INPUTS))
+
+
+@pytest.mark.filterwarnings("error:.*tuning record")
+def test_a_cuda_record_without_the_later_parameters_keeps_its_tile(tmp_path):
+    g, matrix = Graph(), {"dtype": "float32", "shape": [768, 768]}
+    g.Einsum(*(g.input(g.normal(768, 768)) for _ in range(2)), equation="ik,kj->ij")
+    problem = {"operator": "einsum", "terms": ["ik", "kj"], "result": "ij", "dtype": "float32"}
+    problem |= {"inputs": [matrix] * 2, "constant": [False] * 2}
+    tile = {"rows": 4, "columns": 4, "slice": 16, "tensor_cores": 5, "splits": 1}
+    record = {"tvm_ext_record": 1, "problem": problem, "implementation": "tensor_cores"}
+    record |= {"target": json.loads(str(tvm_ext.target("cuda"))), "choice": tile}
+    path = tmp_path / "records.jsonl"
+    path.write_text(json.dumps(record | {"status": "confirmed", "ms": 1, "baseline_ms": 2}))
+    (kernel,) = kernels(g.model(), "cuda", records=path)
+    assert kernel.reason.startswith("tuning record") and tile.items() < kernel.parameters.items()
 
 
 @needs_avx2

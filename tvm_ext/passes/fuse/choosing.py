@@ -90,9 +90,9 @@ class Chooser:
             if entry is None:
                 notes.append(f"the implementation {record.implementation!r} no longer exists")
             elif entry in allowed:
-                # A choice from a file reaches a kernel only if the implementation offers it.
-                if any(x == record.choice for _, x in table.space(entry, problem, self.machine)):
-                    return (entry, record), notes[:1]
+                choice = table.offered(entry, problem, self.machine, record.choice)
+                if choice is not None:
+                    return (entry, dataclasses.replace(record, choice=dict(choice))), notes[:1]
                 notes.append(f"{entry.name!r} does not offer its parameters {record.choice}")
         return None, notes[:1]
 
