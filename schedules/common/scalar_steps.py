@@ -45,7 +45,7 @@ def _softplus(x: Expr, beta: Expr, threshold: Expr) -> Expr:
     return tirx.Select(threshold < scaled, x, smooth)
 
 
-def _floored(remainder: Expr, b: Expr) -> Expr:
+def _floored(k: Builder, remainder: Expr, b: Expr) -> Expr:
     """From the remainder with the sign of the dividend to the one with that of the divisor `b`."""
     zero = like(b, 0)
     is_opposite = tirx.any(
@@ -54,7 +54,8 @@ def _floored(remainder: Expr, b: Expr) -> Expr:
     result = tirx.Select(is_opposite, remainder + b, remainder)
     if "float" not in element_type(b):
         return result
-    return tirx.Select(tirx.EQ(remainder, zero), tirx.copysign(zero, b), result)
+    # TVM's copysign does not build on OpenCL.
+    return tirx.Select(tirx.EQ(remainder, zero), _library("copysign")(k, zero, b), result)
 
 
 _ANY_TYPE: dict[str, Function] = {
@@ -120,7 +121,7 @@ def _float_step(k: Builder, name: str, args: Sequence[Expr]) -> Expr:
         return _library("rint")(k, x) if k.has_math_library else tirx.nearbyint(x)
     if name in ("mod", "floor_mod"):
         remainder = k.let(_library("fmod")(k, *args))
-        return remainder if name == "mod" else _floored(remainder, args[1])
+        return remainder if name == "mod" else _floored(k, remainder, args[1])
     return _library("pow" if name == "power" else name)(k, *args)
 
 
@@ -136,10 +137,10 @@ def _division(k: Builder, name: str, a: Expr, b: Expr) -> Expr:
     safe = k.let(tirx.Select(tirx.any(is_zero, is_minus_one), like(a, 1), b))
     remainder = k.let(tirx.truncmod(a, safe))
     if name.endswith("mod"):
-        return remainder if name == "mod" else _floored(remainder, b)
+        return remainder if name == "mod" else _floored(k, remainder, b)
     quotient = tirx.truncdiv(a, safe)
     if name == "floor_divide":
-        quotient -= cast(_flag(tirx.NE(_floored(remainder, b), remainder)), element_type(a))
+        quotient -= cast(_flag(tirx.NE(_floored(k, remainder, b), remainder)), element_type(a))
     if _is_signed(a):
         quotient = tirx.Select(is_minus_one, zero - a, quotient)
     return tirx.Select(is_zero, zero, quotient)

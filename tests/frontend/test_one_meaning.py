@@ -220,3 +220,10 @@ def test_a_slice_whose_axes_follow_from_sizes():
     starts, ends, steps = np.int64([[0, 1, 2, 1], [2**62, 4, -(2**62), 9], [2, 3, -1, 1]])
     g.Slice(data, starts, ends, axes, steps)
     np.testing.assert_array_equal(g.run()[0], x[1:, 2::-1, 1:4:3, ::2])
+
+
+def test_a_floored_remainder_of_floats(each_target):
+    g = Graph(opset=28)
+    a, b = np.float32([[5, -5, 4, -4], [-3, 3, -2, 2]])
+    g.Mod(g.input(a), g.input(b))
+    assert g.run()[0].tobytes() == np.mod(a, b).tobytes()
