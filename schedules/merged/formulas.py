@@ -129,10 +129,16 @@ def _softmax(problem: Softmax, reader: Reader, index: Sequence[Index]) -> Expr:
     for value in line():
         top.set(vector_math.at_least(top.value, value))
     shift = k.let(top.value)
+    # The terms that are exactly 1 are counted apart, so that a tiny logarithm keeps its digits.
+    zero, one = constant(0, dtype), constant(1, dtype)
+    ties = k.variable(zero)
     for value in line():
-        total.add(tirx.exp(value - shift))
-    own = k.let(reader.read(0, index) - shift)
-    result = own - tirx.log(total.value) if problem.log else tirx.exp(own) / total.value
+        distance = k.let(value - shift)
+        is_top = tirx.EQ(distance, zero)
+        total.add(tirx.Select(is_top, zero, tirx.exp(distance)))
+        ties.add(tirx.Select(is_top, one, zero))
+    own, rest = k.let(reader.read(0, index) - shift), k.let(total.value + (ties.value - one))
+    result = own - vector_math.log1p(rest) if problem.log else tirx.exp(own) / (rest + one)
     return reader.steps.rounded(result, problem.output.dtype)
 
 

@@ -104,6 +104,14 @@ def test_a_cheap_last_step_joins_a_large_one():
     g.verify()
 
 
+def test_a_merged_log_softmax_keeps_a_tiny_loss():
+    g = Graph()
+    g.Neg(g.LogSoftmax(g.input(np.float32([[20, 0, -np.inf], [1, 1, 1], [np.inf, 0, 0]]))))
+    assert_launches(g, 1)
+    expected = [[np.exp(-20), 20, np.inf], [np.log(3)] * 3, [np.nan] * 3]
+    np.testing.assert_allclose(g.run()[0], expected, rtol=1e-5)
+
+
 def test_noise_is_the_same_when_it_is_merged():
     g = Graph()
     x = g.input(g.normal(3, 5, 7), ["n", 5, 7])
