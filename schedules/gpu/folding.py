@@ -4,17 +4,18 @@ A group of threads shares a line. If the lines are too few to fill the device, e
 pieces, whose results a second kernel folds. The order depends on the sizes alone.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.schedules.dsl.builder import element_type
+from tvm_ext.schedules.dsl.builder import Variable, element_type
 from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, clamp, maximum, minimum
 from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder
 
 # Reasoned, not measured on a real GPU. Threads beyond those that fill the device hide the wait for
 # memory, and a second launch costs as much as a few dozen terms.
 _OVERSUBSCRIPTION, _MIN_TERMS, _MAX_PIECES = 4, 32, 1024
+_RUN = 256
 
 State = Sequence[Expr]
 # From a line's number to a function that gives the term at a position.
@@ -100,6 +101,27 @@ def fold(
             _launch(k, whole, how, kept, lambda _, line, state: write(line, state))
 
 
+def _add(k: GpuBuilder, how: Fold, held: Sequence[Variable], term: State) -> None:
+    new = [k.let(x) for x in term]
+    combined = [k.let(x) for x in how.combine([k.let(x.value) for x in held], new)]
+    for variable, value in zip(held, combined):
+        variable.set(value)
+
+
+def _runs(
+    k: GpuBuilder, how: Fold, held: Sequence[Variable], turns: Index, is_short: bool
+) -> Iterator[tuple[Index, Sequence[Variable]]]:
+    """Each turn, and what it adds to. A long sum goes in runs, so that it keeps its digits."""
+    if is_short:
+        yield from ((turn, held) for turn in k.loop(turns))
+        return
+    for run in k.loop(ceil_div(turns, _RUN)):
+        own = [k.variable(x) for x in how.start]
+        for turn in k.loop(minimum(turns - run * _RUN, _RUN)):
+            yield run * _RUN + turn, own
+        _add(k, how, held, [x.value for x in own])
+
+
 def _launch(
     k: GpuBuilder, cut: Split, how: Fold, terms: Terms, keep: Callable[[Index, Index, State], None]
 ) -> None:
@@ -115,13 +137,11 @@ def _launch(
                 cut.pieces * group,
             )
             is_alone = isinstance(stride, int) and stride == 1
-            for turn in k.loop(
-                cut.length if is_alone else ceil_div(maximum(cut.length - first, 0), stride)
-            ):
-                new = [k.let(x) for x in term(k.let(first + turn * stride))]
-                combined = [k.let(x) for x in how.combine([k.let(x.value) for x in held], new)]
-                for variable, value in zip(held, combined):
-                    variable.set(value)
+            turns = cut.length if is_alone else ceil_div(maximum(cut.length - first, 0), stride)
+            most = ceil_div(cut.length, stride)
+            is_short = isinstance(most, int) and most <= _RUN
+            for turn, into in _runs(k, how, held, k.let(turns), is_short):
+                _add(k, how, into, term(k.let(first + turn * stride)))
         state = how.across(thread, group, [k.let(x.value) for x in held])
         for _ in k.when((item < items) & (thread % group < 1)):
             keep(piece, line, state)

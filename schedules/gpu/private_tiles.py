@@ -5,7 +5,7 @@ here a group is one item, whose slices and sums lie in its private memory.
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tvm_ext.schedules.common.register_tile import RegisterTile
 from tvm_ext.schedules.dsl.builder import Lanes, Memory, constant
@@ -19,6 +19,7 @@ from tvm_ext.schedules.gpu.results import Target
 _ROWS, _VECTORS, _WIDTH = 4, 2, 8
 _SPANS, _SLICES = (64, 32, 16), (64, 32, 16, 8, 4)
 _COPY, _LINE = 40, 400  # an element and the start of a line, in the time of a multiply-add
+_RUN = 256
 
 
 def estimates(
@@ -51,9 +52,7 @@ def compute(
     )
     counts = (height * size, size * width, height * width)
     left, right, sums = (k.scratch(count, dtype) for count in counts)
-    for n in k.loop(height * width):
-        sums[n] = constant(0, dtype)
-    for step in k.loop(steps):
+    for step in _steps(k, steps, sums, height * width):
         _copy(k, factors[0], (corner[0], height), (step, size), left, (size, 1))
         _copy(k, factors[1], (corner[1], width), (step, size), right, (1, width))
         for across, down in k.grid([width // (_VECTORS * _WIDTH), height // _ROWS]):
@@ -72,6 +71,25 @@ def compute(
         for row in k.loop(minimum(height, totals[0] - corner[0])):
             where = target.locate(k.index(corner[0] + row), True)
             target.write(where, located, [sums[row * width + column]])
+
+
+def _steps(k: GpuBuilder, steps: Index, sums: Memory, count: int) -> Iterator[Index]:
+    """Starts `sums` at zero. Many steps go in runs, so that the sums keep their digits."""
+    zero = constant(0, sums.dtype)
+    for n in k.loop(count):
+        sums[n] = zero
+    if isinstance(steps, int) and steps <= _RUN:
+        yield from k.loop(steps)
+        return
+    earlier = k.scratch(count, sums.dtype)
+    for run in k.loop(ceil_div(steps, _RUN)):
+        for n in k.loop(count):
+            earlier[n] = sums[n]
+            sums[n] = zero
+        for step in k.loop(minimum(steps - run * _RUN, _RUN)):
+            yield k.let(run * _RUN + step)
+        for n in k.loop(count):
+            sums[n] = sums[n] + earlier[n]
 
 
 def _copy(

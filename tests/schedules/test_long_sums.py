@@ -37,6 +37,15 @@ def test_a_softmax_and_a_running_sum(each_target, shape, axis):
         np.testing.assert_allclose(got, wanted, rtol=1e-4)
 
 
+def test_few_long_sums_of_symbolic_length(each_target):
+    g = Graph()
+    x = np.full((2 * LONG, 2), 0.1, f32)
+    data = declared(g, x, True)
+    outputs = g.run(g.ReduceSum(data, i64([0])), g.MatMul(g.Transpose(data), data))
+    wide = np.float64(x)
+    assert_agrees(outputs, [f32(wide.sum(0, keepdims=True)), f32(wide.T @ wide)], rtol=5e-5)
+
+
 def test_more_equal_scores_than_a_float_can_count():
     g, count = Graph(), 5 * 2**24
     g.SoftmaxCrossEntropyLoss(g.input(np.zeros((1, count, 2), f32)), i64([[0, 1]]))
