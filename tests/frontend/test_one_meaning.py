@@ -227,3 +227,11 @@ def test_a_floored_remainder_of_floats(each_target):
     a, b = np.float32([[5, -5, 4, -4], [-3, 3, -2, 2]])
     g.Mod(g.input(a), g.input(b))
     assert g.run()[0].tobytes() == np.mod(a, b).tobytes()
+
+
+def test_half_precision_constants_are_alike_on_every_target(each_target):
+    g, distances = Graph(), np.float16([8, 16, 32, 64, 128])
+    ratio = g.Div(g.Log(g.Div(distances, np.float16(8))), np.float16(np.log(16)))
+    buckets = g.Cast(g.Mul(ratio, np.float16(8)), to=TensorProto.INT64)
+    g.Add(buckets, g.input(np.int64(0)))
+    assert g.run()[0].tolist() == [0, 1, 3, 5, 7]

@@ -131,6 +131,8 @@ class Halves:
             return True
         if op in _PRODUCTS:
             return False
+        if not narrow:
+            return True  # constants come out as they do on a CPU
         narrow = [x for x in narrow if x not in self._cast]
         if op in _MASKING and any(len(self._readers[x]) == 1 for x in narrow):
             return False  # it can then join the kernel of a product, or of an attention
