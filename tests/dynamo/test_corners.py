@@ -105,6 +105,16 @@ def test_integers_are_spaced_as_eager_does():
     same(lambda x: torch.linspace(x[0], x[1], 50, dtype=torch.int64), torch.tensor([-2.5, 4.3]))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_decisions_see_rounded_halves(dtype):
+    def function(x):
+        h = x.to(dtype)
+        guarded = torch.where(h.isinf(), 0.0, h).to(torch.int32)
+        return guarded, (h * h).isinf(), h + 1 > h, h == 0.1, (h + 4096).argmax()
+
+    agree(function, [torch.tensor([0.1, 1, 300, 2049, 1e5])], [torch.tensor([0.1, 1, 0.5, 0, 0])])
+
+
 def test_a_long_running_sum_does_not_drift():
     agree(lambda x: x.cumsum(0), [torch.full((240_000,), 220 / 24_000)], tolerance=2e-7)
 

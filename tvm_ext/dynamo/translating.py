@@ -104,10 +104,23 @@ def _converted(w: Writer, module: fx.GraphModule, node: fx.Node, values: dict[fx
     if node.target not in CONVERTERS:
         raise Unsupported(f"tvm-ext lacks the operator {node.target}")
     arguments = fx.node.map_arg(
-        _in_schema_order(node), lambda x: plain(x.meta["val"]) if is_number(x) else values[x]
+        _in_schema_order(node),
+        lambda x: plain(x.meta["val"]) if is_number(x) else _as_eager_sees(w, x, values[x]),
     )
     written = CONVERTERS[node.target](w, *arguments)
     return Value(written, w.result) if isinstance(written, str) else written
+
+
+def _as_eager_sees(w: Writer, source: fx.Node, value: Any) -> Any:
+    """Our steps keep float32 between them, but a comparison, say, must see the rounded value."""
+    is_half = isinstance(value, Value) and value.dtype in (torch.float16, torch.bfloat16)
+    results = w.result if isinstance(w.result, list | tuple) else [w.result]
+    is_decision = any(torch.is_tensor(x) and not x.is_floating_point() for x in results)
+    if not is_half or not is_decision or source.op == "placeholder":
+        return value
+    # A Cast rounds if another reads it.
+    rounded = w.cast(w.cast(value.name, value.dtype), torch.float32)
+    return Value(w.cast(rounded, value.dtype), value.fake)
 
 
 def _in_schema_order(node: fx.Node) -> list[Any]:
