@@ -73,6 +73,11 @@ Handle Build(Gpu& gpu, const std::string& name, const std::string& source) {
     if (status == 0 && api().build(program, 1, &gpu.device, "", nullptr, nullptr) == 0) return program;
     if (status == 0) api().release_program(program);
   }
+  if (source.find("cl_khr_fp16") != std::string::npos &&
+      gpu.Text(cl::kExtensions).find("_fp16") == std::string::npos) {
+    TVM_FFI_THROW(RuntimeError) << "OpenCL: " << gpu.Text(cl::kName)
+                                << " has no float16, which this model needs";
+  }
   const char* text = source.c_str();
   Handle program = api().from_source(gpu.context, 1, &text, nullptr, &status);
   Check(status, "reading the kernel " + name);
