@@ -403,8 +403,8 @@ def test_a_part_knows_the_sizes_of_an_input_that_only_a_later_part_reads():
 def test_each_replayed_part_reports_its_bad_indices(saved_voice):
     g, model = voice(), tvm_ext.load(saved_voice)
     for _ in range(3):
-        with pytest.raises(tvm_ext.Error, match="'front': index -99999 is outside"):
-            model.run(g.feeds | {"x0": np.full(6, -99999), "x2": np.array([5])})
+        with pytest.raises(tvm_ext.Error, match="'front': index -999999 is outside"):
+            model.run(g.feeds | {"x0": np.full(6, -999999), "x2": np.array([5])})
         with pytest.raises(tvm_ext.Error, match="'decoder': index 5 is outside an axis of size 5"):
             model.run(g.feeds | {"x2": np.array([5])})
         assert_agrees(model.run(g.feeds), g.expected(*g.results))
