@@ -22,7 +22,7 @@ from tvm_ext.schedules.gpu.builder import GpuBuilder, guarded
 from tvm_ext.schedules.gpu.faults import Faults
 
 _MAX_BLOCKS = 1024
-_GATHERS, _CPU_GATHERS = 4, 128  # a thread's positions at a time, where each is only one score
+_GATHERS, _CPU_GATHERS = 4, 1024  # a thread's positions at a time, where each is only one score
 _NONE = 2**31 - 1  # for the position of the first target out of range
 
 
@@ -95,8 +95,11 @@ def emit(
     turns = k.let(ceil_div(scores.positions, at_once * blocks * scores.per_block))
     totals, firsts = k.workspace(2 * _MAX_BLOCKS, dtype), k.workspace(_MAX_BLOCKS, "int32")
 
+    def is_there(position: Index) -> Expr:
+        return tirx.const(True) if gathers_apart else position < scores.positions
+
     def term(thread: Index, position: Index, target: Expr, score: Expr = None) -> _Term:
-        wanted = exists = k.let(position < scores.positions)
+        wanted = exists = k.let(is_there(position))
         if problem.ignore_index is not None:
             wanted = k.let(wanted & (target != as_expr(problem.ignore_index)))
         in_range, start = k.let((target >= 0) & (target < classes)), scores.start(position)
@@ -135,7 +138,7 @@ def emit(
         sums, first = [_Sum(k, zero), _Sum(k, zero)], k.variable(_NONE)
         for turn in k.rolled(turns):
             for position, loss, weight, is_wrong in terms(thread, (block * turns + turn) * at_once):
-                for _ in k.when((position < scores.positions) & (thread % scores.group < 1)):
+                for _ in k.when(is_there(position) & (thread % scores.group < 1)):
                     first.set(tirx.min(first.value, k.choose(is_wrong, position, _NONE)))
                     if problem.reduction == "none":
                         output[position] = loss
