@@ -30,6 +30,8 @@ def choices(problem: Contraction, machine: Machine) -> list[Choice]:
     if along_memory and length >= WARP:
         are_few = outputs * WARP < folding.busy_threads(machine)
         usual = machine.threads if are_few and length >= _LONG_SUM else WARP
+        if machine.is_on_cpu and not are_few:
+            usual = 1  # there, adding up a group costs more than its reads save
     groups = dict.fromkeys([usual, 1, WARP, machine.threads] if nest.summed else [1])
 
     def pieces(group: int) -> int:

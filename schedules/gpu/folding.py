@@ -136,9 +136,10 @@ def _launch(
                 k.let(piece * group + thread % group),
                 cut.pieces * group,
             )
+            most, spare = ceil_div(cut.length, stride), cut.length % stride
             is_alone = isinstance(stride, int) and stride == 1
-            turns = cut.length if is_alone else ceil_div(maximum(cut.length - first, 0), stride)
-            most = ceil_div(cut.length, stride)
+            is_even = is_alone or (isinstance(spare, int) and spare == 0)
+            turns = most if is_even else ceil_div(maximum(cut.length - first, 0), stride)
             is_short = isinstance(most, int) and most <= _RUN
             for turn, into in _runs(k, how, held, k.let(turns), is_short):
                 _add(k, how, into, term(k.let(first + turn * stride)))
