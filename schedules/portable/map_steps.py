@@ -9,6 +9,8 @@ from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, cast, element_
 from tvm_ext.schedules.dsl.index import Expr, Index
 from tvm_ext.schedules.gpu import opencl
 
+_NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
+
 
 class Steps:
     def __init__(self, k: Builder, machine: Machine) -> None:
@@ -52,6 +54,9 @@ class Steps:
             return scalar_steps.is_nonzero(args[0])
         if step.dtype == "float16" and element_type(args[0]) == "float64":
             return self.rounded(args[0], step.dtype)  # once, not by way of float32
+        if step.dtype in _NARROW_INTEGERS and "float" in element_type(args[0]):
+            # Otherwise a value that does not fit would wrap or saturate, by its place in the loop.
+            return cast(k.let(cast(args[0], "int32")), step.dtype)
         return self.rounded(cast(args[0], _held(step.dtype)), step.dtype)
 
     def rounded(self, value: Expr, dtype: str) -> Expr:

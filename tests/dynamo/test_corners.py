@@ -115,6 +115,11 @@ def test_decisions_see_rounded_halves(dtype):
     agree(function, [torch.tensor([0.1, 1, 300, 2049, 1e5])], [torch.tensor([0.1, 1, 0.5, 0, 0])])
 
 
+@pytest.mark.parametrize("count", [20, 45])
+def test_floats_wrap_into_narrow_integers(count):
+    same(lambda x: (x.short(), x.char(), x.byte()), torch.linspace(32760, 40000, count))
+
+
 def test_a_long_running_sum_does_not_drift():
     agree(lambda x: x.cumsum(0), [torch.full((240_000,), 220 / 24_000)], tolerance=2e-7)
 
