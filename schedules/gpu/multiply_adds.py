@@ -11,10 +11,11 @@ from tvm_ext.schedules.common.register_tile import RegisterTile
 from tvm_ext.schedules.dsl.builder import Lanes, Memory, constant, shuffle
 from tvm_ext.schedules.dsl.index import Index, both
 from tvm_ext.schedules.dsl.kernel import Choice
-from tvm_ext.schedules.gpu.builder import GpuBuilder, within
+from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder, within
 from tvm_ext.schedules.gpu.factors import Factor, Multiplier, Packed, Sums
 
 PADDING = 4  # spreads a transposed store over the banks of shared memory
+_RUN = WARP // PADDING  # steps of the sum that fall into different banks
 
 
 class _Stage:
@@ -33,13 +34,19 @@ class _Stage:
         dtype: str,
     ) -> None:
         (span, size), along_depth, lines = shape, factor.along_depth, {}
-        self._k, self._factor, self.pitch, self._places = k, factor, span + PADDING, []
+        self._k, self._factor, self._places = k, factor, []
+        self.pitch = span + PADDING * along_depth
         self.memory: Memory = k.shared(size * self.pitch, dtype)
         self._held = [k.variable(constant(0, dtype)) for _ in range(0, span * size, k.threads)]
         inner = size if along_depth else span
         outer = span * size // inner
+        fast, own = thread % inner, thread // inner
+        if along_depth and size > _RUN and k.threads % (size * PADDING) == 0:
+            # A warp takes a run of each of several lines, since a whole one would conflict.
+            warp, lane, runs = thread // WARP, thread % WARP, size // _RUN
+            fast, own = warp % runs * _RUN + lane % _RUN, warp // runs * PADDING + lane // _RUN
         for n in range(len(self._held)):
-            fast, slow = thread % inner, thread // inner + n * (k.threads // inner)
+            slow = own + n * (k.threads // inner)
             at, offset = (slow, fast) if along_depth else (fast, slow)
             is_mine = slow < outer if k.threads > inner * outer else True
             key = n * along_depth

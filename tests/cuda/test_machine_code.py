@@ -62,13 +62,22 @@ def test_a_standard_workload_is_lean(name, form, architecture, monkeypatch):
     assert 100 * share >= SHARES.get(name, {}).get(form, 0)
     if STANDARD[name].family == "loss":
         return  # its last kernel needs every block of its first
+    assert bank_conflicts(model, architecture, monkeypatch) == 0
+
+
+@pytest.mark.parametrize("name", ["matmul", "attention-scores", "texture-2", "dcgan-first"])
+def test_plain_multiply_adds_have_no_bank_conflicts(name, monkeypatch):
+    assert bank_conflicts(STANDARD[name].model(), "sm_86", monkeypatch) == 0
+
+
+def bank_conflicts(model, architecture, monkeypatch):
     skip_unless_usable("cuda")
     before = cuda_stand_in.count("bank conflicts")
     monkeypatch.setenv("STAND_IN_CAPABILITY", architecture[3:])
     monkeypatch.setenv("STAND_IN_BLOCKS", "2")
     compiled = tvm_ext.compile(model, for_gpu(architecture), cache=False)
     compiled.run(generate(onnx_file.signature(model), model, {}))
-    assert cuda_stand_in.count("bank conflicts") == before
+    return cuda_stand_in.count("bank conflicts") - before
 
 
 def test_explain_shows_each_launch(tmp_path):
