@@ -172,12 +172,13 @@ class DirectCopy(Copy):
         super().__init__(k, thread, tile, side, Route.of(factor), first)
         self._source, self._pieces, size = factor.memory, [], tile.format.group
         layout = self.route.layout(tile, side)
-        if factor.along_depth:
+        if not isinstance(layout, ByTerm):
             items = self._items(self._span, tile.groups)
             found = [(x, line, n * size, layout.place(line, n)) for x, line, n in items]
         else:
             items = self._items(tile.groups * size, self._span // size)
-            found = [(x, n * size, term, layout.place(n * size, term)) for x, term, n in items]
+            turns = [(x, n * size, layout.term_in_turn(number)) for x, number, n in items]
+            found = [(x, line, term, layout.place(line, term)) for x, line, term in turns]
         for is_mine, line, term, place in found:
             self._pieces.append((is_mine, self._line(factor, line, is_mine), term, k.let(place)))
 

@@ -4,6 +4,7 @@ A place is counted in 32-bit words. A fragment is 16 lines by two groups, in fou
 has a quarter, and `quarters` gives the half of the lines and the group that belong to one.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -117,6 +118,15 @@ class ByTerm:
 
     def place(self, line: Index, term: Index) -> Index:
         return term * self._pitch + line // self.each
+
+    def term_in_turn(self, number: Index) -> Index:
+        """An order of the terms in which narrow ones that are stored at once share no bank."""
+        words, banks = self.lines // self.each, _BANK_GROUPS * WORDS
+        if words >= banks:
+            return number
+        together, apart = banks // words, words // math.gcd(self._pitch, words)
+        within = number % (together * apart)
+        return number - within + within % together * apart + within // together
 
     def fragment(self, reader: Reader, start: Index, line: Index, group: int) -> list[Expr]:
         k, lane = reader.k, reader.lane
