@@ -114,3 +114,16 @@ def test_fused_kernels_and_transposes(seed, on_default_machine):
     on_default_machine(
         getattr(cases, kernel.partition(".")[0]) if seed % 4 < 3 else cases.transpose, kernel
     )
+
+
+def test_online_attention_on_tensor_cores_with_many_keys(monkeypatch, tmp_path):
+    skip_unless_usable("cuda")
+    monkeypatch.setattr(Graph, "target", "cuda")
+
+    def attention(_):
+        g = Graph()
+        queries, keys, values = (g.input(g.normal(*x)) for x in [(20, 8), (8, 150), (150, 8)])
+        g.MatMul(g.Softmax(g.MatMul(queries, keys)), values)
+        return g
+
+    Trial(monkeypatch, np.random.default_rng(0), tmp_path, "attention.online").verify(attention, 0)

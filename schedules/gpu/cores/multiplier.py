@@ -17,6 +17,9 @@ from tvm_ext.schedules.gpu.factors import Factor, Multiplier, Packed, Slice, Sum
 
 
 def multiplier(k: GpuBuilder, thread: Index, tile: Tile) -> Multiplier:
+    # Made here, since its rows and columns are still read after a loop around a product.
+    sums = WarpSums(k, thread, tile)
+
     def multiply(
         factors: Sequence[Factor | Packed], corner: Sequence[Index], first: Index, count: Index
     ) -> Sums:
@@ -31,7 +34,8 @@ def multiplier(k: GpuBuilder, thread: Index, tile: Tile) -> Multiplier:
             if queued:
                 ptx.call(k, "commit_copies")
 
-        sums, ahead = WarpSums(k, thread, tile), tile.stages - 1
+        ahead = tile.stages - 1
+        sums.clear()
         for each in held:
             for _ in k.when(count > 0):
                 each.fetch(first, 0)

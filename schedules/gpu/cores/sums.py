@@ -45,6 +45,10 @@ class WarpSums:
         self.pairs = list(itertools.product(range(len(self.rows)), range(len(self.columns))))
         self._cells = _zeros(k, len(self.pairs))
 
+    def clear(self) -> None:
+        for n in self._k.unrolled(len(self.pairs)):
+            self._cells[n] = constant(0, "float32")
+
     def __getitem__(self, pair: tuple[int, int]) -> Expr:
         """By the numbers of a row and a column among the lane's own."""
         return self._cells[self._place(*pair)]
