@@ -85,7 +85,8 @@ def three_ways(seed, op):
     given = {name: sample.values[name] for name in (*sample.feeds, *sample.constants)}
     yield dataclasses.replace(sample, constants=set(given))
     d = Draw(seed)
-    d.sample, d.exact = Sample(sample.opset, values=dict(sample.values), constants=set(given)), None
+    opset = min(sample.opset, 21)  # for the formulas, since ONNX Runtime lacks the newest sets
+    d.sample, d.exact = Sample(opset, values=dict(sample.values), constants=set(given)), None
     source = d.given(np.zeros(3, "float32"), constant=0)
     d.sample.shapes[source.name] = ["size"]
     node, names = copy.deepcopy(sample.nodes[0]), {}
@@ -95,7 +96,7 @@ def three_ways(seed, op):
             names[name] = d.from_sizes(x.array, source).name
     node.input[:] = [names.get(name, name) for name in node.input]
     if names:
-        yield dataclasses.replace(d.sample, nodes=[*d.sample.nodes[1:], node])
+        yield dataclasses.replace(d.sample, opset=sample.opset, nodes=[*d.sample.nodes[1:], node])
     yield dataclasses.replace(sample, constants=set())
 
 
