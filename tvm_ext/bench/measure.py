@@ -26,7 +26,7 @@ from tvm_ext.runtime.model import is_built
 from tvm_ext.support import tensor_files
 from tvm_ext.verify import cuts, noise
 from tvm_ext.verify.reference import Inputs
-from tvm_ext.verify.reference.compare import compare, default_rtol, typical_magnitude
+from tvm_ext.verify.reference.compare import compare, default_rtol
 
 _ROUND_SECONDS = 0.12
 _REPLY_SECONDS = 600
@@ -187,9 +187,15 @@ def _require_likeness(path: str, checked: Sequence[np.ndarray]) -> None:
     outputs = tensor_files.read(path)
     for n, expected in enumerate(checked):
         assert isinstance(outputs, dict)
-        for quantity in (np.size, typical_magnitude):
+        for quantity in (np.size, _median_magnitude):
             if not math.isclose(quantity(outputs[str(n)]), quantity(expected), rel_tol=_LIKENESS):
                 raise Error(f"its output {n} is far from the checked one in size or magnitude")
+
+
+def _median_magnitude(array: np.ndarray) -> float:
+    """Not the mean, which a chaotic model's few spikes decide."""
+    magnitudes = np.abs(array[array != 0].astype(np.float64))
+    return float(np.median(magnitudes)) if magnitudes.size else 0.0
 
 
 def speedup(figures: Mapping[str, Figures]) -> float | None:
