@@ -26,7 +26,7 @@ from tvm_ext.runtime.model import is_built
 from tvm_ext.support import tensor_files
 from tvm_ext.verify import cuts, noise
 from tvm_ext.verify.reference import Inputs
-from tvm_ext.verify.reference.compare import compare, default_rtol
+from tvm_ext.verify.reference.compare import compare, default_rtol, ordinary_magnitudes
 
 _ROUND_SECONDS = 0.12
 _REPLY_SECONDS = 600
@@ -194,7 +194,7 @@ def _require_likeness(path: str, checked: Sequence[np.ndarray]) -> None:
 
 def _median_magnitude(array: np.ndarray) -> float:
     """Not the mean, which a chaotic model's few spikes decide."""
-    magnitudes = np.abs(array[array != 0].astype(np.float64))
+    magnitudes = ordinary_magnitudes(array)
     return float(np.median(magnitudes)) if magnitudes.size else 0.0
 
 

@@ -88,10 +88,15 @@ def compare(
     return replace(result, spread=spread, peak=float(magnitudes.max()))
 
 
+def ordinary_magnitudes(array: np.ndarray) -> np.ndarray:
+    """Those that are finite and not zero."""
+    magnitudes = np.abs(array.astype(np.float64)).ravel()
+    return magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
+
+
 def typical_magnitude(array: np.ndarray) -> float:
     """The mean magnitude, leaving out values so huge that they can only be masks."""
-    magnitudes = np.abs(array.astype(np.float64)).ravel()
-    magnitudes = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
+    magnitudes = ordinary_magnitudes(array)
     if not magnitudes.size:
         return 0.0
     limit = max(_MASK_RATIO * np.quantile(magnitudes, 0.25), _LEAST_MASK)
