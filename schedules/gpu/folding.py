@@ -15,7 +15,7 @@ from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder
 # Reasoned, not measured on a real GPU. Threads beyond those that fill the device hide the wait for
 # memory, and a second launch costs as much as a few dozen terms.
 _OVERSUBSCRIPTION, _MIN_TERMS, _MAX_PIECES = 4, 32, 1024
-_RUN = 256
+RUN = 256  # terms that are added up apart, so that a long sum keeps its digits
 
 State = Sequence[Expr]
 # From a line's number to a function that gives the term at a position.
@@ -111,14 +111,14 @@ def _add(k: GpuBuilder, how: Fold, held: Sequence[Variable], term: State) -> Non
 def _runs(
     k: GpuBuilder, how: Fold, held: Sequence[Variable], turns: Index, is_short: bool
 ) -> Iterator[tuple[Index, Sequence[Variable]]]:
-    """Each turn, and what it adds to. A long sum goes in runs, so that it keeps its digits."""
+    """Each turn, and what it adds to. A long sum goes in runs."""
     if is_short:
         yield from ((turn, held) for turn in k.loop(turns))
         return
-    for run in k.loop(ceil_div(turns, _RUN)):
+    for run in k.loop(ceil_div(turns, RUN)):
         own = [k.variable(x) for x in how.start]
-        for turn in k.loop(minimum(turns - run * _RUN, _RUN)):
-            yield run * _RUN + turn, own
+        for turn in k.loop(k.piece(turns, RUN, run * RUN)):
+            yield run * RUN + turn, own
         _add(k, how, held, [x.value for x in own])
 
 
@@ -140,7 +140,7 @@ def _launch(
             is_alone = isinstance(stride, int) and stride == 1
             is_even = is_alone or (isinstance(spare, int) and spare == 0)
             turns = most if is_even else ceil_div(maximum(cut.length - first, 0), stride)
-            is_short = isinstance(most, int) and most <= _RUN
+            is_short = isinstance(most, int) and most <= RUN
             for turn, into in _runs(k, how, held, k.let(turns), is_short):
                 _add(k, how, into, term(k.let(first + turn * stride)))
         state = how.across(thread, group, [k.let(x.value) for x in held])

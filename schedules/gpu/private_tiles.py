@@ -13,13 +13,13 @@ from tvm_ext.schedules.dsl.index import Index, ceil_div, minimum, round_up
 from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.schedules.gpu.builder import GpuBuilder
 from tvm_ext.schedules.gpu.factors import Factor, Packed
+from tvm_ext.schedules.gpu.folding import RUN
 from tvm_ext.schedules.gpu.results import Target
 
 # The sums in registers, which suit the sixteen of AVX2.
 _ROWS, _VECTORS, _WIDTH = 4, 2, 8
 _SPANS, _SLICES = (64, 32, 16), (64, 32, 16, 8, 4)
 _COPY, _LINE = 40, 400  # an element and the start of a line, in the time of a multiply-add
-_RUN = 256
 
 
 def estimates(
@@ -78,16 +78,16 @@ def _steps(k: GpuBuilder, steps: Index, sums: Memory, count: int) -> Iterator[In
     zero = constant(0, sums.dtype)
     for n in k.loop(count):
         sums[n] = zero
-    if isinstance(steps, int) and steps <= _RUN:
+    if isinstance(steps, int) and steps <= RUN:
         yield from k.loop(steps)
         return
     earlier = k.scratch(count, sums.dtype)
-    for run in k.loop(ceil_div(steps, _RUN)):
+    for run in k.loop(ceil_div(steps, RUN)):
         for n in k.loop(count):
             earlier[n] = sums[n]
             sums[n] = zero
-        for step in k.loop(minimum(steps - run * _RUN, _RUN)):
-            yield k.let(run * _RUN + step)
+        for step in k.loop(k.piece(steps, RUN, run * RUN)):
+            yield k.let(run * RUN + step)
         for n in k.loop(count):
             sums[n] = sums[n] + earlier[n]
 

@@ -14,7 +14,7 @@ from tvm_ext.schedules.common import elementwise
 from tvm_ext.schedules.common.combining import combination
 from tvm_ext.schedules.dsl import vector_math
 from tvm_ext.schedules.dsl.builder import SCALAR, constant
-from tvm_ext.schedules.dsl.index import Expr, Index, product
+from tvm_ext.schedules.dsl.index import Expr, Index, dot, product, row_major_strides
 from tvm_ext.schedules.gpu.builder import GpuBuilder
 from tvm_ext.schedules.portable import noise, padding
 from tvm_ext.schedules.portable.map_steps import Steps
@@ -155,7 +155,7 @@ def _pad(problem: Primitive, reader: Reader, index: Sequence[Index]) -> Expr:
 
 def _flat(reader: Reader, index: Sequence[Index]) -> Index:
     """The position in the result."""
-    return functools.reduce(lambda a, b: a * b[1] + b[0], zip(index, reader.shapes[-1]), 0)
+    return dot(index, row_major_strides(reader.shapes[-1]))
 
 
 def _noise(problem: Primitive, reader: Reader, index: Sequence[Index]) -> Expr:
