@@ -147,7 +147,6 @@ def main():
     parser.add_argument("--only", default="", help="a pattern of 'name type'")
     parser.add_argument("--samples", type=int, default=6, help="of each operator and type")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--skip", type=int, default=0, help="cases at the start of the share")
     args, run = parser.parse_args(), Runner.run
     Runner.run = lambda *arguments: runs.update(["ours"]) or run(*arguments)
     # Its seeding cannot be traced, so the operators that it wraps would never reach a backend.
@@ -169,7 +168,7 @@ def main():
     ]
     random.Random(args.seed).shuffle(cases)
     verdicts = collections.Counter()
-    for op, kind in cases[args.share[0] :: args.share[1]][args.skip :]:
+    for op, kind in cases[args.share[0] :: args.share[1]]:
         print(name_of(op), kind, end=": ", flush=True)
         runs.clear()
         reasons.clear()
