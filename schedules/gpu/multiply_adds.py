@@ -8,9 +8,10 @@ import math
 from collections.abc import Sequence
 
 from tvm_ext.schedules.common.register_tile import RegisterTile
-from tvm_ext.schedules.dsl.builder import Lanes, Memory, constant, shuffle
-from tvm_ext.schedules.dsl.index import Index, both
+from tvm_ext.schedules.dsl.builder import Lanes, Memory, constant, joined, shuffle
+from tvm_ext.schedules.dsl.index import Expr, Index, both
 from tvm_ext.schedules.dsl.kernel import Choice
+from tvm_ext.schedules.gpu import ptx
 from tvm_ext.schedules.gpu.builder import WARP, GpuBuilder, within
 from tvm_ext.schedules.gpu.factors import Factor, Multiplier, Packed, Sums
 
@@ -65,6 +66,13 @@ class _Stage:
             for _ in self._k.when(is_mine):
                 self.memory[cell] = held.value
 
+    def vector(self, cell: Index, width: int) -> Expr:
+        if not self._k.is_cuda or width == 1:
+            return self.memory.load(cell, Lanes(width))
+        registers = self._k.scratch(width, "float32")
+        ptx.call(self._k, "load_four", registers.address(0), self.memory.address(cell))
+        return joined([registers[n] for n in range(width)])
+
 
 def multiplier(k: GpuBuilder, thread: Index, choice: Choice, dtype: str) -> Multiplier:
     side, rows, width = math.isqrt(k.threads), choice["rows"], 4 if dtype == "float32" else 1
@@ -94,10 +102,7 @@ def multiplier(k: GpuBuilder, thread: Index, choice: Choice, dtype: str) -> Mult
             for at in k.unrolled(choice["slice"]):
                 registers.step(
                     [left.memory[at * left.pitch + row] for row in own_rows],
-                    [
-                        right.memory.load(at * right.pitch + n, Lanes(width))
-                        for n in own_columns[::width]
-                    ],
+                    [right.vector(at * right.pitch + n, width) for n in own_columns[::width]],
                 )
             k.barrier()
         sums = {

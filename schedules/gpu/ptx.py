@@ -61,6 +61,13 @@ _FUNCTIONS = {
         'asm volatile("st.shared.v2.f32 [%0], {%1, %2};" '
         f':: {_SHARED.format("to")}, "f"(a), "f"(b) : "memory");',
     ),
+    # Of a plain load, nvcc reads half again in some runs and not in others.
+    "load_four": (
+        "void",
+        "float* r, void* from",
+        'asm volatile("ld.shared.v4.f32 {%0,%1,%2,%3}, [%4];" '
+        f': "=f"(r[0]), "=f"(r[1]), "=f"(r[2]), "=f"(r[3]) : {_SHARED.format("from")} : "memory");',
+    ),
     "mma_f16": ("void", _FACTORS, _since(80, _mma("m16n8k16", "f16", *_WHOLE), _IN_HALVES)),
     "mma_bf16": ("void", _FACTORS, _since(80, _mma("m16n8k16", "bf16", *_WHOLE))),
     "mma_tf32": ("void", _FACTORS, _since(80, _mma("m16n8k8", "tf32", *_WHOLE))),
