@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from tvm_ext.schedules.dsl.builder import Builder, Memory, Variable, cast, like
-from tvm_ext.schedules.dsl.index import Index, as_expr
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr
 
 NUMBER_BYTES = 20  # a sign and the digits of any int64
 TEXT_BYTES = 200  # keeps the message on the stack: an early return frees nothing
@@ -65,11 +65,12 @@ def append_number(k: Builder, message: Memory, end: Variable, value: Index) -> N
 
 def raise_message(k: Builder, message: Memory, end: Variable) -> None:
     message[end.value] = tirx.const(0, "uint8")
-    raised = tirx.call_extern(
-        "void", "TVMFFIErrorSetRaisedFromCStr", "ValueError", message.address(0)
-    )
-    k.emit(tirx.Evaluate(raised))
-    k.emit(tirx.Evaluate(tirx.tvm_throw_last_error()))
+    k.emit(raising(message.address(0)))
+
+
+def raising(text: str | Expr) -> tirx.Stmt:
+    raised = tirx.call_extern("void", "TVMFFIErrorSetRaisedFromCStr", "ValueError", text)
+    return tirx.SeqStmt([tirx.Evaluate(raised), tirx.Evaluate(tirx.tvm_throw_last_error())])
 
 
 def shorten(text: str) -> str:

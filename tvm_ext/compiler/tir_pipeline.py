@@ -4,15 +4,19 @@ A kernel from `Builder` has its loops, vectors and buffers as they are meant to 
 passes find nothing to do in it, and take longer than LLVM does to find that out.
 """
 
+import functools
+import operator
 from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
 from tvm.target import Target
 
+from tvm_ext.schedules.dsl import failure
 from tvm_ext.schedules.dsl.builder import EXPLICIT
 
 _NAME, _STOCK = "tvm_ext", "default"
+_MISFIT = "a kernel was given tensors whose sizes do not fit it"
 
 
 def name_for(target: Target) -> str:
@@ -36,9 +40,33 @@ def _short() -> tvm.transform.Pass:
     )
 
 
+def _with_one_check(statement: tirx.Stmt, sizes: list[tirx.Expr]) -> tirx.Stmt:
+    """A packed function's entry, with a single test of its tensors' sizes and no other.
+
+    TVM's ten tests of each argument are most of a small kernel's code. All else that they test
+    is settled when the model is compiled, or when its inputs are taken.
+    """
+    if isinstance(statement, tirx.SeqStmt):
+        kept = [_with_one_check(x, sizes) for x in statement.seq]
+        return tirx.SeqStmt([x for x in kept if x is not None] + [tirx.Evaluate(0)])
+    if isinstance(statement, tirx.AssertStmt):
+        if any(".shape[" in part.value for part in statement.message_parts):
+            sizes.append(statement.condition)
+        return None
+    if not isinstance(statement, tirx.AttrStmt):
+        return None if isinstance(statement, tirx.IfThenElse) else statement  # a test of strides
+    if statement.attr_key != "compute_scope":
+        body = _with_one_check(statement.body, sizes)
+        return tirx.AttrStmt(statement.node, statement.attr_key, statement.value, body)
+    if not sizes:
+        return statement
+    misfits = tirx.Not(functools.reduce(operator.and_, sizes))
+    return tirx.SeqStmt([tirx.IfThenElse(misfits, failure.raising(_MISFIT), None), statement])
+
+
 def describe() -> str:
     """Part of the key under which a kernel's machine code is cached."""
-    return " ".join(step.info.name for step in _short().passes)
+    return " ".join([*(step.info.name for step in _short().passes), _MISFIT])
 
 
 def _pipeline() -> tuple[Any, ...]:
@@ -50,7 +78,8 @@ def _pipeline() -> tuple[Any, ...]:
         result = tvm.IRModule(attrs=mod.attrs)
         for passes, functions in ((_short(), explicit), (stock, others)):
             if functions:
-                result.update(passes(tvm.IRModule(functions, mod.attrs)))
+                for name, func in passes(tvm.IRModule(functions, mod.attrs)).functions_items():
+                    result[name] = func.with_body(_with_one_check(func.body, []))
         return result
 
     return tvm.transform.module_pass(transform, opt_level=0, name=_NAME), *finishing
