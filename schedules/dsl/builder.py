@@ -28,6 +28,7 @@ from tvm_ext.schedules.dsl.index import (
 
 SCHEDULED = "tirx.is_scheduled"
 EXPLICIT = "tvm_ext.explicit"  # marks a kernel that a builder wrote
+PARTS = "tvm_ext.parts"  # the names of the shared parts that it calls
 _LINE_BYTES = 64
 _STORED_AS = {"bfloat16": "uint16", "bool": "uint8"}
 
@@ -77,12 +78,11 @@ def joined(scalars: Sequence[Expr]) -> Expr:
     return shuffle(scalars, range(len(scalars)))
 
 
-@dataclass(frozen=True)
-class Lanes:
+class Lanes(NamedTuple):
     """A vector of `width` lanes, of which only the first `count` exist if that is given."""
 
     width: int
-    count: Index | None = None
+    count: Index | None = None  # type: ignore[assignment]  # it hides a tuple's method
 
     @property
     def mask(self) -> Expr:
@@ -271,6 +271,7 @@ class Builder:
         self._symbols: dict[str, tirx.Var] = {}
         self._scopes: list[list[tirx.Stmt]] = [[]]
         self._threads = [Thread()]
+        self.parts: set[str] = set()
 
     def index(self, value: Index) -> Expr:
         return tirx.const(value, self.index_dtype) if isinstance(value, int) else value
@@ -297,10 +298,17 @@ class Builder:
         self.emit(tirx.DeclBuffer(flat, data=param.data))
         return Memory(self, flat, dtype)
 
-    def scalar_parameter(self, name: str) -> Expr:
-        """The next argument, an int64."""
-        self._params.append(tirx.Var(name, "int64"))
+    def scalar_parameter(self, name: str, dtype: str = "int64") -> Expr:
+        self._params.append(tirx.Var(name, dtype))
         return self._params[-1]
+
+    def pointer_parameter(self, dtype: str) -> Memory:
+        """The next argument of a shared part: an array of any length."""
+        options = {"data_alignment": item_bytes(dtype), "layout": None}
+        view = tirx.decl_buffer([as_expr(1 << 48)], _STORED_AS.get(dtype, dtype), "view", **options)
+        self._params.append(tirx.Var("array", view.data.ty))
+        self.emit(tirx.DeclBuffer(view, data=self._params[-1]))
+        return Memory(self, view, dtype)
 
     def _allocate(self, count: int, dtype: str, for_thread: bool, **options: int) -> tirx.Buffer:
         buffer = tirx.decl_buffer([as_expr(count)], dtype, "local", layout=None, **options)
@@ -507,7 +515,8 @@ class Builder:
             yield item
 
     def finish(self) -> tirx.PrimFunc:
-        marks = dict.fromkeys((SCHEDULED, EXPLICIT, "tirx.noalias"), True)
+        marks: dict[str, Any] = dict.fromkeys((SCHEDULED, EXPLICIT, "tirx.noalias"), True)
+        marks |= {PARTS: sorted(self.parts)} if self.parts else {}
         attrs = tvm.ir.make_node("ir.DictAttrs", **marks)
         self._scopes[-1] = self._threads.pop().around(self._scopes[-1])
         # Relax's passes insist on a root block.

@@ -19,6 +19,7 @@ from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import nvcc, targets
 from tvm_ext.runtime import artifact, building, plugin, pool
 from tvm_ext.runtime.vm import FOOTPRINT
+from tvm_ext.schedules.dsl import parts
 from tvm_ext.schedules.dsl.builder import SCHEDULED
 from tvm_ext.support import files, interrupts, tvm_private
 
@@ -35,7 +36,9 @@ class Build:
             nvcc.find()
         with target, _keeping_source(self._is_cuda):
             passes = tir_pipeline.name_for(target)
-            self._built = relax.build(final, target, relax_pipeline=None, tir_pipeline=passes)
+            self._built = relax.build(
+                parts.included(final), target, relax_pipeline=None, tir_pipeline=passes
+            )
         self.binary = functools.cache(self._link)
 
     @interrupts.honoured()
@@ -63,8 +66,8 @@ class Build:
     @interrupts.honoured()
     def _link(self) -> bytes:
         _log.info("generating machine code and linking")
-        *parts, executable = self.parts()
-        for kernels in parts:
+        *modules, executable = self.parts()
+        for kernels in modules:
             executable.import_module(kernels)
         with files.temporary_folder(objects.FREE_BYTES) as folder:
             return _linked(executable, self._target, self._linker, folder)
@@ -94,7 +97,9 @@ class SplitBuild:
         }
         executable = tvm_private.bytecode(final)
         with files.temporary_folder(objects.FREE_BYTES) as folder:
-            paths = generator.write([*kernels.values()], folder)
+            paths = generator.write(
+                [*kernels.values(), *parts.needed_by(kernels.values()).values()], folder
+            )
             rest = tvm.IRModule({name: func for name, func in funcs.items() if name not in kernels})
             # These compute sizes, and are not worth much optimising. At level 0, TVM would
             # take the module for a system library.

@@ -22,6 +22,7 @@ from tvm_ext.passes.normalise.masked_losses import fuse_masked_losses
 from tvm_ext.passes.normalise.normal_form import to_normal_form
 from tvm_ext.passes.normalise.to_primitives import to_primitives
 from tvm_ext.problems import Map, Problem
+from tvm_ext.schedules.dsl import parts
 
 # TVM would hand an unknown exception back from a pass as a RuntimeError.
 for _kind in (Error, NeedsStaticSizes):
@@ -45,7 +46,7 @@ def pipeline(
     resolved, options = targets.target(target), Options(force, records, winograd, precision)
 
     def transform(mod: tvm.IRModule, context: tvm.transform.PassContext) -> tvm.IRModule:
-        return scheduled(mod, resolved, options)
+        return parts.included(scheduled(mod, resolved, options))
 
     return tvm.transform.module_pass(transform, opt_level=0, name="tvm_ext.pipeline")
 

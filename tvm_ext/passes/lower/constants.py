@@ -34,6 +34,7 @@ from tvm_ext.problems import Map
 from tvm_ext.runtime import pool
 from tvm_ext.runtime.weights import LARGE_BYTES
 from tvm_ext.schedules.common.blocks import accept_unaligned
+from tvm_ext.schedules.dsl import parts
 from tvm_ext.schedules.dsl.builder import SCHEDULED
 from tvm_ext.schedules.portable import maps
 from tvm_ext.support import parallel
@@ -195,4 +196,5 @@ def _evaluated(kernel: tvm_ffi.Function | None, var: Var, known: list[Expr]) -> 
 
 
 def _runnable(func: tirx.PrimFunc) -> tvm_ffi.Function:
-    return tvm.tirx.build(func.with_attr("global_symbol", "main"), Target(_QUICK))["main"]
+    mod = parts.included(tvm.IRModule({"main": func.with_attr("global_symbol", "main")}))
+    return tvm.tirx.build(mod, Target(_QUICK))["main"]

@@ -1,0 +1,114 @@
+"""Parts of CPU kernels that are compiled once, for all the layers and models that use them.
+
+A function marked `shared` is not written into its kernel, which calls it instead. Its arrays and
+its TIR values become the arguments of that call, and it is generated once for each combination of
+its Python values. So `n` is a constant in the machine code, and `as_expr(n)` is an argument.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import tvm
+from tvm import tirx
+from tvm_ffi.serialization import to_json_graph_str
+
+from tvm_ext.schedules.dsl.builder import PARTS, Builder, Memory
+
+Emitter = TypeVar("Emitter", bound=Callable[..., None])
+
+# A name is made from the function's contents, so it means the same in every model.
+_BY_NAME: dict[str, tirx.PrimFunc] = {}
+_LOWERED = 1  # a calling convention to which TVM adds no packed entry
+
+
+class _Array(NamedTuple):
+    number: int  # among the arguments: an array that is given twice is passed once
+    dtype: str
+
+
+class _Value(NamedTuple):
+    dtype: str
+
+
+class _Items(NamedTuple):
+    kind: type
+    items: tuple[Hashable, ...]
+
+
+def shared(emit: Emitter) -> Emitter:
+    """`emit` takes a builder, then arrays, scalars and hashable values, or tuples and lists.
+
+    It gives nothing back, starts no threads, and its own scratch must stay under 1 KiB.
+    """
+
+    @functools.wraps(emit)
+    def call(k: Builder, *arguments: Any) -> None:
+        passed: list[Any] = []
+        name, needed = _generated(emit, _outline(arguments, passed))
+        values = (x.data if isinstance(x, Memory) else x for x in passed)
+        k.emit(tirx.Evaluate(tirx.call_extern("int32", name, *values)))
+        k.parts.update(needed)
+
+    return cast(Emitter, call)
+
+
+def _outline(given: Any, passed: list[Any]) -> Hashable:
+    """What the code depends on. The rest is added to `passed`."""
+    if isinstance(given, Memory):
+        if not any(x is given for x in passed):
+            passed.append(given)
+        return _Array(next(n for n, x in enumerate(passed) if x is given), given.dtype)
+    if isinstance(given, tvm.ir.Expr):
+        passed.append(given)
+        return _Value(str(given.ty))
+    if isinstance(given, tuple | list):
+        return _Items(type(given), tuple(_outline(x, passed) for x in given))
+    return cast(Hashable, given)
+
+
+@functools.cache
+def _generated(emit: Callable[..., None], outline: Hashable) -> tuple[str, frozenset[str]]:
+    """The part's name, and those of all the parts that it takes to run it."""
+    k, arrays = Builder(), dict[int, Memory]()
+
+    def declared(item: Any) -> Any:
+        if isinstance(item, _Array):
+            if item.number not in arrays:
+                arrays[item.number] = k.pointer_parameter(item.dtype)
+            return arrays[item.number]
+        if isinstance(item, _Value):
+            return k.scalar_parameter("value", item.dtype)
+        if isinstance(item, _Items):
+            return getattr(item.kind, "_make", item.kind)([declared(x) for x in item.items])
+        return item
+
+    emit(k, *declared(outline))
+    bare = k.finish()
+    func = tirx.PrimFunc(bare.params, bare.body, tvm.ir.PrimType("int32"), bare.attrs)
+    name = f"{emit.__name__.strip('_')}_{digest(func)[:20]}"
+    _BY_NAME[name] = func.with_attrs({"global_symbol": name, "calling_conv": _LOWERED})
+    return name, frozenset({name, *k.parts})
+
+
+def digest(func: tirx.PrimFunc) -> str:
+    """Of all that the function holds. TVM's structural hash collides on ordinary shapes."""
+    return hashlib.sha256(to_json_graph_str(func).encode()).hexdigest()
+
+
+def needed_by(kernels: Iterable[Any]) -> dict[str, tirx.PrimFunc]:
+    return {str(name): _BY_NAME[name] for func in kernels for name in func.attrs.get(PARTS, ())}
+
+
+def included(mod: tvm.IRModule) -> tvm.IRModule:
+    """The module with the parts that its kernels call, to be built in one piece.
+
+    A scope keeps LLVM from inlining them: TVM tells it that no two functions share an array.
+    """
+    whole = mod.clone()
+    for name, part in needed_by(mod.functions.values()).items():
+        whole[name] = part.with_body(
+            tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(f"{name}_body"), part.body)
+        )
+    return whole
