@@ -4,7 +4,7 @@ import math
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import ChannelsLast
-from tvm_ext.schedules.cpu.last import depthwise, plan, product
+from tvm_ext.schedules.cpu.channels_last import depthwise, plan, product
 from tvm_ext.strategies.table import ROLLING, THREADING, Implementation, ranked
 
 

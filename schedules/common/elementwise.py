@@ -111,13 +111,20 @@ def evaluate(k: Builder, program: Elementwise, value: Expr, operands: Sequence[E
     return values[-1]
 
 
+def loop_width(program: Elementwise, lanes: int) -> int:
+    """For a loop that applies it. A long chain of steps is slow unless others run beside it."""
+    is_costly = any(step.op in (*COSTLY, *PERIODIC) for step in program.steps)
+    return lanes * (_CHAINS if is_costly else 1)
+
+
 class Epilogue:
     """Declares the operands of a kernel's trailing steps as parameters, and applies the steps."""
 
     def __init__(self, k: Builder, program: Elementwise) -> None:
         self._k = k
-        self._program = program
+        self.program = program
         self.operands = [k.parameter("operand", spec) for spec in program.operands]
+        self.starts = [x.first if isinstance(x, Longer) else 0 for x in program.operands]
         # For each operand, its stride along each axis of the result.
         self.strides = [
             [
@@ -130,21 +137,15 @@ class Epilogue:
     @property
     def is_short(self) -> bool:
         """Whether a copy for each accumulator of a register tile is affordable."""
-        steps = self._program.steps
+        steps = self.program.steps
         return len(steps) <= 3 and all(step.op in CHEAP for step in steps)
-
-    def width(self, lanes: int) -> int:
-        """For a loop that applies it. A long chain of steps is slow unless others run beside it."""
-        is_costly = any(step.op in (*COSTLY, *PERIODIC) for step in self._program.steps)
-        return lanes * (_CHAINS if is_costly else 1)
 
     def apply(
         self, value: Expr, lanes: Lanes, offsets: Sequence[Index], strides: Sequence[Index]
     ) -> Expr:
         """`offsets` locate the first lane in each operand, and `strides` step to the next."""
-        firsts = [x.first if isinstance(x, Longer) else 0 for x in self._program.operands]
         operands = [
             self._k.let(memory.load(offset + first if first else offset, lanes, stride))
-            for memory, offset, first, stride in zip(self.operands, offsets, firsts, strides)
+            for memory, offset, first, stride in zip(self.operands, offsets, self.starts, strides)
         ]
-        return evaluate(self._k, self._program, value, operands)
+        return evaluate(self._k, self.program, value, operands)

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from tvm import tirx
 
+from tvm_ext.hardware.costs import THREADING_CYCLES
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Primitive, accumulator_dtype
 from tvm_ext.schedules.common.combining import combination
-from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
+from tvm_ext.schedules.cpu.micro.registers import across_lanes
 from tvm_ext.schedules.dsl.builder import SCALAR, Builder, Lanes, cast, constant, like
 from tvm_ext.schedules.dsl.index import Index, ceil_div, is_const
 from tvm_ext.schedules.dsl.kernel import Choice

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tvm_ext.schedules.cpu.long_sums import Carries, Cell
-from tvm_ext.schedules.cpu.registers import across_lanes
+from tvm_ext.schedules.cpu.micro.registers import across_lanes
 from tvm_ext.schedules.dsl import vector_math
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, constant, like, splat
 from tvm_ext.schedules.dsl.index import Expr, Index, balanced, ceil_div, is_const, product

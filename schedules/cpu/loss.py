@@ -8,10 +8,11 @@ import operator
 
 from tvm import tirx
 
+from tvm_ext.hardware.costs import THREADING_CYCLES
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Loss, accumulator_dtype
 from tvm_ext.schedules.cpu.log_sum_exp import Block, Scores
-from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
+from tvm_ext.schedules.cpu.micro.registers import across_lanes
 from tvm_ext.schedules.dsl import vector_math
 from tvm_ext.schedules.dsl.builder import (
     Builder,

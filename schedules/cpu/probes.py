@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import TensorSpec
-from tvm_ext.schedules.cpu.registers import across_lanes
+from tvm_ext.schedules.cpu.micro.registers import across_lanes
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, constant
 
 PARTS = 240  # work items: divisible by most thread counts

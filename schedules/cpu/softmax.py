@@ -1,9 +1,9 @@
 """Softmax and log-softmax: normalise a block of positions, then write it while it is in cache."""
 
+from tvm_ext.hardware.costs import THREADING_CYCLES
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Softmax, accumulator_dtype
 from tvm_ext.schedules.cpu.log_sum_exp import Scores
-from tvm_ext.schedules.cpu.registers import THREADING_CYCLES
 from tvm_ext.schedules.dsl import vector_math
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, like
 from tvm_ext.schedules.dsl.index import Index, product

@@ -59,7 +59,7 @@ def build(problem: Merged, machine: Machine) -> tirx.PrimFunc:
 class _Kernel:
     def __init__(self, problem: Merged, machine: Machine) -> None:
         self.k = k = GpuBuilder(machine)
-        self.steps, self._problem = Steps(k, machine), problem
+        self.steps, self._problem = Steps(k, machine.kind), problem
         self._tensors = [self.steps.parameter(spec) for spec in problem.tensors]
         self._scalars = {name: k.scalar_parameter(name) for name in problem.scalars}
         self._known: dict[tuple[object, ...], Expr] = {}

@@ -7,7 +7,7 @@ from tvm import tirx
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Primitive
 from tvm_ext.schedules.common import scalar_steps
-from tvm_ext.schedules.cpu.registers import across_lanes
+from tvm_ext.schedules.cpu.micro.registers import across_lanes
 from tvm_ext.schedules.dsl.builder import Builder, Memory, cast, constant, like
 from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, clamp, product, round_up
 from tvm_ext.schedules.dsl.kernel import Choice

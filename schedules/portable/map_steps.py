@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import MapStep, TensorSpec, accumulator_dtype
 from tvm_ext.schedules.common import elementwise, scalar_steps
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, cast, element_type
@@ -13,10 +12,11 @@ _NARROW_INTEGERS = ("int8", "uint8", "int16", "uint16")
 
 
 class Steps:
-    def __init__(self, k: Builder, machine: Machine) -> None:
+    def __init__(self, k: Builder, kind: str) -> None:
+        """`kind` is that of the target."""
         self._k = k
         # Many OpenCL devices have no float16, but all convert it to and from its bits.
-        self._as_bits = {"float16": "uint16"} if machine.kind == "opencl" else {}
+        self._as_bits = {"float16": "uint16"} if kind == "opencl" else {}
 
     def parameter(self, spec: TensorSpec) -> Memory:
         return self._k.parameter("tensor", spec, self._as_bits.get(spec.dtype))

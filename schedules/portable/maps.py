@@ -6,25 +6,29 @@ from typing import NamedTuple
 
 from tvm import tirx
 
+from tvm_ext.hardware.costs import THREADING_CYCLES
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import Map, Size
+from tvm_ext.problems import Map, MapStep, Size
 from tvm_ext.schedules.common import elementwise
-from tvm_ext.schedules.cpu.registers import THREADING_CYCLES
+from tvm_ext.schedules.cpu.sinks.output import Strided
 from tvm_ext.schedules.dsl.builder import SCALAR, Builder, Lanes
 from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
+    as_expr,
     ceil_div,
     dot,
     is_const,
     product,
     row_major_strides,
 )
+from tvm_ext.schedules.dsl.parts import shared
 from tvm_ext.schedules.gpu import wide
 from tvm_ext.schedules.gpu.builder import GpuBuilder, builder_for, within
 from tvm_ext.schedules.portable.map_steps import Steps
 
 _CHUNK = 2048  # elements of the innermost axis in one work item
+_SHORT = 64  # a static row under this length gets code of its own
 _ASSUMED_SIZE = 128
 # Cycles that one element takes, with vectors.
 _CHEAP_CYCLES, _COSTLY_CYCLES = 0.25, 1.5
@@ -45,14 +49,36 @@ def build(problem: Map, machine: Machine) -> tirx.PrimFunc:
     if isinstance(k, GpuBuilder):
         _on_gpu(k, problem, kernel)
         return k.finish()
-    width = _width(problem, machine)
     *outer, length = kernel.extents
+    # Maps that differ only in these sizes share their loop.
+    is_short = isinstance(length, int) and (outer or length < _SHORT)
+    extents = [*map(as_expr, outer[:1]), *outer[1:], length if is_short else as_expr(length)]
+    tensors, total = kernel.tensors(), k.let(product([*outer, ceil_div(length, _CHUNK)]))
     for threaded in k.branches(_is_worth_threads(k, problem)):
-        for *place, chunk in k.parallel([*outer, ceil_div(length, _CHUNK)], threaded):
-            first = k.let(chunk * _CHUNK)
-            for at, lanes in k.vectors(k.piece(length, _CHUNK, first), width):
-                kernel.compute([*place, first + at], lanes)
+        for number, count in k.workers(threaded):
+            share = [as_expr(total * (number + n) // count) for n in (0, 1)]
+            _chunks(k, problem.steps, tensors, extents, share, _width(problem, machine))
     return k.finish()
+
+
+@shared
+def _chunks(
+    k: Builder,
+    steps: Sequence[MapStep],
+    tensors: Sequence[Strided],
+    extents: Sequence[Index],
+    share: Sequence[Index],
+    width: int,
+) -> None:
+    """The pieces of rows from the first of `share` to just before the second."""
+    *outer, length = extents
+    for item in k.loop(share[1] - share[0]):
+        *place, chunk = k.unravel(k.let(share[0] + item), [*outer, ceil_div(length, _CHUNK)])
+        *views, output = (x.at(k, [*place, chunk * _CHUNK]) for x in tensors)
+        for at, lanes in k.vectors(k.piece(length, _CHUNK, chunk * _CHUNK), width):
+            values = [k.let(x.load(y + at * z[-1], lanes, z[-1])) for x, y, z in views]
+            result = Steps(k, "llvm").result(steps, values, lanes)
+            output.memory.store(output.start + at, result, lanes)
 
 
 def _on_gpu(k: GpuBuilder, problem: Map, kernel: "_Kernel") -> None:
@@ -124,7 +150,7 @@ def _axes(problem: Map) -> list[_Axis]:
 
 class _Kernel:
     def __init__(self, k: Builder, problem: Map, machine: Machine) -> None:
-        self._k, self._problem, self._steps = k, problem, Steps(k, machine)
+        self._k, self._problem, self._steps = k, problem, Steps(k, machine.kind)
         specs = [*(view.spec for view in problem.views), problem.output]
         *self._inputs, self._output = map(self._steps.parameter, specs)
         axes = _axes(problem)
@@ -135,6 +161,12 @@ class _Kernel:
             self._origins.append(dot(view.firsts, strides))
             moves = [(view.steps[x.innermost], strides[x.innermost]) for x in axes]
             self._strides.append([step and k.let(step * stride) for step, stride in moves] or [0])
+
+    def tensors(self) -> list[Strided]:
+        """The views and last the output, as the arguments of a shared part."""
+        views = map(Strided, self._inputs, self._origins, self._strides)
+        output = Strided(self._output, 0, row_major_strides(self.extents))
+        return [tensor.as_arguments() for tensor in (*views, output)]
 
     def is_aligned(self, count: int) -> bool:
         """Whether each view is one value along the innermost axis, or lies like the output."""

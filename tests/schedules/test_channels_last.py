@@ -66,8 +66,11 @@ def test_the_largest_products_do_not_saturate(weight):
     ],
 )
 def test_each_target_gets_its_instruction(target, instruction):
+    import tvm
+
     from tvm_ext.compiler import objects
     from tvm_ext.compiler.driver import Job
+    from tvm_ext.schedules.dsl import parts
 
     g = Graph()
     g.MatMulInteger(g.input(np.ones((9, 64), np.uint8)), np.full((64, 64), 100, np.int8))
@@ -75,7 +78,7 @@ def test_each_target_gets_its_instruction(target, instruction):
     (func,) = (
         x for name, x in job.lower(job.signature).functions_items() if "integer" in str(name)
     )
-    built = objects.generate(func.with_attr("global_symbol", "main"), job.target)
+    built = objects.generate(parts.included(tvm.IRModule({"main": func})), job.target)
     assert instruction in built.inspect_source("asm")
 
 

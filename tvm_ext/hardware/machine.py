@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tvm_ext.hardware import nvidia
+from tvm_ext.hardware import costs, nvidia
 
 GPU_KINDS = ("cuda", "opencl")
 ON_CPU = "on_cpu"  # among an OpenCL target's keys: its device is a CPU
@@ -40,6 +40,7 @@ class Machine:
     precision: str = "plain"  # how tensor cores may multiply float32: see `PRECISIONS`
     reports_later: bool = False  # a GPU kernel may leave a fault for the end of the run
     features: frozenset[str] = frozenset()  # LLVM's names for extensions of the instruction set
+    core: costs.Core = costs.Core()  # noqa: RUF009  (a tuple)
 
     @property
     def is_gpu(self) -> bool:

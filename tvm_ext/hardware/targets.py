@@ -9,7 +9,7 @@ import tvm
 from tvm.target import Target, codegen
 
 from tvm_ext.errors import Error, cause, choices
-from tvm_ext.hardware import host, nvcc
+from tvm_ext.hardware import costs, host, nvcc
 from tvm_ext.hardware.machine import DOT_PRODUCTS, GPU_KINDS, ON_CPU, PRECISIONS, Machine
 from tvm_ext.rpc_configs import shipped
 
@@ -136,7 +136,8 @@ def machine(resolved: Target) -> Machine:
     cores = int(resolved.attrs.get("num-cores", host.default_threads()))
     fast_gather = vector_bytes == 64 and not is_amd
     sizes = (vector_bytes, registers, l2_bytes, cores)
-    return Machine(resolved.kind.name, *sizes, fast_gather, features=frozenset(available))
+    core = costs.of(str(resolved.attrs.get("mcpu")))
+    return Machine("llvm", *sizes, fast_gather, features=frozenset(available), core=core)
 
 
 def features(resolved: Target) -> set[str]:

@@ -120,6 +120,7 @@ class Geometry:
             range(1, min(channels, 16) + 1), key=lambda n: ceil_div(channels, n) * (n + 0.5)
         )
         self.blocks = ceil_div(channels, self.block)
+        self.window_planes = self.blocks * self.block * math.prod(self.planes)
 
     def nominal_outputs(self) -> list[int]:
         """Output sizes to plan for."""

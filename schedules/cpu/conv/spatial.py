@@ -9,40 +9,37 @@ from collections.abc import Sequence
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
-from tvm_ext.schedules.common.register_tile import RegisterTile
-from tvm_ext.schedules.cpu.conv.geometry import Geometry, Tiling
-from tvm_ext.schedules.cpu.conv.window import (
-    ITEM_START,
-    WEIGHT_FROM_MEMORY,
+from tvm_ext.schedules.cpu import driver
+from tvm_ext.schedules.cpu.conv.frame import (
     Frame,
-    Tile,
     capacities,
-    frame_cycles,
+    fill_cycles,
     window_share,
 )
-from tvm_ext.schedules.cpu.registers import (
-    busiest_share,
-    interleave,
-    run_cycles,
-    step_cycles,
-    tile_shapes,
+from tvm_ext.schedules.cpu.conv.geometry import Geometry, Tiling
+from tvm_ext.schedules.cpu.micro.product import spaced, tile_product
+from tvm_ext.schedules.cpu.micro.registers import interleave, tile_shapes
+from tvm_ext.schedules.cpu.sinks.output import (
+    Strided,
+    write,
+    write_grid,
 )
-from tvm_ext.schedules.dsl.builder import Lanes, Memory
-from tvm_ext.schedules.dsl.index import Index, ceil_div, dot, minimum, product, round_up
+from tvm_ext.schedules.cpu.sinks.sums import Sums
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory
+from tvm_ext.schedules.dsl.index import (
+    Index,
+    as_expr,
+    ceil_div,
+    dot,
+    is_const,
+    minimum,
+    product,
+)
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
+from tvm_ext.schedules.dsl.parts import shared
 
 _MAX_ROWS, _MAX_VECTORS = 12, 8
 _MAX_CHUNK = 16
-_L1_BYTES = 32 << 10
-
-# Window loads start at any element, so most straddle two cache lines and take two load slots.
-_VECTOR_COST = 2.0
-# Costs in cycles, fitted to timings. `registers.py` says how to change one.
-_WAIT, _WAIT_PER_VECTOR = 1.7, 0.3  # on each step, for the window's lines from L2
-_TILE_START = 15  # in each phase
-_STORE_IN_L1, _STORE_IN_L2 = 3.4, 5.6  # a vector of sums, on its whole way to the output
-# The share of time that a window as large as L2 would add.
-_CROWDING = 0.35
 
 
 def _phase_chunk(geometry: Geometry, width: int) -> int:
@@ -76,17 +73,16 @@ def _estimates(
     for capacity in capacities(geometry, machine):
         tiling = geometry.tiling(geometry.nominal_outputs(), capacity, width)
         tiles = problem.groups * product(tiling.counts)
-        fill = frame_cycles(geometry, tiling, width, machine)
-        crowding = 1 + _CROWDING * window_share(geometry, tiling, machine)
+        fill = fill_cycles(geometry, tiling, machine)
+        crowding = 1 + machine.core.spatial_lanes.crowding * window_share(geometry, tiling, machine)
         for merged in merges:
             for channels in range(1, min(problem.group_outputs, max(widest) // merged) + 1):
-                items = tiles * ceil_div(problem.group_outputs, channels)
-                share = busiest_share(items * chunks, machine.cores)
+                parts = ceil_div(problem.group_outputs, channels) * chunks
                 most = widest[channels * merged]
                 for vectors in range(max(1, most - 1), most + 1):
                     tile = {"channels": channels, "phases": merged, "vectors": vectors}
-                    item = _item_cycles(geometry, tiling, machine, tile)
-                    cycles = fill + items * item * share * crowding
+                    item = _item_cycles(geometry, tiling, machine, tile) * crowding / chunks
+                    cycles = driver.cycles(machine, tiles, parts, fill, item)
                     found.append((cycles, tile | {"window": capacity}))
     return found
 
@@ -95,146 +91,131 @@ def _item_cycles(geometry: Geometry, tiling: Tiling, machine: Machine, tile: Cho
     """One tile of positions times one block of output channels, in all phases."""
     width, phases = machine.lanes(geometry.dtype), product(geometry.phases)
     channels, merged = tile["channels"], tile["phases"]
-    rows = channels * merged
+    rows, core, costs = channels * merged, machine.core, machine.core.spatial_lanes
     # The vectors of a plane, taken as one line with the halo between its rows.
     line = ceil_div((tiling.tile[-2] - 1) * tiling.window[-1] + tiling.tile[-1], width)
     sums_bytes = line * machine.vector_bytes * (channels + 1) * _phase_chunk(geometry, width)
-    storing = _STORE_IN_L1 if sums_bytes <= _L1_BYTES else _STORE_IN_L2
+    storing = costs.store if sums_bytes <= core.l1_bytes else costs.store_in_l2
 
     def register_tile(vectors: int) -> float:
-        waiting = _WAIT + _WAIT_PER_VECTOR * vectors
-        steps = geometry.depth * (step_cycles(rows, vectors, _VECTOR_COST) + waiting)
-        return (steps + phases * (_TILE_START + storing * rows * vectors)) / merged
+        waiting = costs.wait + costs.wait_each * vectors
+        steps = geometry.depth * (core.step(rows, vectors, core.vector_astride) + waiting)
+        return (steps + phases * (costs.tile_start + storing * rows * vectors)) / merged
 
     is_exact = geometry.static and all(n % t == 0 for n, t in zip(tiling.positions, tiling.tile))
-    plane = run_cycles(line, tile["vectors"], register_tile, is_exact)
-    streaming = geometry.depth * channels * WEIGHT_FROM_MEMORY
-    return ITEM_START + streaming + product(tiling.tile[:-2]) * plane
+    plane = driver.run_cycles(line, tile["vectors"], register_tile, is_exact)
+    streaming = geometry.depth * channels * core.window.weight
+    return core.window.item_start + streaming + product(tiling.tile[:-2]) * plane
 
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     geometry = Geometry(problem, aligned=not Geometry(problem).can_merge(choice["phases"]))
-    frame = Frame(geometry, machine, choice, choice["channels"])
-    k, width = frame.k, frame.width
-    *outer_phases, inner_phases = geometry.phases
-    chunk = _phase_chunk(geometry, width)
-    line_stride = (round_up(frame.plane_bound, width) // width + 1 | 1) * width
-    parts = [frame.channel_tiles, ceil_div(inner_phases, chunk)]
-    for tile, (channel_tile, part) in frame.items(parts):
-        sums = k.scratch(choice["channels"] * chunk * line_stride, geometry.dtype)
-        woven = k.scratch(chunk * line_stride, geometry.dtype) if chunk > 1 else sums
-        present = k.piece(inner_phases, chunk, part * chunk)
-        for outer in k.loop(product(outer_phases)):
-            phase = k.unravel(outer, outer_phases)
-            *planes, rows = (frame.extent_in_phase(tile, axis, r) for axis, r in enumerate(phase))
-            count = k.let(ceil_div((rows - 1) * frame.tiling.window[-1] + tile.extent[-1], width))
-            for _ in k.when(rows > 0):
-                for plane in k.grid(planes):
-                    start = k.let(dot(plane, frame.window_strides))
-                    for run in k.loop(present // choice["phases"]):
-                        first = (outer * inner_phases + part * chunk) // choice["phases"] + run
-                        for at, vectors in k.runs(count, choice["vectors"]):
-                            if chunk == inner_phases:
-                                place = (channel_tile, plane, phase)
-                                _prefetch(frame, choice, tile, place, at * width, vectors, run)
-                            registers = _accumulate(
-                                frame,
-                                choice,
-                                tile,
-                                channel_tile,
-                                first,
-                                start + at * width,
-                                vectors,
-                            )
-                            for row, column, value in registers:
-                                channel, merged = divmod(row, choice["phases"])
-                                line = channel * chunk + run * choice["phases"] + merged
-                                sums[line * line_stride + (at + column) * width] = value
-                    for row, channel in frame.channels(tile, channel_tile):
-                        begin = row * chunk * line_stride
-                        if chunk > 1:
-                            _weave(frame, sums, begin, line_stride, chunk, count, woven)
-                            begin = 0
-                        place = (channel, plane, [*phase, part * chunk])
-                        _write_plane(frame, tile, place, rows, woven, begin, chunk, present)
-    return frame.finish()
+    return _Kernel(Frame(geometry, machine, choice, choice["channels"]), choice).build()
 
 
-def _accumulate(
-    frame: Frame,
-    choice: Choice,
-    tile: Tile,
-    channel_tile: Index,
-    phase: Index,
-    start: Index,
-    vectors: int,
-) -> RegisterTile:
-    k, width = frame.k, frame.width
-    rows = choice["channels"] * choice["phases"]
-    start = k.let(start)
-    registers = RegisterTile(k, rows, vectors, width, frame.geometry.dtype)
-    for source, weights in frame.reduction(tile, channel_tile, k.let(phase)):
-        registers.step(
-            [frame.weights[weights + row] for row in range(rows)],
-            [frame.window.load(source + start + n * width, Lanes(width)) for n in range(vectors)],
+class _Kernel:
+    """A work item is a tile, a block of channels and a chunk of the innermost phases."""
+
+    def __init__(self, frame: Frame, choice: Choice) -> None:
+        self.frame, self.k, self.width, self.choice = frame, frame.k, frame.width, choice
+        self.chunk = _phase_chunk(frame.geometry, frame.width)
+        *self.outer_phases, self.phases = frame.geometry.phases
+        self.stride = (ceil_div(frame.plane_bound, self.width) + 1 | 1) * self.width  # of a line
+
+    def build(self) -> Kernel:
+        k, frame, walk, chunk = self.k, self.frame, self.frame.walk, self.chunk
+        merged, dtype = self.choice["phases"], frame.geometry.dtype
+        for tile, (block, part) in frame.items([ceil_div(self.phases, chunk)]):
+            self.tile, self.block = tile, block
+            self.sums = k.scratch(self.choice["channels"] * chunk * self.stride, dtype)
+            present = k.piece(self.phases, chunk, part * chunk)
+            for outer in k.loop(product(self.outer_phases)):
+                phase = k.unravel(outer, self.outer_phases)
+                *planes, rows = (walk.extent_in_phase(self.tile, *x) for x in enumerate(phase))
+                length = (rows - 1) * walk.tiling.window[-1] + self.tile.extent[-1]
+                count = k.let(ceil_div(length, self.width))
+                for _ in k.when(rows > 0):
+                    for plane in k.grid(planes):
+                        for run in k.loop(present // merged):
+                            number = (outer * self.phases + part * chunk) // merged + run
+                            self._multiply(plane, phase, run, k.let(number), count)
+                        self._write(plane, [*phase, part * chunk], (rows, count, present))
+        return frame.finish()
+
+    def _multiply(
+        self,
+        plane: Sequence[Index],
+        phase: Sequence[Index],
+        run: Index,
+        number: Index,
+        count: Index,
+    ) -> None:
+        """A plane as one line of `count` vectors, in a run of merged phases."""
+        k, frame, width, merged = self.k, self.frame, self.width, self.choice["phases"]
+        window, weights, depth = frame.sources(self.tile, self.block, number)
+        rows = range(self.choice["channels"] * merged)
+        lines = [row // merged * self.chunk + row % merged for row in rows]
+        for at, vectors in k.runs(count, self.choice["vectors"]):
+            if self.chunk == self.phases:
+                self._prefetch(plane, phase, at * width, vectors * width * merged, run)
+            start = k.let(dot(plane, frame.walk.pitches) + at * width)
+            inputs = window._replace(start=start, lines=spaced(vectors, width))
+            corner = as_expr(run * merged * self.stride + at * width)
+            sink = Sums(self.sums, corner, lines, as_expr(self.stride), width)
+            tile_product(k, frame.tile, weights._replace(lines=[*rows]), inputs, depth, sink)
+
+    def _prefetch(
+        self, plane: Sequence[Index], phase: Sequence[Index], at: Index, share: int, run: Index
+    ) -> None:
+        """Each run of phases asks for its share of what a register tile's positions will touch."""
+        k, frame = self.k, self.frame
+        position = k.unravel(k.let(at), frame.walk.tiling.window[-2:])
+        first, present = frame.channels(self.tile, self.block)
+        output, _ = frame.output(self.tile, first, [*plane, *position], [*phase, run * share])
+        for channel in k.loop(present):
+            for memory, start, strides in output.at(k, [channel]).tensors:
+                memory.prefetch_run(start, 0 if is_const(strides[-1], 0) else share)
+
+    def _write(
+        self, plane: Sequence[Index], phase: Sequence[Index], sizes: tuple[Index, Index, Index]
+    ) -> None:
+        """`sizes` are the plane's rows and vectors, and the phases that the chunk has."""
+        k, frame, chunk, (rows, count, present) = self.k, self.frame, self.chunk, sizes
+        (first, channels), length = (
+            frame.channels(self.tile, self.block),
+            frame.row_length(self.tile),
         )
-    return registers
+        whole, column = frame.output(self.tile, first, [*plane, 0, 0], phase)
+        pitch = frame.walk.tiling.window[-1] * chunk
+        for channel in k.loop(channels):
+            output = whole.at(k, [channel]).along((-2, 1), (-1, 1))
+            sums = Strided(self.sums, channel * chunk * self.stride, [pitch, 1])
+            if chunk > 1:
+                woven = k.scratch(chunk * self.stride, self.sums.dtype)
+                lines = Strided(self.sums, as_expr(sums.start), [as_expr(self.stride)])
+                _weave(k, lines, woven, as_expr(count), chunk, self.width)
+                sums = Strided(woven, 0, sums.strides)
+            if chunk == self.phases:
+                write(k, *frame.cropped(output, column, sums, [rows, length]), self.width)
+                continue
+            for row, n in k.grid([rows, ceil_div(length - phase[-1], self.phases)]):
+                at, size = n * self.phases, minimum(present, length - n * self.phases - phase[-1])
+                ends = output.at(k, [row, at]), column + at, sums.at(k, [row, n * chunk])
+                write_grid(k, *frame.cropped(*ends, [1, size]), self.width)
 
 
-def _prefetch(
-    frame: Frame,
-    choice: Choice,
-    tile: Tile,
-    place: tuple[Index, Sequence[Index], Sequence[Index]],
-    at: Index,
-    vectors: int,
-    run: Index,
-) -> None:
-    """Each run of phases fetches its share of the outputs of a register tile's positions."""
-    channel_tile, plane, phase = place
-    share = vectors * frame.width * choice["phases"]
-    position = frame.k.unravel(frame.k.let(at), frame.tiling.window[-2:])
-    for _, channel in frame.channels(tile, channel_tile):
-        first = frame.coordinates(tile, channel, [*plane, *position], [*phase, run * share])
-        frame.prefetch(first, share)
-
-
+@shared
 def _weave(
-    frame: Frame, sums: Memory, begin: Index, stride: int, phases: int, count: Index, woven: Memory
+    k: Builder, lines: Strided, woven: Memory, count: Index, phases: int, width: int
 ) -> None:
     """Interleaves the lines of `phases` phases, each `count` vectors long, into output order."""
-    k, width = frame.k, frame.width
+    sums, starts = lines.memory, [lines.at(k, [n]).start for n in range(phases)]
     if phases & (phases - 1):
         for at in k.loop(count * width):
-            for phase in range(phases):
-                woven[at * phases + phase] = sums[begin + phase * stride + at]
+            for phase, start in enumerate(starts):
+                woven[at * phases + phase] = sums[start + at]
         return
     for at in k.loop(count):
-        lines = [sums.load(begin + n * stride + at * width, Lanes(width)) for n in range(phases)]
-        for n, vector in enumerate(interleave(k, lines)):
+        vectors = [sums.load(start + at * width, Lanes(width)) for start in starts]
+        for n, vector in enumerate(interleave(k, vectors)):
             woven[(at * phases + n) * width] = vector
-
-
-def _write_plane(
-    frame: Frame,
-    tile: Tile,
-    place: tuple[Index, Sequence[Index], Sequence[Index]],
-    rows: Index,
-    woven: Memory,
-    begin: Index,
-    chunk: int,
-    present: Index,
-) -> None:
-    k, (channel, plane, phase) = frame.k, place
-    phases, length = frame.geometry.phases[-1], frame.row_length(tile)
-    for row in k.loop(rows):
-        start = begin + row * frame.tiling.window[-1] * chunk
-        if chunk == phases:
-            frame.write(
-                frame.coordinates(tile, channel, [*plane, row, 0], phase), length, woven, start
-            )
-            continue
-        for column in k.loop(ceil_div(length - phase[-1], phases)):
-            first = frame.coordinates(tile, channel, [*plane, row, column], phase)
-            count = minimum(present, length - column * phases - phase[-1])
-            frame.write(first, count, woven, start + column * chunk)

@@ -9,10 +9,12 @@ from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, accumulator_dtype, nominal
 from tvm_ext.schedules.common import winograd
 from tvm_ext.schedules.common.winograd import Axis
-from tvm_ext.schedules.cpu import panels
 from tvm_ext.schedules.cpu.conv import winograd_cost
 from tvm_ext.schedules.cpu.conv.winograd_plan import Plan, axes_of
-from tvm_ext.schedules.dsl.index import balanced
+from tvm_ext.schedules.cpu.micro.registers import full_tiles
+from tvm_ext.schedules.dsl.index import (
+    balanced,
+)
 from tvm_ext.schedules.dsl.kernel import Choice
 
 # How many times the direct sum's rounding error a form may have. The manual promises this.
@@ -67,7 +69,7 @@ def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choic
         form = {f"outputs{n}": size for n, size in enumerate(outputs)} | {"cut": cut}
         for images, *box in _boxes(problem, axes, spans):
             shape = {f"spans{n}": size for n, size in enumerate(box)} | {"images": images}
-            for rows, vectors in panels.tiles(machine):
+            for rows, vectors in full_tiles(machine):
                 choice = form | shape | {"rows": rows, "vectors": vectors}
                 plan = Plan(problem, machine, choice)
                 if _fits(plan, machine) and (cycles := _cycles(problem, plan, machine, spans)):

@@ -62,6 +62,12 @@ class Plan:
         return images * math.prod(n * axis.dilation for n, axis in zip(spans, self.axes))
 
     @property
+    def window(self) -> list[int]:
+        """The cells that a box reads of one image. A row's last square of lanes runs over."""
+        *outer, inner = (axis.reach(n) for axis, n in zip(self.axes, self.box))
+        return [*outer, inner + self.width - 1 | 1]
+
+    @property
     def scratch_vectors(self) -> int:
         """A thread's transformed tiles and their sums."""
         transformed = (self.room + self.extra) * self.in_vectors

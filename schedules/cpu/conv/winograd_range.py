@@ -8,12 +8,14 @@ computes an output that is not finite from the definition.
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from tvm import tirx
 
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.cpu.conv.winograd_plan import Plan
-from tvm_ext.schedules.cpu.registers import across_lanes
+from tvm_ext.schedules.cpu.micro.registers import across_lanes
+from tvm_ext.schedules.cpu.sinks.output import Strided
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, constant, like
 from tvm_ext.schedules.dsl.index import (
     Expr,
@@ -24,101 +26,127 @@ from tvm_ext.schedules.dsl.index import (
     minimum,
     row_major_strides,
 )
+from tvm_ext.schedules.dsl.parts import shared
 
 _DTYPE = "float32"
 # How many times a tile's largest input may exceed a window's. The manual promises this.
 _MAX_RANGE = 32
 
 
+class _Axis(NamedTuple):
+    kernel: int
+    stride: int
+    taps: int
+    outputs: int
+    reach: int  # of a tile, in steps of `dilation`
+    dilation: Index
+    spans: Index
+    inputs: Index
+
+
 class Ranges:
     """For one thread's box. A position's peak is the largest magnitude among its channels."""
 
     def __init__(self, k: Builder, problem: Convolution, plan: Plan) -> None:
-        self.k, self.kernel, self.axes, self.width = k, problem.kernel, plan.axes, plan.width
-        *outer, inner = (axis.reach(n) for axis, n in zip(plan.axes, plan.box))
-        inputs = [plan.images, *outer, inner + plan.width]  # a row's last vector runs over
-        outputs = [plan.images, *(n * x.span * x.stride for x, n in zip(plan.axes, plan.box))]
-        self.peak_strides, self.factor_strides = map(row_major_strides, (inputs, outputs))
-        self.peaks, self.factors = (
-            k.scratch(math.prod(shape) + plan.width, _DTYPE) for shape in (inputs, outputs)
+        self.k, self._kernel, self._axes, self._width = k, problem.kernel, plan.axes, plan.width
+        outputs = [n * x.span * x.stride for x, n in zip(plan.axes, plan.box)]
+        self._peaks, self._factors = (
+            Strided(k.scratch(math.prod(x) + plan.width, _DTYPE), 0, row_major_strides(x))
+            for x in ([plan.images, *plan.window], [plan.images, *outputs])
         )
-        self.marks = k.variable(0)  # the factors that are not 1; with none, the table is stale
+        self.peaks = self._peaks.memory
+        self._marks = k.scratch(1, "int64")  # factors that are not 1; with none, the table is stale
 
     def start(self, images: Index) -> None:
-        self.images = images
-        self.marks.set(0)
-        self._set_all(self.peaks, self.peak_strides, 0)
+        self._marks[0] = as_expr(0)
+        _set(self.k, self.peaks, as_expr(images * self._peaks.strides[0]), 0, self._width)
 
-    def note(self, place: Sequence[Index], peaks: Expr) -> None:
-        """The peaks of some channels, from `place` on along the last axis."""
-        where = self.k.let(dot(place, self.peak_strides))
-        self.peaks[where] = tirx.max(self.peaks.load(where, Lanes(self.width)), peaks)
-
-    def judge(self, spans: Sequence[Index]) -> None:
-        """Finds the factors. Most boxes need no look at their tiles, nor tiles at their outputs."""
-        k, axes, strides = self.k, self.axes, self.peak_strides
-        *rows, length = (k.let(axis.reach(n)) for axis, n in zip(axes, spans))
-        for image in k.loop(self.images):
-            vectors = (
-                lanes.keep(self.peaks.load(dot((image, *row, at), strides), lanes), math.nan)
-                for row in k.grid(rows)
-                for at, lanes in k.vectors(length, self.width)
+    def judge(self, extent: Sequence[Index]) -> None:
+        """Finds the factors, for so many images and spans."""
+        axes = [
+            _Axis(
+                *(size, x.stride, x.taps, x.outputs, x.pieces * x.piece + x.outputs - 1),
+                *(as_expr(value) for value in (x.dilation, spans, x.reach(spans))),
             )
-            for _ in k.when(_dwarfs(*_extremes(k, vectors, self.width))):
-                for tile in k.grid([n * axis.dilation for axis, n in zip(axes, spans)]):
-                    self._judge_tile(image, [k.let(x.start(n)) for x, n in zip(axes, tile)])
+            for x, size, spans in zip(self._axes, self._kernel, extent[1:])
+        ]
+        tables = [x.as_arguments() for x in (self._peaks, self._factors)]
+        _judge(self.k, axes, as_expr(extent[0]), *tables, self._marks, self._width)
 
     def apply(self, place: Sequence[Index], length: Index, row: Memory, start: Index) -> None:
         """Scales the outputs from `place` in the box on. Each is a vector of channels."""
-        k, width = self.k, self.width
-        for _ in k.when(self.marks.value > 0):
-            first = k.let(dot(place, self.factor_strides))
-            for at in k.loop(length):
-                factor = k.let(self.factors[first + at])
-                for _ in k.when(tirx.isnan(factor) | (factor < like(factor, 1))):
-                    where = start + at * width
-                    scaled = row.load(where, Lanes(width)) * tirx.Broadcast(factor, width)
-                    row[where] = tirx.abs(scaled)  # a sum of zeros is not -0
+        for _ in self.k.when(self._marks[0] > 0):
+            first = as_expr(dot(place, self._factors.strides))
+            ends = (self._factors.memory, first), (row, as_expr(start))
+            _scale(self.k, *ends, as_expr(length), self._width)
 
-    def _judge_tile(self, image: Index, corner: Sequence[Index]) -> None:
-        k, axes = self.k, self.axes
-        reach = [axis.pieces * axis.piece + axis.outputs - 1 for axis in axes]
-        most, least = self._extremes_from(image, corner, reach)
-        for _ in k.when(_dwarfs(most, least)):
-            for phases in k.grid([axis.stride for axis in axes]):
-                # A phase lacks its first tap if that would lie beyond the kernel.
-                skips = [
-                    k.let(minimum((phase + axis.stride * (axis.taps - 1)) // size, 1))
-                    for axis, phase, size in zip(axes, phases, self.kernel)
-                ]
-                for output in k.grid([axis.outputs for axis in axes]):
-                    places = [k.let(q + n * x.dilation) for q, n, x in zip(corner, output, axes)]
-                    first = [q + n * x.dilation for q, n, x in zip(places, skips, axes)]
-                    taps = [axis.taps - n for axis, n in zip(axes, skips)]
-                    own, _ = self._extremes_from(image, first, taps)
-                    for _ in k.when(_dwarfs(most, own)):
-                        spread = [q * x.stride + n for q, x, n in zip(places, axes, phases)]
-                        self._mark([image, *spread], own)
 
-    def _mark(self, place: Sequence[Index], peak: Expr) -> None:
-        for _ in self.k.when(self.marks.value < 1):
-            self._set_all(self.factors, self.factor_strides, 1)
-        self.marks.add(as_expr(1))
-        factor = tirx.Select(like(peak, 0) < peak, like(peak, math.nan), like(peak, 0))
-        self.factors[dot(place, self.factor_strides)] = factor
+@shared
+def _set(k: Builder, table: Memory, count: Index, value: float, width: int) -> None:
+    for at in k.loop(ceil_div(count, width)):
+        table[at * width] = constant(value, _DTYPE, width)
 
-    def _extremes_from(
-        self, image: Index, first: Sequence[Index], counts: Sequence[Index]
-    ) -> tuple[Expr, Expr]:
-        start = self.k.let(dot([image, *first], self.peak_strides))
-        steps = [stride * x.dilation for stride, x in zip(self.peak_strides[1:], self.axes)]
-        return _extremes(
-            self.k, (self.peaks[start + dot(x, steps)] for x in self.k.grid(counts)), 1
+
+@shared
+def _scale(
+    k: Builder, factors: tuple[Memory, Index], row: tuple[Memory, Index], length: Index, width: int
+) -> None:
+    for at in k.loop(length):
+        factor, where = k.let(factors[0][factors[1] + at]), row[1] + at * width
+        for _ in k.when(tirx.isnan(factor) | (factor < like(factor, 1))):
+            scaled = row[0].load(where, Lanes(width)) * tirx.Broadcast(factor, width)
+            row[0][where] = tirx.abs(scaled)  # a sum of zeros is not -0
+
+
+@shared
+def _judge(
+    k: Builder,
+    axes: Sequence[_Axis],
+    images: Index,
+    peaks: Strided,
+    factors: Strided,
+    marks: Memory,
+    width: int,
+) -> None:
+    """Most boxes need no look at their tiles, nor tiles at their outputs."""
+    steps = [k.let(stride * x.dilation) for stride, x in zip(peaks.strides[1:], axes)]
+
+    def extremes(corner: Sequence[Index], counts: Sequence[Index]) -> tuple[Expr, Expr]:
+        start = peaks.at(k, corner).start
+        return _extremes(k, (peaks.memory[start + dot(x, steps)] for x in k.grid(counts)), 1)
+
+    def judge_outputs(image: Index, corner: Sequence[Index], most: Expr) -> None:
+        for phases in k.grid([axis.stride for axis in axes]):
+            # A phase lacks its first tap if that would lie beyond the kernel.
+            skips = [
+                k.let(minimum((phase + x.stride * (x.taps - 1)) // x.kernel, 1))
+                for x, phase in zip(axes, phases)
+            ]
+            for output in k.grid([axis.outputs for axis in axes]):
+                places = [k.let(q + n * x.dilation) for q, n, x in zip(corner, output, axes)]
+                first = [q + n * x.dilation for q, n, x in zip(places, skips, axes)]
+                own, _ = extremes([image, *first], [x.taps - n for x, n in zip(axes, skips)])
+                for _ in k.when(_dwarfs(most, own)):
+                    for _ in k.when(marks[0] < 1):
+                        _set(k, factors.memory, images * factors.strides[0], 1, width)
+                    marks[0] = as_expr(1)
+                    spread = [q * x.stride + n for q, x, n in zip(places, axes, phases)]
+                    factor = tirx.Select(like(own, 0) < own, like(own, math.nan), like(own, 0))
+                    factors.memory[dot([image, *spread], factors.strides)] = factor
+
+    for image in k.loop(images):
+        vectors = (
+            lanes.keep(peaks.memory.load(dot((image, *row, at), peaks.strides), lanes), math.nan)
+            for row in k.grid([axis.inputs for axis in axes[:-1]])
+            for at, lanes in k.vectors(axes[-1].inputs, width)
         )
-
-    def _set_all(self, table: Memory, strides: Sequence[int], value: float) -> None:
-        for at in self.k.loop(ceil_div(self.images * strides[0], self.width)):
-            table[at * self.width] = constant(value, _DTYPE, self.width)
+        for _ in k.when(_dwarfs(*_extremes(k, vectors, width))):
+            for tile in k.grid([n for axis in axes for n in (axis.spans, axis.dilation)]):
+                pairs = zip(axes, tile[::2], tile[1::2])
+                corner = [k.let(span * x.outputs * x.dilation + n) for x, span, n in pairs]
+                most, least = extremes([image, *corner], [axis.reach for axis in axes])
+                for _ in k.when(_dwarfs(most, least)):
+                    judge_outputs(image, corner, most)
 
 
 def _extremes(k: Builder, peaks: Iterable[Expr], width: int) -> tuple[Expr, Expr]:

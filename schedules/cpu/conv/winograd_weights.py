@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from tvm import te, tirx
 
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.cpu.conv.winograd_plan import Plan
-from tvm_ext.schedules.dsl.builder import constant
-from tvm_ext.schedules.dsl.index import Expr, Index, dot, row_major_strides
+from tvm_ext.schedules.dsl.builder import Memory, constant
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, dot, row_major_strides
 from tvm_ext.schedules.dsl.kernel import Packing
 
 _DTYPE = "float32"
@@ -72,15 +73,35 @@ def _rearranged(
     return te.compute(plan.packed_shape, element, name="packed")
 
 
-def place(problem: Convolution, plan: Plan, source: Index, target: Index, element: Index) -> Index:
-    """Where one weight lies among the rearranged ones."""
-    width, taps = plan.width, plan.axes[0].taps
-    phase, tap = element % plan.phases, element // plan.phases
-    tap = taps - 1 - tap if problem.transposed else tap
-    block, column = (
-        target // width // plan.block,
-        target // width % plan.block * plan.phases + phase,
-    )
-    lane = column % plan.vectors * width + target % width
-    index = [block, column // plan.vectors, source, tap, lane]
-    return dot(index, row_major_strides(plan.packed_shape))
+class Plain(NamedTuple):
+    """Weights that have not been transformed, whose input channels are `source` apart."""
+
+    memory: Memory
+    source: Index
+    strides: Sequence[Index]  # of an output channel and the taps, or of the rearranged weights
+    rearranged: tuple[bool, int, int, int, int, int] | None
+
+    def locate(self, target: Index, taps: Sequence[Index]) -> Index:
+        """Where one weight of the first input channel lies."""
+        if self.rearranged is None:
+            return dot([target, *taps], self.strides)
+        transposed, width, count, phases, block, vectors = self.rearranged
+        phase, tap = taps[0] % phases, taps[0] // phases
+        column = target // width % block * phases + phase
+        index = [
+            target // width // block,
+            column // vectors,
+            0,
+            count - 1 - tap if transposed else tap,
+        ]
+        return dot(index, self.strides) + column % vectors * width + target % width
+
+
+def plain(problem: Convolution, plan: Plan, memory: Memory) -> Plain:
+    if plan.is_late:
+        strides = [*map(as_expr, row_major_strides(plan.packed_shape))]
+        sizes = plan.width, plan.axes[0].taps, plan.phases, plan.block, plan.vectors
+        return Plain(memory, strides[2], strides, (problem.transposed, *sizes))
+    first, second, *strides = map(as_expr, row_major_strides(problem.inputs[1].shape))
+    source, target = (first, second) if problem.transposed else (second, first)
+    return Plain(memory, source, [target, *strides], None)

@@ -9,18 +9,15 @@ from collections.abc import Sequence
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.common.einsum_nest import Loop, Nest, Operands
-from tvm_ext.schedules.common.register_tile import RegisterTile
-from tvm_ext.schedules.cpu.registers import (
-    THREADING_CYCLES,
-    VECTOR_FROM_L2,
-    step_cycles,
-    tile_shapes,
-)
+from tvm_ext.schedules.cpu import driver
+from tvm_ext.schedules.cpu.micro import instructions
+from tvm_ext.schedules.cpu.micro.product import Source, Tile, spaced, tile_product
+from tvm_ext.schedules.cpu.micro.registers import tile_shapes
+from tvm_ext.schedules.cpu.sinks.sums import Sums
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory
 from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
-    as_expr,
     balanced,
     ceil_div,
     is_const,
@@ -33,8 +30,6 @@ from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 _MAX_DEPTH = 2048
 # Both sides of a register tile are vectors here, so it is best near square.
 _MAX_SIDE = 6
-# Cycles to start a register tile, to copy a vector and to write one. See `registers.py` on these.
-_TILE_START, _COPY, _WRITE = 30, 3, 4
 
 
 class Roles:
@@ -66,14 +61,15 @@ def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choic
     products = batch * ceil_div(nest.nominal(roles.lanes), width) / machine.cores
     column_bytes = depth * width * item_bytes(nest.dtype)
     most_columns = machine.l2_bytes // 2 // column_bytes
+    core, costs = machine.core, machine.core.batched
     found: list[tuple[float, Choice]] = []
     for rows, columns in tile_shapes(machine, _MAX_SIDE, _MAX_SIDE):
         tiles = balanced(ceil_div(n, columns), most_columns // columns)  # in a block of columns
         blocks = ceil_div(n, tiles * columns)
-        tile = depth * step_cycles(rows, columns, VECTOR_FROM_L2) + _TILE_START
+        tile = depth * core.step(rows, columns, core.vector_from_l2) + costs.tile_start
         multiplying = ceil_div(m, rows) * ceil_div(n, columns) * tile
-        copying = _COPY * depth * (n + m * blocks)  # each block copies the rows again
-        writing = _WRITE * m * n
+        copying = costs.copy * depth * (n + m * blocks)  # each block copies the rows again
+        writing = costs.write * m * n
         choice = {"rows": rows, "columns": columns, "tiles": tiles}
         found.append((products * (multiplying + copying + writing), choice))
     return sorted(found, key=lambda entry: entry[0])
@@ -101,53 +97,35 @@ class _Kernel:
         rows, columns, block = self.rows, self.columns, self.block
         length = io.extent(roles.lanes)
         blocks = [*io.extents(roles.batch), ceil_div(length, width), ceil_div(self.n, block)]
-        labels = nest.result + nest.summed
-        threaded = not nest.is_static(labels) or nest.nominal(labels) / width > THREADING_CYCLES
-        for worker in k.workers(threaded):
-            left = k.scratch(rows * self.depth * width, nest.dtype)
-            right = k.scratch(block * self.depth * width, nest.dtype)
+        tile = Tile(instructions.plain(nest.dtype), width, unroll=1, by_lane=True)
+        cycles = io.extent(nest.result + nest.summed) // width
+        for item in driver.items(k, blocks, [ceil_div(self.m, rows)], cycles):
+            left, right = (k.scratch(n * self.depth * width, nest.dtype) for n in (rows, block))
             sums = k.scratch(rows * columns * width, nest.dtype)
-            held = k.variable(-1)  # the number of the block that `right` holds
-            items = [k.let(product(blocks)), ceil_div(self.m, rows)]
-            for number, row_tile in k.share(worker, items):
-                *batch, vector, part = k.unravel(number, blocks)
-                first_row, first_column = row_tile * rows, part * block
-                count = k.piece(length, width, vector * width)
-                lanes = Lanes(width) if is_const(count, width) else Lanes(width, count)
-                present = k.piece(self.n, block, first_column)
-                corner = [*batch, vector * width]
-                copier = _Copier(io, roles, corner, lanes)
-
-                for _ in k.when(held.value != as_expr(number)):
-                    for tile in k.loop(ceil_div(present, columns)):
-                        first = first_column + tile * columns
-                        start = tile * columns * self.depth * width
-                        copier.copy(1, roles.columns, first, columns, right, start)
-                    held.set(number)
-                copier.copy(0, roles.rows, first_row, rows, left, 0)
-
-                for tile in k.loop(ceil_div(present, columns)):
-                    self._multiply(left, right, tile, sums)
-                    row_count = k.piece(self.m, rows, first_row)
-                    column_count = k.piece(present, columns, tile * columns)
-                    for r, c in k.grid([row_count, column_count]):
-                        value = sums.load((r * columns + c) * width, Lanes(width))
-                        column = first_column + tile * columns + c
-                        self._write(corner, first_row + r, column, value, lanes)
-        return Kernel(k.finish())
-
-    def _multiply(self, left: Memory, right: Memory, tile: Index, sums: Memory) -> None:
-        """The copied rows times one tile of the copied columns."""
-        rows, columns, width, whole = self.rows, self.columns, self.width, Lanes(self.width)
-        registers = RegisterTile(self.k, rows, columns, width, self.nest.dtype)
-        for step in self.k.loop(self.depth):
-            left_start, right_start = step * rows, (tile * self.depth + step) * columns
-            registers.step(
-                [left.load((left_start + r) * width, whole) for r in range(rows)],
-                [right.load((right_start + c) * width, whole) for c in range(columns)],
+            (*batch, vector, part), first_row = item.tile, item.part[0] * rows
+            count, present = (
+                k.piece(length, width, vector * width),
+                k.piece(self.n, block, part * block),
             )
-        for r, c, value in registers:
-            sums[(r * columns + c) * width] = value
+            lanes = Lanes(width) if is_const(count, width) else Lanes(width, count)
+            corner, panel = [*batch, vector * width], columns * self.depth * width
+            copier = _Copier(io, roles, corner, lanes)
+            for _ in item.entering():
+                for n in k.loop(ceil_div(present, columns)):
+                    copier.copy(
+                        1, roles.columns, part * block + n * columns, columns, right, n * panel
+                    )
+            copier.copy(0, roles.rows, first_row, rows, left, 0)
+            for n in k.loop(ceil_div(present, columns)):
+                a = Source(left, 0, spaced(rows, width), [rows * width])
+                b = Source(right, n * panel, spaced(columns, width), [columns * width])
+                sink = Sums(sums, 0, range(rows), columns * width, width)
+                tile_product(k, tile, a, b, [self.depth], sink)
+                counts = [k.piece(self.m, rows, first_row), k.piece(present, columns, n * columns)]
+                for r, c in k.grid(counts):
+                    value = sums.load((r * columns + c) * width, Lanes(width))
+                    self._write(corner, first_row + r, part * block + n * columns + c, value, lanes)
+        return Kernel(k.finish())
 
     def _write(
         self, corner: Sequence[Index], row: Index, column: Index, value: Expr, lanes: Lanes

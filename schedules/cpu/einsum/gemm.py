@@ -7,21 +7,27 @@ packing and by the store.
 """
 
 import dataclasses
-from collections.abc import Iterator
 
 from tvm import te, tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction, TensorSpec
 from tvm_ext.schedules.common.einsum_nest import Nest, Operands
-from tvm_ext.schedules.common.register_tile import RegisterTile
+from tvm_ext.schedules.cpu import driver
 from tvm_ext.schedules.cpu.einsum.gemm_fetching import Fetcher
 from tvm_ext.schedules.cpu.einsum.gemm_plan import TILES_PER_PACKING, Block, Roles, sharing
-from tvm_ext.schedules.cpu.registers import (
-    THREADING_CYCLES,
-    interleave,
+from tvm_ext.schedules.cpu.micro import instructions
+from tvm_ext.schedules.cpu.micro.product import Source, Tile, multiply, spaced, tile_product
+from tvm_ext.schedules.cpu.sinks.output import (
+    DIRECT_DEPTH,
+    FromRegisters,
+    Output,
+    Strided,
+    write,
 )
-from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, splat
+from tvm_ext.schedules.cpu.sinks.sums import Sums
+from tvm_ext.schedules.cpu.sources.panels import pack
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory
 from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
@@ -50,9 +56,9 @@ class _Product:
         self.nest, self.machine, self.choice = nest, machine, choice
         self.roles = roles = Roles(nest, choice["packed"])
         self.k = k = Builder(choice)
-        self.unroll = choice.get("unroll", _UNROLL)
         self.in_place = bool(choice.get("in_place"))
         self.width = machine.lanes(nest.dtype)
+        self.tile = Tile(instructions.plain(nest.dtype), self.width, choice.get("unroll", _UNROLL))
         self.panel = choice["vectors"] * self.width
         self.block_width = choice["panels"] * self.panel
         specs = list(nest.problem.inputs)
@@ -80,31 +86,25 @@ class _Product:
             1 if single else k.let(sharing(tiles, product(batch_extents) * blocks, self.machine))
         )
         cycles = product(batch_extents) * tiles * rows * columns * (product(self.depths) + 4)
-        threaded = not isinstance(cycles, int) or cycles / (2 * self.width) > THREADING_CYCLES
-        for worker in k.workers(threaded):
-            panels = io.inputs[roles.packed]
-            if not (roles.prepacked or self.in_place):
+        grid, copies = [product(batch_extents) * blocks], not (roles.prepacked or self.in_place)
+        most = min(group, TILES_PER_PACKING) if isinstance(group, int) else TILES_PER_PACKING
+        for item in driver.items(k, grid, [ceil_div(tiles, group)], cycles // (2 * self.width)):
+            panels, first = io.inputs[roles.packed], item.part[0] * group
+            if copies:
                 panels = k.scratch(self.choice["panels"] * self.panel_stride, self.nest.dtype)
-            held = k.variable(-1)
-            most = min(group, TILES_PER_PACKING) if isinstance(group, int) else TILES_PER_PACKING
             partial = None if single else k.scratch(most * rows * self.block_width, self.nest.dtype)
-            grid = [k.let(product(batch_extents) * blocks), ceil_div(tiles, group)]
-            self._ahead = Fetcher(io, roles, self.machine, self.choice, self.unroll)
-            for outer, tile_group in k.share(worker, grid):
-                for box in k.loop(self.box_count):
-                    key = k.let(outer * self.box_count + box)
-                    block = self._block(key, blocks)
-                    count = k.piece(tiles, group, tile_group * group)
-                    for _ in k.when(held.value != as_expr(key)):
-                        if not (roles.prepacked or self.in_place):
-                            self._pack(block, panels)
-                        held.set(key)
-                        later = self._block(key + 1, blocks)
-                        turns = self._ahead.turns(block) * (tiles if single else count)
-                        self._ahead.aim_at_block(later, self._locate_panels(later)[:2], turns)
-                    for tile in k.loop(count):
-                        row = k.let((tile_group * group + tile) * rows)
-                        self._multiply(block, panels, row, partial, tile, box)
+            self._ahead = Fetcher(io, roles, self.machine, self.choice, self.tile.unroll)
+            for box in k.loop(self.box_count):
+                key, count = k.let(item.number * self.box_count + box), k.piece(tiles, group, first)
+                block = self._block(key, blocks)
+                for _ in item.entering(box, self.box_count):
+                    if copies:
+                        self._pack(block, panels)
+                    later = self._block(key + 1, blocks)
+                    turns = self._ahead.turns(block) * (tiles if single else count)
+                    self._ahead.aim_at_block(later, self._locate_panels(later)[:2], turns)
+                for tile in k.loop(count):
+                    self._multiply(block, panels, k.let((first + tile) * rows), partial, tile, box)
         packings = {roles.packed: Packing(self._prepack)} if roles.prepacked else {}
         return Kernel(k.finish(), packings)
 
@@ -120,16 +120,6 @@ class _Product:
         count = k.piece(io.extent(self.roles.columns), self.block_width, first)
         return Block(batch, first, count, start, extent)
 
-    def _steps(self, block: Block) -> Iterator[list[Index]]:
-        """The positions in the block's depth, with a round of prefetches in each whole turn."""
-        k, (*outer, inner) = self.k, block.extent
-        for position in k.grid(outer):
-            for first, count in k.runs(inner, self.unroll):
-                if count == self.unroll:
-                    self._ahead.advance()
-                for step in range(count):
-                    yield [*position, first + step]
-
     def _multiply(
         self,
         block: Block,
@@ -143,68 +133,54 @@ class _Product:
         k, io, roles, width = self.k, self.io, self.roles, self.width
         rows, vectors = self.choice["rows"], self.choice["vectors"]
         present = k.piece(self.row_count, rows, row)
-        source, offsets, strides = self._broadcast_rows(block, row, present)
-        base, panel_stride, panel_strides = self._locate_panels(block)
-        places = [self._place(block, row + minimum(n, present - 1)) for n in range(rows)]
+        source, depth = self._broadcast_rows(block, row, present), block.extent
+        base, panel_stride, moves = self._locate_panels(block)
         self._ahead.aim_at_tile(block, k.let(row + rows))
+        is_direct = partial is None and io.epilogue.is_short and self._stores_vectors()
         for at, count in k.runs(ceil_div(block.columns, width), vectors):
             start = k.let(base + at // vectors * panel_stride + at % vectors * width)
-            registers = RegisterTile(k, rows, count, width, self.nest.dtype)
-            for position in self._steps(block):
-                a, b = dot(position, strides), start + dot(position, panel_strides)
-                registers.step(
-                    [source[offset + a] for offset in offsets],
-                    [panels.load(b + n * width, Lanes(width)) for n in range(count)],
-                )
+            sources = self.tile, source, Source(panels, start, spaced(count, width), moves), depth
             column = k.let(block.first_column + at * width)
             columns = k.let(minimum(count * width, block.columns - at * width))
-            if partial is None and io.epilogue.is_short and self._stores_vectors():
-                self._store(registers, places, column, columns, count)
+            if is_direct and self.nest.nominal(self.nest.summed) < DIRECT_DEPTH:
+                outputs = [
+                    self._output(block, row + minimum(n, present - 1), column) for n in range(rows)
+                ]
+                rest = k.let(io.extent(roles.columns) % width)
+                is_whole = is_const(rest, 0) or columns >= count * width
+                sink = FromRegisters(outputs, is_whole, Lanes(width, rest))
+                multiply(k, *sources, sink, self._ahead.lookaheads)
                 continue
-            sums = partial or k.scratch(rows * self.panel, self.nest.dtype)
-            pitch = self.block_width if partial else self.panel
-            corner = tile * rows * pitch + at * width if partial else 0
-            for is_first in k.branches(as_expr(box) == 0 if partial else True):
-                for r, n, value in registers:
-                    cell = corner + r * pitch + n * width
-                    sums[cell] = value if is_first else value + sums.load(cell, Lanes(width))
+            memory = partial or k.scratch(rows * self.panel, self.nest.dtype)
+            sums = Sums(memory, 0, range(rows), self.panel, width)
+            if partial:
+                corner, pitch = tile * rows * self.block_width + at * width, self.block_width
+                sums = Sums(
+                    memory, as_expr(corner), range(rows), as_expr(pitch), width, as_expr(box)
+                )
+            tile_product(k, *sources, sums, self._ahead.lookaheads)
             for _ in k.when(box + 1 >= self.box_count):
-                for r in k.loop(present):
-                    place = self._place(block, row + r)
-                    for n, lanes in k.vectors(columns, io.epilogue.width(width), width):
-                        value = sums.load(corner + r * pitch + n, Lanes(lanes.width))
-                        io.write(place, roles.columns, column + n, value, lanes)
-
-    def _store(
-        self,
-        registers: RegisterTile,
-        places: list[list[Index]],
-        column: Index,
-        columns: Index,
-        count: int,
-    ) -> None:
-        """Straight from `count` vectors of registers a row."""
-        k, loop, width = self.k, self.roles.columns, self.width
-        rest = k.let(self.io.extent(loop) % width)
-        for is_whole in k.branches(is_const(rest, 0) or columns >= count * width):
-            # Missing rows have the last one's place and may hold garbage, so they go first.
-            for r, n, value in sorted(registers, key=lambda cell: -cell[0]):
-                lanes = Lanes(width, None if is_whole or n + 1 < count else rest)
-                self.io.write(places[r], loop, column + n * width, value, lanes)
+                # Rows that are one loop are evenly spaced, and are written together.
+                outer, inner = (1, present) if len(roles.rows) == 1 else (present, 1)
+                for r in k.loop(outer):
+                    finished = Strided(memory, sums.start + r * sums.down, [sums.down, 1])
+                    write(
+                        k, self._output(block, row + r, column), finished, [inner, columns], width
+                    )
 
     def _stores_vectors(self) -> bool:
         tensors = range(2, len(self.nest.terms))
         return all(self.nest.is_vector(tensor, self.roles.columns) for tensor in tensors)
 
-    def _place(self, block: Block, row: Index) -> list[Index]:
-        roles = self.roles
-        coordinates = self.k.unravel(self.k.let(row), self.io.extents(roles.rows))
-        return self.io.locate([*roles.batch, *roles.rows], [*block.batch, *coordinates])
+    def _output(self, block: Block, row: Index, column: Index) -> Output:
+        """From that row and column on."""
+        io, roles = self.io, self.roles
+        corner = [*block.batch, *self.k.unravel(self.k.let(row), io.extents(roles.rows)), column]
+        place = io.locate([*roles.batch, *roles.rows, roles.columns], corner)
+        return Output.of_nest(io, place, [roles.rows[-1], roles.columns])
 
-    def _broadcast_rows(
-        self, block: Block, row: Index, present: Index
-    ) -> tuple[Memory, list[Index], list[Index]]:
-        """Where the tile's rows lie, and their strides in depth. Missing rows are safe to read."""
+    def _broadcast_rows(self, block: Block, row: Index, present: Index) -> Source:
+        """Missing rows are safe to read."""
         k, io, roles, rows = self.k, self.io, self.roles, self.choice["rows"]
         tensor, source = roles.broadcast, io.inputs[roles.broadcast]
         corner, extents = block.corner(io, roles, tensor), io.extents(roles.rows)
@@ -213,7 +189,7 @@ class _Product:
         strides = [k.let(io.stride(tensor, loop)) for loop in roles.depth]
         in_place = self.nest.is_vector(tensor, roles.depth[-1]) and source.dtype == self.nest.dtype
         if in_place or self.choice["panels"] == 1:
-            return source, offsets, strides
+            return Source(source, 0, [*map(as_expr, offsets)], strides)
         # Every panel would fetch a cache line a step, or convert each element again.
         copy = k.scratch(self.panel_stride // self.panel * rows + self.width, self.nest.dtype)
         packed = [stride * rows for stride in row_major_strides(self.box)]
@@ -225,7 +201,7 @@ class _Product:
             else:
                 for n, offset in enumerate(offsets):
                     copy[target + n] = source[offset + here]
-        return copy, list(range(rows)), packed
+        return Source(copy, 0, spaced(rows, 1), packed)
 
     def _locate_panels(self, block: Block) -> tuple[Index, Index, list[Index]]:
         """The block's first panel, the distance to the next, and each depth loop's stride."""
@@ -262,46 +238,18 @@ class _Product:
                         here = first + (panel * self.panel + at) * step
                         panels[start + at] = lanes.keep(source.load(here, lanes, step), 0)
             return
-        for column, offsets in self._column_offsets(block, corner):
-            first = k.let(column // self.panel * self.panel_stride + column % self.panel)
-            if roles.transposed is None:
-                spread = offsets.load(0, Lanes(width))
-                for adjacent in k.branches(self._adjacent(block.first_column + column)):
-                    for position in k.grid(block.extent):
-                        here = as_expr(dot(position, strides))
-                        panels[first + dot(position, rows)] = (
-                            source.load(offsets[0] + here, Lanes(width))
-                            if adjacent
-                            else source.gather(spread + splat(here, width))
-                        )
-                continue
-            along = roles.transposed
-            others = [1 if n == along else extent for n, extent in enumerate(block.extent)]
-            for position in k.grid(others):
-                for at, lanes in k.vectors(block.extent[along], width):
-                    here = k.let(dot(position, strides) + at)
-                    square = [source.load(offsets[n] + here, lanes) for n in range(width)]
-                    for n, vector in enumerate(interleave(k, square)):
-                        for _ in k.when(lanes.count is None or lanes.count > n):
-                            panels[first + dot(position, rows) + (at + n) * rows[along]] = vector
+        loops = roles.column_loops
+        for vector in k.loop(ceil_div(block.columns, width)):
+            column = k.let(vector * width)
 
-    def _column_offsets(self, block: Block, corner: Index) -> Iterator[tuple[Index, Memory]]:
-        """Each vector of the block's columns, with its lanes' offsets. Spare lanes repeat."""
-        k, io, loops = self.k, self.io, self.roles.column_loops
-        offsets = k.scratch(self.width, "int64")
-        for vector in k.loop(ceil_div(block.columns, self.width)):
-            for lane in k.loop(self.width):
-                column = block.first_column + minimum(vector * self.width + lane, block.columns - 1)
-                place = k.unravel(k.let(column), io.extents(loops))
-                offsets[lane] = as_expr(corner + io.offset(self.roles.packed, loops, place))
-            yield vector * self.width, offsets
+            def offset(lane: Index, first: Index = column) -> Index:
+                own = k.let(block.first_column + minimum(first + lane, block.columns - 1))
+                return io.offset(roles.packed, loops, k.unravel(own, io.extents(loops)))
 
-    def _adjacent(self, column: Index) -> Expr:
-        """Whether a whole vector of columns lies side by side in the packed operand."""
-        loop = self.roles.column_loops[-1]
-        extent = self.io.extent(loop)
-        contiguous = self.nest.is_contiguous(self.roles.packed, loop)
-        return contiguous and column % extent + self.width <= extent
+            target = Strided(
+                panels, column // self.panel * self.panel_stride + column % self.panel, rows
+            )
+            pack(k, Strided(source, corner, strides), offset, target, block.extent, width)
 
     def _packed_shape(self) -> tuple[int, int, int, int]:
         nest, roles = self.nest, self.roles

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.schedules.common.einsum_nest import Loop, Operands
 from tvm_ext.schedules.cpu.einsum.gemm_plan import WAITING_ROOM, Block, Roles
-from tvm_ext.schedules.cpu.einsum.lookahead import Lookahead, Region
+from tvm_ext.schedules.cpu.lookahead import Lookahead, Region
 from tvm_ext.schedules.dsl.builder import Memory
 from tvm_ext.schedules.dsl.index import Index, ceil_div, product
 from tvm_ext.schedules.dsl.kernel import Choice
@@ -53,16 +53,19 @@ class Fetcher:
 
     def _add(self, part: str, memory: Memory, elements_a_step: float) -> None:
         lines = math.ceil(elements_a_step * self._unroll / memory.line)
-        self._ahead[part] = Lookahead(self._io.k, memory, lines)
+        self._ahead[part] = Lookahead(memory, self._io.k.scratch(5, "int64"), lines, False)
 
     def turns(self, block: Block) -> Index:
-        """How often one register tile's rows call `advance` against the block."""
+        """How often one register tile's rows take a turn against the block."""
         *outer, inner = block.extent
         return product([ceil_div(block.columns, self._panel), *outer, inner // self._unroll])
 
-    def advance(self) -> None:
-        for lookahead in self._ahead.values():
-            lookahead.advance()
+    @property
+    def lookaheads(self) -> list[Lookahead]:
+        return list(self._ahead.values())
+
+    def _aim_at(self, part: str, region: Region, turns: Index) -> None:
+        self._ahead[part] = self._ahead[part].aimed(region, turns)
 
     def aim_at_block(self, block: Block, panels: Sequence[Index], turns: Index) -> None:
         """`panels` has the offset of its first constant panel, and the distance to the next."""
@@ -72,7 +75,7 @@ class Fetcher:
                 ceil_div(block.columns, self._panel),
                 product(block.extent) * self._panel,
             )
-            self._ahead["panels"].aim(Region(start, count, stride, length), turns)
+            self._aim_at("panels", Region(start, count, stride, length), turns)
         self._aim("rows", block, roles.rows, (0, product(self._io.extents(roles.rows))), turns)
         self._aim("columns", block, roles.column_loops, (block.first_column, block.columns), turns)
 
@@ -84,7 +87,7 @@ class Fetcher:
             place = io.offset(-1, roles.rows, io.k.unravel(row, io.extents(roles.rows)))
             start = block.corner(io, roles, -1) + place + block.first_column
             region = Region(start, self._tile, io.stride(-1, roles.rows[-1]), block.columns)
-            self._ahead["output"].aim(region, turns)
+            self._aim_at("output", region, turns)
 
     def _aim(
         self, part: str, block: Block, loops: Sequence[Loop], span: Span, turns: Index
@@ -101,4 +104,4 @@ class Fetcher:
         else:
             runs = block.extent[0] if io.nest.is_contiguous(tensor, loops[-1]) else 0
             region = Region(start, runs, io.stride(tensor, depth), count)
-        self._ahead[part].aim(region, turns)
+        self._aim_at(part, region, turns)

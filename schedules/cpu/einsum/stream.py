@@ -9,11 +9,12 @@ import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 
+from tvm_ext.hardware.costs import THREADING_CYCLES
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.common.einsum_nest import Loop, Nest, Operands
 from tvm_ext.schedules.cpu.long_sums import Carries, Cell
-from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
+from tvm_ext.schedules.cpu.micro.registers import across_lanes
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, Variable, constant
 from tvm_ext.schedules.dsl.index import Expr, Index, balanced, ceil_div, is_const, maximum, product
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel

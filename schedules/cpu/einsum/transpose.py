@@ -3,9 +3,17 @@
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.common.einsum_nest import Loop, Nest, Operands
-from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, interleave
+from tvm_ext.schedules.cpu import driver
+from tvm_ext.schedules.cpu.sinks.output import (
+    Output,
+    Strided,
+    write,
+)
+from tvm_ext.schedules.cpu.sources import panels
 from tvm_ext.schedules.dsl.builder import Builder
-from tvm_ext.schedules.dsl.index import ceil_div, minimum
+from tvm_ext.schedules.dsl.index import (
+    ceil_div,
+)
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 
@@ -22,25 +30,15 @@ def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
     others.remove(read)
     side = choice["squares"] * width
     rows, columns = io.extent(read), io.extent(written)
-    threaded = not nest.is_static(nest.result) or nest.nominal(nest.result) > 2 * THREADING_CYCLES
     grid = [*io.extents(others), ceil_div(rows, side), ceil_div(columns, side)]
-    for *place, down, across in k.parallel(grid, threaded):
-        block = k.scratch(side * side, nest.dtype)
+    for item in driver.items(k, grid, cycles=io.extent(nest.result) // 2):
+        *place, down, across = item.tile
+        block, corner = k.scratch(side * side, nest.dtype), [*place, down * side, across * side]
         height, length = k.piece(rows, side, down * side), k.piece(columns, side, across * side)
-        corner = k.let(io.offset(0, [*others, read, written], [*place, down * side, across * side]))
+        source = Strided(io.inputs[0], k.let(io.offset(0, [*others, read, written], corner)), [1])
         for square in k.loop(ceil_div(length, width)):
-            starts = [minimum(square * width + n, length - 1) for n in range(width)]
-            for at, lanes in k.vectors(height, width):
-                lines = [
-                    io.inputs[0].load(corner + n * io.stride(0, written) + at, lanes)
-                    for n in starts
-                ]
-                for n, vector in enumerate(interleave(k, lines)):
-                    block[(at + n) * side + square * width] = vector
-        for row in k.loop(height):
-            target = io.locate([*others, read], [*place, down * side + row])
-            for at, lanes in k.vectors(length, width):
-                io.write(
-                    target, written, across * side + at, block.load(row * side + at, lanes), lanes
-                )
+            lanes = panels.evenly(square * width, length, io.stride(0, written))
+            panels.pack(k, source, lanes, Strided(block, square * width, [side]), [height], width)
+        output = Output.of_nest(io, io.locate([*others, read, written], corner), [read, written])
+        write(k, output, Strided(block, 0, [side, 1]), [height, length], width)
     return Kernel(k.finish())

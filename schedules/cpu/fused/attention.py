@@ -13,15 +13,15 @@ from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Attention, nominal
 from tvm_ext.schedules.common.attention import Labels
 from tvm_ext.schedules.common.elementwise import Epilogue
-from tvm_ext.schedules.common.register_tile import RegisterTile
-from tvm_ext.schedules.cpu import panels
-from tvm_ext.schedules.cpu.registers import (
-    THREADING_CYCLES,
-    busiest_share,
-    interleave,
-    run_cycles,
-    step_cycles,
+from tvm_ext.schedules.cpu import driver
+from tvm_ext.schedules.cpu.micro import instructions
+from tvm_ext.schedules.cpu.micro.product import Source, Tile, multiply, spaced
+from tvm_ext.schedules.cpu.micro.registers import full_tiles, interleave
+from tvm_ext.schedules.cpu.sinks.output import (
+    Strided,
 )
+from tvm_ext.schedules.cpu.sinks.sums import Rescaled, Sums
+from tvm_ext.schedules.cpu.sources import panels
 from tvm_ext.schedules.dsl import vector_math
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, constant, like
 from tvm_ext.schedules.dsl.index import (
@@ -58,6 +58,7 @@ def choices(problem: Attention, machine: Machine) -> list[Choice]:
     queries, keys, depth, values = map(
         labels.nominal, [labels.query, labels.key, labels.depth, labels.value]
     )
+    core, costs = machine.core, machine.core.attention
 
     def cycles(tile: tuple[int, int]) -> float:
         rows, vectors = tile
@@ -65,18 +66,15 @@ def choices(problem: Attention, machine: Machine) -> list[Choice]:
             nominal(labels.sizes[x], 1) for x in labels.batch
         )
         scoring, mixing = (
-            run_cycles(count, rows, lambda n: step_cycles(n, vectors, 2) + 0.3 * n, True)
+            driver.run_cycles(count, rows, lambda n: core.step(n, vectors, 2) + costs.row * n, True)
             for count in (keys, values)
         )
-        return float(
-            items
-            * busiest_share(items, machine.cores)
-            * (scoring * depth + mixing * keys + 14 * keys * vectors)
-        )
+        item = scoring * depth + mixing * keys + costs.softmax * keys * vectors
+        return driver.cycles(machine, items, 1, 0, item)
 
     return [
         {"rows": rows, "vectors": vectors, "keys": keys}
-        for rows, vectors in sorted(panels.tiles(machine), key=cycles)
+        for rows, vectors in sorted(full_tiles(machine), key=cycles)
         for keys in (48, 96, 192, 384)
     ]
 
@@ -87,11 +85,12 @@ def build(problem: Attention, machine: Machine, choice: Choice) -> Kernel:
 
 class _Kernel:
     def __init__(self, problem: Attention, machine: Machine, choice: Choice) -> None:
-        self.k = k = Builder({"unroll": 4, **choice})
+        self.k = k = Builder(choice)
         self.problem, self.labels, self.choice = problem, Labels(problem), choice
         self.dtype = problem.output.dtype
         self.width, self.vectors = machine.lanes(self.dtype), choice["vectors"]
         self.whole, self.panel = Lanes(self.width), self.vectors * self.width
+        self.tile = Tile(instructions.plain(self.dtype), self.width, choice.get("unroll", 4))
         self.queries, self.keys = (k.parameter("input", spec) for spec in problem.scores.inputs)
         self.masks = Epilogue(k, problem.scores.epilogue)
         self.values = k.parameter("values", problem.mixing.inputs[1])
@@ -117,9 +116,10 @@ class _Kernel:
         depth, length, block = self.size[labels.depth], self.size[labels.key], self.choice["keys"]
         work, queries = product(k.sizes(self.problem.work)), self.size[labels.query]
         grid = [*(self.size[x] for x in labels.batch), k.let(ceil_div(queries, panel))]
-        threaded = not isinstance(work, int) or work / (4 * self.width) > THREADING_CYCLES
-        strides = self._strides(self.problem.scores.terms[0])
-        for *batch, number in k.parallel(grid, threaded):
+        (query_term, key_term), value_term = self.problem.scores.terms, self.problem.mixing.terms[1]
+        strides = self._strides(query_term)
+        for item in driver.items(k, grid, cycles=work // (4 * self.width)):
+            *batch, number = item.tile
             self._place = dict(zip([*labels.batch, labels.query], [*batch, k.let(number * panel)]))
             self._count = k.piece(queries, panel, number * panel)
             packed, scores = (
@@ -128,16 +128,10 @@ class _Kernel:
             )
             rows = round_up(self.size[labels.value], self.width)
             mixed, state = k.scratch(rows * panel, self.dtype), k.scratch(3 * panel, self.dtype)
-            corner = self._corner(strides)
-            panels.pack(
-                k,
-                self.queries,
-                lambda lane: corner + minimum(lane, self._count - 1) * strides[labels.query],  # noqa: B023
-                (depth, strides[labels.depth]),
-                packed,
-                0,
-                (self.vectors, self.width),
-            )
+            source = Strided(self.queries, self._corner(strides), [strides[labels.depth]])
+            for at, _ in k.vectors(panel, self.width):
+                lanes = panels.evenly(at, self._count, strides[labels.query])
+                panels.pack(k, source, lanes, Strided(packed, at, [panel]), [depth], self.width)
             for at in k.loop(rows * self.vectors):
                 mixed[at * self.width] = zero
             # For each query: the maximum, the sum, and the factor by which the maximum shrank it.
@@ -145,9 +139,11 @@ class _Kernel:
                 state[at], state[panel + at] = like(zero, -math.inf), zero
             for part in k.loop(ceil_div(length, block)):
                 first, count = k.let(part * block), k.piece(length, block, part * block)
-                self._score(packed, scores, first, count)
+                keys = self._grid(self.keys, key_term, first, labels.key + labels.depth)
+                self._product(keys, [count, depth], packed, scores, None)
                 self._exponentiate(scores, state, first, count)
-                self._mix(scores, state, mixed, first, count)
+                values = self._grid(self.values, value_term, first, labels.value + labels.key)
+                self._product(values, [self.size[labels.value], count], scores, mixed, state)
             self._write(mixed, state)
         return Kernel(k.finish())
 
@@ -157,19 +153,28 @@ class _Kernel:
             for at in range(0, self.panel, self.width)
         ]
 
-    def _score(self, packed: Memory, scores: Memory, first: Index, count: Index) -> None:
-        k, labels, strides = self.k, self.labels, self._strides(self.problem.scores.terms[1])
-        corner, pitch = self._corner(strides), k.let(strides[labels.key])
-        for key, rows in k.runs(count, self.choice["rows"]):
-            start = k.let(corner + (first + key) * pitch)
-            registers = RegisterTile(k, rows, self.vectors, self.width, self.dtype)
-            for step in k.steps(self.size[labels.depth]):
-                here = start + step * strides[labels.depth]
-                registers.step(
-                    [self.keys[here + n * pitch] for n in range(rows)], self._line(packed, step)
-                )
-            for row, column, value in registers:
-                scores[(key + row) * self.panel + column * self.width] = value
+    def _product(
+        self,
+        source: Strided,
+        sizes: Sequence[Index],
+        panel: Memory,
+        sums: Memory,
+        decays: Memory | None,
+    ) -> None:
+        """A grid of keys or values by the steps of the sum, times a panel of queries."""
+        k, (pitch, move) = self.k, map(self.k.let, source.strides)
+        columns = Source(panel, 0, spaced(self.vectors, self.width), [self.panel])
+        for first, count in k.runs(sizes[0], self.choice["rows"]):
+            rows = Source(source.memory, source.start + first * pitch, spaced(count, pitch), [move])
+            target = Sums(sums, as_expr(first * self.panel), range(count), self.panel, self.width)
+            sink = Rescaled(target, decays, 2 * self.panel) if decays else target
+            multiply(k, self.tile, rows, columns, sizes[1:], sink)
+
+    def _grid(self, memory: Memory, term: str, first: Index, axes: str) -> Strided:
+        """From the key `first` on."""
+        strides = self._strides(term)
+        start = self._corner(strides) + first * strides[self.labels.key]
+        return Strided(memory, self.k.let(start), [strides[label] for label in axes])
 
     def _exponentiate(self, scores: Memory, state: Memory, first: Index, count: Index) -> None:
         k, labels, panel, width = self.k, self.labels, self.panel, self.width
@@ -199,24 +204,6 @@ class _Kernel:
             decay = k.let(vector_math.exp_nonpositive(before[n] - shifts[n]))
             state[panel + n * width] = total * decay + totals[n].value
             state[n * width], state[2 * panel + n * width] = tops[n].value, decay
-
-    def _mix(
-        self, scores: Memory, state: Memory, mixed: Memory, first: Index, count: Index
-    ) -> None:
-        k, labels, strides = self.k, self.labels, self._strides(self.problem.mixing.terms[1])
-        corner, pitch = self._corner(strides), k.let(strides[labels.value])
-        for value, rows in k.runs(self.size[labels.value], self.choice["rows"]):
-            start = k.let(corner + first * strides[labels.key] + value * pitch)
-            registers = RegisterTile(k, rows, self.vectors, self.width, self.dtype)
-            for key in k.steps(count):
-                here = start + key * strides[labels.key]
-                registers.step(
-                    [self.values[here + n * pitch] for n in range(rows)], self._line(scores, key)
-                )
-            decays = self._line(state, 2)
-            for row, column, added in registers:
-                cell = (value + row) * self.panel + column * self.width
-                mixed[cell] = mixed.load(cell, self.whole) * decays[column] + added
 
     def _write(self, mixed: Memory, state: Memory) -> None:
         k, labels, width, result = self.k, self.labels, self.width, self.problem.mixing.result

@@ -12,9 +12,16 @@ from tvm import te, tirx
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import LinearLoss, TensorSpec, nominal
 from tvm_ext.schedules.common.elementwise import Epilogue
-from tvm_ext.schedules.common.register_tile import RegisterTile
-from tvm_ext.schedules.cpu import panels
+from tvm_ext.schedules.cpu.lookahead import Lookahead
 from tvm_ext.schedules.cpu.loss import PARTS, Targets
+from tvm_ext.schedules.cpu.micro import instructions
+from tvm_ext.schedules.cpu.micro.product import Source, Tile, spaced, tile_product
+from tvm_ext.schedules.cpu.micro.registers import full_tiles
+from tvm_ext.schedules.cpu.sinks.output import (
+    Strided,
+)
+from tvm_ext.schedules.cpu.sinks.sums import Sums
+from tvm_ext.schedules.cpu.sources import panels
 from tvm_ext.schedules.dsl import vector_math
 from tvm_ext.schedules.dsl.builder import (
     Builder,
@@ -26,7 +33,15 @@ from tvm_ext.schedules.dsl.builder import (
     like,
     splat,
 )
-from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, clamp, minimum, round_up
+from tvm_ext.schedules.dsl.index import (
+    Expr,
+    Index,
+    as_expr,
+    ceil_div,
+    clamp,
+    minimum,
+    round_up,
+)
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 
 # With fewer classes or rows the logits are small, and separate kernels use the lanes better.
@@ -49,7 +64,7 @@ def choices(problem: LinearLoss, machine: Machine) -> list[Choice]:
     line = nominal(problem.logits.sizes["d"], 1) * machine.vector_bytes
     found = {
         (rows, vectors, clamp(int(machine.l2_bytes * share) // (line * vectors), 1, _MAX_PANELS)): 0
-        for rows, vectors in sorted(panels.tiles(machine), key=lambda tile: abs(tile[1] - 2.1))
+        for rows, vectors in sorted(full_tiles(machine), key=lambda tile: abs(tile[1] - 2.1))
         for share in (0.5, 0.35, 0.65, 0.2)
     }
     return [dict(zip(("rows", "vectors", "panels"), values)) for values in found]
@@ -67,11 +82,12 @@ def _transposed(weights: te.Tensor) -> te.Tensor:
 class _Kernel:
     def __init__(self, problem: LinearLoss, machine: Machine, choice: Choice) -> None:
         logits, self.loss, self.choice = problem.logits, problem.loss, choice
-        self.k = k = Builder({"unroll": 4, **choice})
+        self.k = k = Builder(choice)
         self.dtype, self.cores = logits.dtype, machine.cores
         self.rows, self.classes, self.depth = (k.size(logits.sizes[x]) for x in "rcd")
         self.width = machine.lanes(self.dtype)
         self.whole, self.panel = Lanes(self.width), choice["vectors"] * self.width
+        self.tile = Tile(instructions.plain(self.dtype), self.width, choice.get("unroll", 4))
         self.is_packed = logits.terms[1] == "dc" and logits.constant[1]
         self.by_class = self.is_packed or logits.terms[1] == "cd"
         self.data = k.parameter("data", logits.inputs[0])
@@ -131,16 +147,11 @@ class _Kernel:
             for _ in k.when(counts & (seen.value >= 0) & (seen.value < count)):
                 rows[seen.value], self.wanted[seen.value] = as_expr(row), target
             seen.add(cast(counts, "int64"))
-        for n in k.loop(used):
-            panels.pack(
-                k,
-                self.data,
-                lambda lane: rows[minimum(n * panel + lane, count - 1)] * self.depth,  # noqa: B023
-                (self.depth, 1),
-                packed,
-                n * panel * self.depth,
-                (self.choice["vectors"], width),
-            )
+        for n, vector in k.grid([used, self.choice["vectors"]]):
+            lanes = panels.evenly(n * panel + vector * width, count, 1)
+            target = Strided(packed, n * panel * self.depth + vector * width, [panel])
+            source, depth = Strided(self.data, 0, [1]), self.depth
+            panels.pack(k, source, lambda x: rows[lanes(x)] * depth, target, [depth], width)  # noqa: B023
         for number, size in k.runs(self.classes, self.choice["rows"]):
             self._classes(packed, used, k.let(number), size)
         for at in k.loop(count):
@@ -166,21 +177,14 @@ class _Kernel:
                     source[step * size + at] = self.weights.load(
                         step * self.classes + first + at, lanes
                     )
-        ahead, pace = k.variable(as_expr((first + size) * depth)), k.let(ceil_div(size, used))
+        later, pace = (first + size) * depth, ceil_div(size, used)
+        ahead = [Lookahead.paced(k, self.weights, self.tile.unroll, later, pace)] * self.by_class
         logits = k.scratch(size * self.panel, self.dtype)
+        rows = Source(source, start, spaced(size, strides[0]), [strides[1]])
         for n in k.loop(used):
-            registers = RegisterTile(k, size, vectors, width, self.dtype)
-            for step in k.steps(depth):
-                if self.by_class:
-                    self.weights.prefetch(ahead.value, level=2)
-                    ahead.add(pace)
-                line = (n * depth + step) * self.panel
-                registers.step(
-                    [source[start + row * strides[0] + step * strides[1]] for row in range(size)],
-                    [packed.load(line + column * width, self.whole) for column in range(vectors)],
-                )
-            for row, column, value in registers:
-                logits[(column * size + row) * width] = value
+            columns = Source(packed, n * depth * self.panel, spaced(vectors, width), [self.panel])
+            sink = Sums(logits, 0, range(size), width, size * width)
+            tile_product(k, self.tile, rows, columns, [depth], sink, ahead)
             for column in k.loop(vectors):
                 self._absorb(
                     logits,

@@ -9,7 +9,8 @@ from tvm_ext.hardware.machine import Machine
 from tvm_ext.ir.equation import spare_labels
 from tvm_ext.problems import Contraction, Normalisation
 from tvm_ext.schedules.common.einsum_nest import Nest, Operands
-from tvm_ext.schedules.cpu.registers import THREADING_CYCLES, across_lanes
+from tvm_ext.schedules.cpu import driver
+from tvm_ext.schedules.cpu.micro.registers import across_lanes
 from tvm_ext.schedules.dsl.builder import (
     Builder,
     Lanes,
@@ -20,8 +21,15 @@ from tvm_ext.schedules.dsl.builder import (
     splat,
     width_of,
 )
-from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, product
+from tvm_ext.schedules.dsl.index import (
+    Expr,
+    Index,
+    as_expr,
+    ceil_div,
+    product,
+)
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
+from tvm_ext.schedules.dsl.parts import shared
 
 # Vectors in one chain of additions before it joins a float64 total, and chains side by side.
 _CHAIN, _CHAINS = 32, 4
@@ -36,14 +44,11 @@ def build(problem: Normalisation, machine: Machine, choice: Choice) -> Kernel:
     outer = nest.loops(x for x in labels[: problem.axis] if x in nest.result)
     *inner, line = nest.loops(x for x in labels[problem.axis :] if x in nest.result)
     (data,), length = io.inputs, k.let(product(io.extents([*inner, line])))
-    threaded = not nest.is_static(labels) or nest.nominal(labels) > 2 * THREADING_CYCLES
-    for row in k.parallel(io.extents(outer), threaded):
+    for item in driver.items(k, io.extents(outer), cycles=io.extent(labels) // 2):
+        row, found = item.tile, k.scratch(2, nest.dtype)
         start = k.let(io.offset(0, outer, row))
-        mean = _mean(k, data, (start, length), constant(0, nest.dtype, width), squared=False)
-        mean = splat(k.let(cast(mean, nest.dtype)), width)
-        variance = _mean(k, data, (start, length), mean, squared=True)
-        scale = constant(1, "float64") / tirx.sqrt(variance + constant(problem.epsilon, "float64"))
-        scale = splat(k.let(cast(scale, nest.dtype)), width)
+        _statistics(k, data, as_expr(start), length, found, problem.epsilon, width)
+        mean, scale = (splat(k.let(found[n]), width) for n in range(2))
         for place in k.grid(io.extents(inner)):
             first, target = (
                 k.let(start + io.offset(0, inner, place)),
@@ -53,6 +58,17 @@ def build(problem: Normalisation, machine: Machine, choice: Choice) -> Kernel:
                 data.prefetch(first + at + length, level=2)
                 io.write(target, line, at, (data.load(first + at, lanes) - mean) * scale, lanes)
     return Kernel(k.finish())
+
+
+@shared
+def _statistics(
+    k: Builder, data: Memory, start: Index, length: Index, found: Memory, epsilon: float, width: int
+) -> None:
+    """Finds a row's mean, and the factor that gives it a variance of 1."""
+    mean = _mean(k, data, (start, length), constant(0, found.dtype, width), squared=False)
+    found[0] = mean = k.let(cast(mean, found.dtype))
+    variance = _mean(k, data, (start, length), splat(mean, width), squared=True)
+    found[1] = constant(1, "float64") / tirx.sqrt(variance + constant(epsilon, "float64"))
 
 
 def _mean(k: Builder, data: Memory, row: tuple[Index, Index], centre: Expr, squared: bool) -> Expr:

@@ -7,10 +7,11 @@ from tvm import te, tirx
 
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import ChannelsLast, Convolution, TensorSpec, nominal
-from tvm_ext.schedules.cpu import instructions
+from tvm_ext.schedules.cpu import driver
+from tvm_ext.schedules.cpu.channels_last.arguments import outgrows_cache
 from tvm_ext.schedules.cpu.conv.geometry import Geometry
-from tvm_ext.schedules.cpu.last.arguments import converted, outgrows_cache, shift
-from tvm_ext.schedules.cpu.registers import ADDRESS_REGISTERS, busiest_share
+from tvm_ext.schedules.cpu.micro import instructions
+from tvm_ext.schedules.cpu.micro.instructions import converted, shift
 from tvm_ext.schedules.dsl.builder import Builder
 from tvm_ext.schedules.dsl.index import (
     Expr,
@@ -25,13 +26,6 @@ from tvm_ext.schedules.dsl.kernel import Choice, Packing
 _MAX_ROWS, _MAX_VECTORS = 8, 5
 _WINDOWS = (24, 48, 96, 192, 384, 768)
 _ASSUMED_POSITIONS = 96  # along a symbolic axis
-_L1_BYTES = 32 << 10
-
-# Costs in cycles, fitted to timings. `registers.py` says how to change one.
-_LOOP, _SPILL = 0.4, 0.4  # on each step; for each address that has no register
-_TILE_START, _STORE_SUM, _ITEM_START = 20, 2, 80
-_BYTE_FROM_L2, _BYTE_FROM_AFAR = 0.01, 0.06  # what prefetching does not hide
-_FILL_CELL, _FILL_BYTE = 4, 0.06
 
 
 def _flattened(plain: Convolution) -> Convolution:
@@ -137,8 +131,10 @@ def _cycles(plan: Plan, machine: Machine, choice: Choice) -> float:
     tiles, phases = plain.groups * product(tiling.counts), product(plan.geometry.phases)
     panels = ceil_div(plain.group_outputs, vectors * plan.width)
     steps = plan.words * math.prod(plain.kernel)
-    step = max(rows * vectors * how.cycles, (rows + vectors) / 2, how.latency)
-    step += _LOOP + 0.05 * (rows + vectors) + _SPILL * max(0, rows - ADDRESS_REGISTERS)
+    core, costs = machine.core, machine.core.channels_last
+    multiplying = rows * vectors * how.slots / core.multiply_adds
+    step = max(multiplying, (rows + vectors) / core.loads, how.latency or core.latency)
+    step += costs.loop + costs.load_pressure * (rows + vectors) + costs.spill * core.spilled(rows)
 
     panel_bytes = steps * vectors * plan.width * how.terms * item_bytes(plan.stored)
     cells = product(tiling.window) * product(plan.geometry.planes)
@@ -146,16 +142,13 @@ def _cycles(plan: Plan, machine: Machine, choice: Choice) -> float:
     output_bytes = 4 * product(tiling.tile) * phases * plain.group_outputs
     # Each tile reads all the weights, and each panel all of the window.
     is_near = panel_bytes * panels + window_bytes + output_bytes < machine.l2_bytes // 2
-    waiting = panel_bytes * (_BYTE_FROM_L2 if is_near else _BYTE_FROM_AFAR)
-    if window_bytes + panel_bytes + output_bytes > _L1_BYTES:
+    waiting = panel_bytes * (costs.byte_from_l2 if is_near else costs.byte_from_afar)
+    if window_bytes + panel_bytes + output_bytes > core.l1_bytes:
         is_near = window_bytes + panel_bytes < machine.l2_bytes // 2
-        waiting += window_bytes * (_BYTE_FROM_L2 if is_near else _BYTE_FROM_AFAR)
+        waiting += window_bytes * (costs.byte_from_l2 if is_near else costs.byte_from_afar)
 
     runs = round_up(product(tiling.tile), rows) // rows
-    run = steps * step + phases * (_TILE_START + _STORE_SUM * rows * vectors)
-    item = runs * run + phases * _ITEM_START + waiting
-    fill = 0 if plan.in_place else cells * _FILL_CELL + window_bytes * _FILL_BYTE
-    items = tiles * panels
-    return float(
-        ceil_div(tiles, machine.cores) * fill + items * item * busiest_share(items, machine.cores)
-    )
+    run = steps * step + phases * (costs.tile_start + costs.store * rows * vectors)
+    item = runs * run + phases * costs.item_start + waiting
+    fill = 0 if plan.in_place else cells * costs.fill_cell + window_bytes * costs.fill_byte
+    return driver.cycles(machine, tiles, panels, fill, item)

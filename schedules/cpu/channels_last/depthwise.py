@@ -12,8 +12,8 @@ from tvm import te, tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import ChannelsLast, TensorSpec
-from tvm_ext.schedules.cpu.last.arguments import Arguments, outgrows_cache
-from tvm_ext.schedules.cpu.registers import THREADING_CYCLES
+from tvm_ext.schedules.cpu import driver
+from tvm_ext.schedules.cpu.channels_last.arguments import Arguments, outgrows_cache
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Variable, cast, constant, splat
 from tvm_ext.schedules.dsl.index import (
     Expr,
@@ -68,15 +68,16 @@ class _Depthwise:
         self._packed = (ceil_div(self._channels, width), self._taps, width)
         specs = {1: TensorSpec(self._packed, problem.inputs[1].dtype)}
         self.io = Arguments(self.k, problem, specs)
+        self._output = self.io.output()
         self._in_size = self.k.sizes(self._plain.in_size)
 
     def build(self) -> Kernel:
         k, plain = self.k, self._plain
         *outer, length = sizes = k.sizes([plain.batch, *plain.out_size])
         inner = [k.let(x) for x in _interior(self._problem, self._in_size[-1], length)]
-        work = product(sizes) * self._channels * self._taps
-        threaded = not isinstance(work, int) or work / self._width > THREADING_CYCLES
-        for *row, chunk in k.parallel([*outer, ceil_div(length, _CHUNK)], threaded):
+        cycles = product(sizes) * self._channels * self._taps // self._width
+        for item in driver.items(k, [*outer, ceil_div(length, _CHUNK)], cycles=cycles):
+            *row, chunk = item.tile
             self._aim(row, k.let(dot(row, row_major_strides(sizes))))
             start = k.let(chunk * _CHUNK)
             stop = k.let(start + k.piece(length, _CHUNK, start))
@@ -124,21 +125,21 @@ class _Depthwise:
             low, high = (k.let(clamp(ceil_div(x, plain.dilations[-1]), *taps)) for x in reaches)
             taps = (low, high)
         count, is_direct = run or 1, io.is_short or run is None
-        places = [io.locate(self._target + first + n) for n in range(count)] if is_direct else []
+        places = [self._output.at(k, self._target + first + n) for n in range(count * is_direct)]
         for channel, lanes in k.vectors(self._channels, width):
             sums = [k.variable(constant(0, "float32", width)) for _ in range(count)]
             if run and self._fetches:
                 self._fetch_next(first + run, channel)
             self._accumulate(sums, column, taps, k.let(channel), lanes)
             for place, total in zip(places, sums):
-                io.write(place, channel, self._finished(total.value, channel), lanes)
+                place.write(k, channel, self._finished(total.value, channel), lanes)
             if not is_direct:
                 held = k.scratch(count * width, "float32")
                 for n, total in enumerate(sums):
                     held[n * width] = total.value
                 for n in k.loop(count):
                     value = self._finished(held.load(n * width, Lanes(width)), channel)
-                    io.write(io.locate(k.let(self._target + first + n)), channel, value, lanes)
+                    self._output.at(k, self._target + first + n).write(k, channel, value, lanes)
 
     def _fetch_next(self, first: Index, channel: Index) -> None:
         """Each vector of channels asks for its share of what the next run is first to touch."""
@@ -148,7 +149,7 @@ class _Depthwise:
             start = self._rows[2 * (self._count.value - 1 - row)] + column * self._channels
             self.io.data.prefetch_run(k.let(start + channel * span), span * self._width)
         start = (self._target + first) * self._channels + channel * run
-        self.io.output.prefetch_run(k.let(start), run * self._width)
+        self._output.output.tensors[-1].memory.prefetch_run(k.let(start), run * self._width)
 
     def _accumulate(
         self,

@@ -4,6 +4,7 @@ Each adds to every 32-bit lane of a sum the products of `terms` neighbouring ele
 and of the weights. So a kernel broadcasts 32 bits of data a step, whatever those hold.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,7 +12,7 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Levels
-from tvm_ext.schedules.dsl.builder import cast, constant, vector_type, width_of
+from tvm_ext.schedules.dsl.builder import cast, constant, like, vector_type, width_of
 from tvm_ext.schedules.dsl.index import Expr
 
 Adding = Callable[[Expr, Expr, Expr], Expr]  # from the sums, the data and the weights
@@ -26,11 +27,31 @@ class Instruction:
     weights: str
     terms: int
     add: Adding
-    cycles: float = 0.5  # for one vector of sums
-    latency: float = 4.0  # until the sum can be added to again
+    slots: float = 1  # what one vector of sums takes, in multiply-adds
+    latency: float = 0  # until the sum can be added to again, if not that of a multiply-add
     registers: int = 0  # for values on the way
     # LLVM adds the integer products of unrolled steps to each other, and runs out of registers.
     unroll: int = 4
+
+    @property
+    def sums(self) -> str:
+        return self.data if self.terms == 1 else "int32"
+
+
+def plain(dtype: str) -> Instruction:
+    """A multiply-add of one type."""
+    return Instruction("fma", dtype, dtype, 1, _plain)
+
+
+def shift(dtype: str, wanted: str) -> int:
+    """What is added to bytes of one type, and to their zero point, to make them fit the other."""
+    return {("uint8", "int8"): -128, ("int8", "uint8"): 128}.get((dtype, wanted), 0)
+
+
+def converted(value: Expr, dtype: str, wanted: str) -> Expr:
+    """Shifting by 128 in a byte flips its top bit."""
+    value = cast(value, wanted)
+    return value ^ like(value, shift(dtype, wanted)) if shift(dtype, wanted) else value
 
 
 def _call(name: str, dtype: str, lanes: int, *args: Expr) -> Expr:
@@ -41,14 +62,17 @@ def _plain(sums: Expr, data: Expr, weights: Expr) -> Expr:
     return sums + data * weights
 
 
+@functools.cache  # equal instructions share their parts
 def _dot(name: str) -> Adding:
     return lambda sums, *factors: _call(name, "int32", width_of(sums), sums, *factors)
 
 
+@functools.cache
 def _word_pairs(name: str) -> Adding:
     return lambda sums, *factors: sums + _call(name, "int32", width_of(sums), *factors)
 
 
+@functools.cache
 def _byte_pairs(bytes_name: str, words_name: str) -> Adding:
     def add(sums: Expr, data: Expr, weights: Expr) -> Expr:
         words = 2 * width_of(sums)
@@ -70,7 +94,7 @@ def choose(levels: Levels | None, machine: Machine) -> Instruction:
     """The quickest one that is exact."""
     features, size = machine.features, machine.vector_bytes
     if levels is None:
-        return Instruction("fma", "float32", "float32", 1, _plain)
+        return plain("float32")
     if ("avx512vnni" if size == 64 else "avxvnni") in features:
         return Instruction("vnni", "uint8", "int8", 4, _dot(f"x86.avx512.vpdpbusd.{8 * size}"))
     if "dotprod" in features:
@@ -82,7 +106,7 @@ def choose(levels: Levels | None, machine: Machine) -> Instruction:
         # It saturates at 16 bits, which two products with such weights cannot reach.
         add = _byte_pairs(of_bytes, of_words)
         return Instruction(
-            "pmaddubsw", "uint8", "int8", 4, add, 1.0, latency=1, registers=2, unroll=1
+            "pmaddubsw", "uint8", "int8", 4, add, 2, latency=1, registers=2, unroll=1
         )
     add = _word_pairs(of_words)
-    return Instruction("pmaddwd", "int16", "int16", 2, add, 0.6, latency=1, registers=1, unroll=1)
+    return Instruction("pmaddwd", "int16", "int16", 2, add, 1.2, latency=1, registers=1, unroll=1)

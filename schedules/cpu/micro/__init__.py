@@ -1,0 +1,1 @@
+"""The innermost loops, which work in registers."""
