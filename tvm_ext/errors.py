@@ -1,10 +1,12 @@
 """The error raised for bad input, and helpers that word its messages."""
 
+import contextlib
+import contextvars
 import difflib
 import re
 import traceback
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 _LIBRARY = re.compile(r"/(tvm|tvm_ffi|numpy|onnx)/|/python3[.\d]*/\w+\.py")
 
@@ -45,15 +47,23 @@ class InternalError(Error):
         return cls(f"a fault in tvm-ext or a plugin, while {doing}{place}: {detail}")
 
 
-class Warnings:
-    """Counted, so that a compile that warns stays out of the cache and warns again."""
+_noted = contextvars.ContextVar[list[str]]("warnings")
 
-    count = 0
 
-    @classmethod
-    def warn(cls, message: str) -> None:
-        cls.count += 1
-        warnings.warn(message, stacklevel=2)
+def warn(message: str) -> None:
+    _noted.get([]).append(message)
+    warnings.warn(message, stacklevel=2)
+
+
+@contextlib.contextmanager
+def noting_warnings() -> Iterator[list[str]]:
+    """Lists what `warn` says within, so that a cached program can say it again."""
+    token = _noted.set(noted := list[str]())
+    try:
+        yield noted
+    finally:
+        _noted.reset(token)
+        _noted.get([]).extend(noted)
 
 
 def amount(size: float) -> str:

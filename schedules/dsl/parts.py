@@ -97,6 +97,10 @@ def digest(func: tirx.PrimFunc) -> str:
     return hashlib.sha256(to_json_graph_str(func).encode()).hexdigest()
 
 
+def is_part(name: str) -> bool:
+    return name in _BY_NAME
+
+
 def needed_by(kernels: Iterable[Any]) -> dict[str, tirx.PrimFunc]:
     return {str(name): _BY_NAME[name] for func in kernels for name in func.attrs.get(PARTS, ())}
 

@@ -27,7 +27,7 @@ from tvm_ext.cli import (
 )
 from tvm_ext.errors import Error, InternalError, cause
 from tvm_ext.support import system
-from tvm_ext.support.progress import Elapsed
+from tvm_ext.support.progress import Display
 
 MISMATCH, BAD_INPUT, INTERNAL_ERROR, INTERRUPTED = 1, 2, 3, 130
 
@@ -106,9 +106,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _show_progress(level: int) -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(Elapsed())
-    _log.handlers, _log.propagate = [handler], False
+    _log.handlers, _log.propagate = [Display(lines=True)], False
     _log.setLevel(level)
     warnings.showwarning = lambda message, *where, **options: _log.warning("%s", message)
 

@@ -7,7 +7,6 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Iterable
 from pathlib import Path
 
 from tvm_ext.errors import Error
@@ -49,7 +48,7 @@ def _compiler_digest() -> str:
     return digest.hexdigest()
 
 
-def entry(parts: Iterable[object]) -> Path:
+def entry(*parts: object) -> Path:
     """Where the program is kept that this compiler on this machine makes of `parts`."""
     machine = (host.cpu_name(), sorted(host.features()), host.l2_bytes(), host.default_threads())
     settings = [os.environ.get(name) for name in _SETTINGS]

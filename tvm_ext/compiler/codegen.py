@@ -20,7 +20,6 @@ from tvm_ext.hardware import nvcc, targets
 from tvm_ext.runtime import artifact, building, plugin, pool
 from tvm_ext.runtime.vm import FOOTPRINT
 from tvm_ext.schedules.dsl import parts
-from tvm_ext.schedules.dsl.builder import SCHEDULED
 from tvm_ext.support import files, interrupts, tvm_private
 
 _log = logging.getLogger(__name__)
@@ -86,25 +85,18 @@ class Build:
 
 
 class SplitBuild:
-    """For a CPU, and many kernels. It needs a linker."""
+    """For a CPU. It needs a linker."""
 
     def __init__(
         self, final: tvm.IRModule, target: Target, linker: Sequence[str], generator: objects.Objects
     ) -> None:
         funcs = {x: func for x, func in final.functions_items() if isinstance(func, tirx.PrimFunc)}
-        kernels = {
-            x: y for x, y in funcs.items() if y.attrs.get(SCHEDULED) and x.name_hint != FOOTPRINT
-        }
+        generator.finish({x.name_hint: y for x, y in funcs.items() if x.name_hint != FOOTPRINT})
         executable = tvm_private.bytecode(final)
+        # TVM learns the target from a module in memory, which at level 0 it would misread.
+        executable.import_module(objects.generate(final[FOOTPRINT], target, level=1))
         with files.temporary_folder(objects.FREE_BYTES) as folder:
-            paths = generator.write(
-                [*kernels.values(), *parts.needed_by(kernels.values()).values()], folder
-            )
-            rest = tvm.IRModule({name: func for name, func in funcs.items() if name not in kernels})
-            # These compute sizes, and are not worth much optimising. At level 0, TVM would
-            # take the module for a system library.
-            executable.import_module(objects.generate(rest, target, level=1))
-            self._binary = _linked(executable, target, linker, folder, paths)
+            self._binary = _linked(executable, target, linker, folder, generator.write(folder))
 
     def module(self) -> tvm.runtime.Module:
         return artifact.load_library(io.BytesIO(self._binary))
@@ -116,8 +108,8 @@ class SplitBuild:
 def build(
     final: tvm.IRModule, target: Target, linker: Sequence[str], generator: objects.Objects
 ) -> Build | SplitBuild:
-    is_large = target.kind.name == "llvm" and len(final.functions) > objects.FEW_FUNCTIONS
-    if is_large and (linker or cc.get_cc()):
+    is_linked = generator.is_cached or len(final.functions) > objects.FEW_FUNCTIONS
+    if target.kind.name == "llvm" and is_linked and (linker or cc.get_cc()):
         return SplitBuild(final, target, linker, generator)
     return Build(final, target, linker)
 

@@ -1,29 +1,34 @@
 """From a model to a program: import, choose and schedule kernels, build."""
 
+import dataclasses
 import logging
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import tvm
 from tvm import relax
 from tvm.target import Target
 
-from tvm_ext.compiler import codegen, packing
+from tvm_ext.compiler import codegen, packing, templates
 from tvm_ext.compiler.faults import owning_faults
 from tvm_ext.compiler.objects import Objects
-from tvm_ext.errors import Error
+from tvm_ext.errors import Error, noting_warnings, warn
 from tvm_ext.frontend.onnx import importer, onnx_file
 from tvm_ext.hardware import host, targets
+from tvm_ext.ir.learned import Learned
 from tvm_ext.ir.signature import FAULTS, MEMORY_LIMIT, SEED, Port, Signature
 from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, has_shape
 from tvm_ext.options import Options
 from tvm_ext.passes import notes, pipeline
 from tvm_ext.passes.lower import guards, parts, storage
-from tvm_ext.passes.lower.constants import is_large
+from tvm_ext.passes.lower.constants import is_loaded
 from tvm_ext.passes.lower.kernels import FAULT_RECORD, Expecting
 from tvm_ext.passes.lower.weights import as_parameters, returning
+from tvm_ext.runtime.artifact import Contents
 from tvm_ext.runtime.gpus import local_limits
 from tvm_ext.runtime.program import Platform, Program
+from tvm_ext.support import progress
 
 _log = logging.getLogger(__name__)
 
@@ -76,25 +81,60 @@ class Job:
         pinned = {port.name: port.shape or () for port in signature.inputs}
         return _pin(self._module, self.signature, pinned)
 
-    def lower(self, signature: Signature, expect: Expecting | None = None) -> tvm.IRModule:
-        """The module after our pipeline. See `pipeline.scheduled` for `expect`."""
-        mod = self.imported(signature)
+    def lower(self, signature: Signature) -> tvm.IRModule:
+        """The module after our pipeline."""
+        return self._lowered(self.imported(signature))
+
+    def _lowered(self, mod: tvm.IRModule, expect: Expecting | None = None) -> tvm.IRModule:
         _log.info("choosing and scheduling kernels")
         with owning_faults():
             return pipeline.scheduled(mod, self.target, self.options, expect)
 
-    def build(self, signature: Signature, lowered: tvm.IRModule | None = None) -> Program:
+    def build(
+        self,
+        signature: Signature,
+        lowered: tvm.IRModule | None = None,
+        entry: Callable[[str], Path] | None = None,
+    ) -> Program:
+        """`entry` gives the place in the cache for a program that any weights can use."""
         generator = Objects(self.target, self._cached)
         try:
-            if lowered is None:
-                lowered = self.lower(signature, generator.expect)
-            return self._program(signature, lowered, generator)
+            if lowered is not None:
+                return self._program(signature, lowered, generator)
+            mod = self.imported(signature)
+            # A GPU's library holds its weights.
+            if self.platform.device != "cpu":
+                return self._program(signature, self._lowered(mod, generator.expect), generator)
+            learned = Learned(mod)
+            template = templates.Template(learned, entry) if entry and learned.tensors else None
+            return templates.filled(self._bare(signature, learned, template, generator), learned)
         finally:
             generator.stop()
+
+    def _bare(
+        self,
+        signature: Signature,
+        learned: Learned,
+        template: templates.Template | None,
+        generator: Objects,
+    ) -> Program:
+        """The program without its learned weights."""
+        if template and (found := template.fetch()):
+            for message in found.notes["warnings"]:
+                warn(message)
+            return found.programs[0]
+        with learned.in_use(), noting_warnings() as warned:
+            lowered = self._lowered(learned.hidden, generator.expect)
+            program = self._program(signature, lowered, generator)
+        if template:
+            bare = Contents(signature, self.platform, str(self.target), [program], None)
+            template.store(dataclasses.replace(bare, notes={"warnings": warned}))
+        return program
 
     def _program(self, signature: Signature, mod: tvm.IRModule, generator: Objects) -> Program:
         is_gpu, large = self.platform.device != "cpu", list[Expr]()
         _log.info("building %d kernels", len(mod.functions) - 1)
+        progress.reached("planning memory")
         messages = {x.fault for x in notes.listed(mod)} - {""}
         copied = storage.shared_outputs(mod["main"])
         settings = [SEED] * any(param.name == SEED for param in mod["main"].params)
@@ -107,7 +147,7 @@ class Job:
                 mod, _ = as_parameters(returning(mod, FAULT_RECORD), FAULT_RECORD.same_as)
             # A GPU's constants leave the host's memory when they are loaded.
             if not is_gpu:
-                mod, large = as_parameters(mod, is_large)
+                mod, large = as_parameters(mod, is_loaded)
             split = parts.Split(mod, is_replayable=False)
             if self.platform.device == "cuda":
                 split = parts.split(mod, limit, has_record=bool(messages))

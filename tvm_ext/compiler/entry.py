@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tvm_ext.compiler import cache as disk
 from tvm_ext.compiler import protos
-from tvm_ext.errors import Error, NeedsStaticSizes, Warnings
+from tvm_ext.errors import Error, NeedsStaticSizes, noting_warnings, warn
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.frontend.streaming import splitting
 from tvm_ext.hardware import host
@@ -20,7 +21,7 @@ from tvm_ext.runtime import gpus
 from tvm_ext.runtime.artifact import Contents, Source
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.model import Model, Streaming
-from tvm_ext.support import interrupts
+from tvm_ext.support import interrupts, progress
 
 if TYPE_CHECKING:
     import tvm
@@ -92,16 +93,11 @@ class Order:
         self._limits = gpus.local_limits(target)
         self._source: Callable[[], Source] | None = None
         self._signature = self._job.signature if is_relax else onnx_file.signature(self._model)
-        self._key: tuple[object, ...] | None = None
         if not is_relax:
             self._source = functools.partial(protos.stored, self._model)
-            if cache and disk.is_usable():
-                self._key = (
-                    protos.digest(self._model),
-                    str(target),
-                    options.key(),
-                    *self._arguments[2:],
-                )
+        # The machine's own memory is no part of it: a program is given its limit in each run.
+        self._settings = (str(target), options.key(), self._memory_limit, tuple(linker))
+        self._digest = protos.digest(self._model) if self._caches_kernels and not is_relax else None
 
     @functools.cached_property
     def _job(self) -> "Job":
@@ -149,28 +145,27 @@ class Order:
 
     def _contents(self, signature: Signature) -> Contents:
         """It holds no program if the model has to be compiled for each size."""
-        entry = (
-            disk.entry([*self._key, self._limits, signature])
-            if self._key and disk.is_usable()
-            else None
-        )
-        if entry and (found := disk.fetch(entry)):
+        is_cached = self._digest is not None and disk.is_usable()
+        entry = functools.partial(disk.entry, self._settings, self._limits, signature)
+        if is_cached and (found := disk.fetch(entry(self._digest))):
+            for message in found.notes.pop("warnings", ()):
+                warn(message)
             return found
-        job, warned = self._job, Warnings.count
-        try:
-            programs = [job.build(signature)]
-        except NeedsStaticSizes as error:
-            if signature.is_static:
-                raise
-            # The warning keeps this verdict out of the cache.
-            Warnings.warn(f"the model is compiled again for each input size: {error}")
-            programs = []
-        contents = Contents(signature, job.platform, str(job.target), programs, None)
-        if entry and Warnings.count == warned:
-            disk.store(entry, contents)
-            # Running what was linked saves generating the machine code a second time.
-            return disk.fetch(entry) or contents
-        return contents
+        with noting_warnings() as warned, progress.of_a_compile():
+            job = self._job
+            contents = Contents(signature, job.platform, str(job.target), [], None)
+            try:
+                contents.programs.append(job.build(signature, entry=entry if is_cached else None))
+            except NeedsStaticSizes as error:
+                if signature.is_static:
+                    raise
+                warn(f"the model is compiled again for each input size: {error}")
+            if is_cached:
+                noted = dataclasses.replace(contents, notes={"warnings": warned})
+                disk.store(entry(self._digest), noted)
+                # Running what was linked saves generating the machine code a second time.
+                contents = disk.fetch(entry(self._digest)) or contents
+        return dataclasses.replace(contents, notes={})
 
 
 def _node_names(model: Any) -> set[str]:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import tvm_ffi
 from tvm import tirx
 
+from tvm_ext.compiler import templates
+from tvm_ext.ir.learned import number_of
 from tvm_ext.ir.tensors import Expr, dims_of, dtype_of
 from tvm_ext.passes.graph import content_name
 from tvm_ext.passes.lower.constants import recipe_of
@@ -31,6 +33,8 @@ def planned(constants: Sequence[Expr]) -> tuple[Weights, dict[str, tirx.PrimFunc
             if recipe := recipe_of(known):
                 name, inputs = name_of(recipe.func), tuple(map(number, recipe.operands))
                 entries.append(Entry(*spec, kernel=name, inputs=inputs))
+            elif (learned := number_of(known)) is not None:
+                entries.append(Entry(*spec, templates.absent(learned)))
             else:
                 entries.append(Entry(*spec, Blob.of_array(known.value.numpy)))
             numbers[known] = len(entries) - 1

@@ -16,6 +16,7 @@ from tvm_ext.schedules.dsl import failure
 from tvm_ext.schedules.dsl.builder import EXPLICIT
 
 _NAME, _STOCK = "tvm_ext", "default"
+_PACKED = "__tvm_ffi_"  # starts the symbol of a function that the virtual machine can call
 _MISFIT = "a kernel was given tensors whose sizes do not fit it"
 
 
@@ -66,7 +67,7 @@ def _with_one_check(statement: tirx.Stmt, sizes: list[tirx.Expr]) -> tirx.Stmt:
 
 def describe() -> str:
     """Part of the key under which a kernel's machine code is cached."""
-    return " ".join([*(step.info.name for step in _short().passes), _MISFIT])
+    return " ".join([*(step.info.name for step in _short().passes), _PACKED, _MISFIT])
 
 
 def _pipeline() -> tuple[Any, ...]:
@@ -79,7 +80,10 @@ def _pipeline() -> tuple[Any, ...]:
         for passes, functions in ((_short(), explicit), (stock, others)):
             if functions:
                 for name, func in passes(tvm.IRModule(functions, mod.attrs)).functions_items():
-                    result[name] = func.with_body(_with_one_check(func.body, []))
+                    is_packed = str(func.attrs.get("global_symbol")).startswith(_PACKED)
+                    result[name] = (
+                        func.with_body(_with_one_check(func.body, [])) if is_packed else func
+                    )
         return result
 
     return tvm.transform.module_pass(transform, opt_level=0, name=_NAME), *finishing

@@ -24,7 +24,6 @@ from tvm_ext.dynamo.translating import Translation
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.runtime.model import Model
-from tvm_ext.support import progress
 
 _log = logging.getLogger(__name__)
 
@@ -58,8 +57,7 @@ class Runner:
         del proto.graph.input[:]
         proto.graph.input.extend(x for x in self._proto.graph.input if x.name not in known)
         proto.graph.initializer.extend(onnx.numpy_helper.from_array(known[x], x) for x in known)
-        with progress.on_a_terminal():
-            model = entry.compile(proto, **self._options)
+        model = entry.compile(proto, **self._options)
         return model, {name: _hash(array) for name, array in known.items()}
 
     def run(self, arguments: Sequence[Any]) -> list[Any]:

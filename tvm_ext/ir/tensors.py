@@ -10,6 +10,7 @@ import tvm_ffi
 from tvm import relax, te, tirx
 
 from tvm_ext.errors import Error, NeedsStaticSizes
+from tvm_ext.ir import learned
 from tvm_ext.problems import Shape, TensorSpec
 
 Expr = Any  # a Relax expression
@@ -42,7 +43,7 @@ def describe(dims: Sequence[Dim]) -> str:
 
 def value_of(expr: Expr) -> np.ndarray | None:
     """The contents of a constant."""
-    return expr.value.numpy() if is_constant(expr) else None
+    return learned.values(expr) if is_constant(expr) else None
 
 
 def is_constant(expr: Expr) -> bool:
@@ -68,9 +69,10 @@ def reshape(tensor: Expr, dims: Sequence[Dim]) -> Expr:
     same_rank = has_shape(tensor) and tensor.ty.ndim == len(dims)
     if same_rank and all(map(same_dim, dims_of(tensor), dims)):
         return tensor
-    value = value_of(tensor)
-    if value is not None and all(isinstance(dim, int) for dim in dims):
-        return constant(value.reshape(dims))
+    if is_constant(tensor) and is_static(*dims):
+        if learned.number_of(tensor) is None:
+            return constant(learned.values(tensor).reshape(dims))
+        return tvm.ir.GenericConst(tensor.value, relax.TensorType(dims, dtype_of(tensor)))
     if any(isinstance(dim, int | tirx.IntImm) and int(dim) == 0 for dim in dims):
         # To TVM's reshape, a size of 0 means that of the input.
         return relax.op.zeros(list(dims), dtype_of(tensor))
@@ -82,11 +84,17 @@ def along(vector: Expr, axis: int, rank: int) -> Expr:
     return reshape(vector, [*dims_of(vector), *[1] * (rank - axis % rank - 1)])
 
 
+def for_formulas(builder: relax.BlockBuilder, tensor: Expr) -> Expr:
+    """TVM's formulas look inside a constant, so a hidden weight reaches them as a variable."""
+    is_hidden = is_constant(tensor) and learned.number_of(tensor) is not None
+    return builder.emit(tensor) if is_hidden else tensor
+
+
 def corner(builder: relax.BlockBuilder, tensor: Expr, dims: Sequence[Dim]) -> Expr:
     """The first `dims` elements along each axis, in a kernel that passes know by its attribute."""
     return builder.emit_te(
         lambda x, shape: te.compute(shape, lambda *index: x[index]),
-        tensor,
+        for_formulas(builder, tensor),
         relax.ShapeExpr([as_expr(dim) for dim in dims]),
         primfunc_name_hint="slice",
         primfunc_attrs={CORNER: True},

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tvm_ext.errors import Error, Warnings
+from tvm_ext.errors import Error, warn
 from tvm_ext.hardware.machine import DOT_PRODUCTS, ON_CPU
 from tvm_ext.problems import Problem
 from tvm_ext.support import files
@@ -166,7 +166,7 @@ def _read(path: Path) -> Iterator[Record]:
                 except Error as error:
                     raise Error(f"{path}: line {number + 1} {error}") from None
     if torn:
-        Warnings.warn(f"{path}: line {torn[0]} is cut short, and is passed over")
+        warn(f"{path}: line {torn[0]} is cut short, and is passed over")
 
 
 def parsed(data: Any) -> Record:

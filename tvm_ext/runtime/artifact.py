@@ -27,7 +27,7 @@ from tvm_ext.support.files import PathLike, SharedFile, atomic, existing_file, t
 FORMAT = "tvm-ext model"
 VERSION = 2  # version 1 lacks "settings", and has each program's weights packed, in one member
 _MANIFEST, _SOURCE, _INTERFACE = "manifest.json", "source.onnx", "interface.onnx"
-_OPTIONS = "options.json"
+_OPTIONS, _NOTES = "options.json", "notes.json"
 _MAX_MANIFEST_BYTES = 16 << 20
 _DAMAGE = (
     zipfile.BadZipFile,
@@ -69,6 +69,7 @@ class Contents:
     source: Callable[[], Source] | None
     interface: Callable[[], bytes] | None = None
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    notes: dict[str, Any] = dataclasses.field(default_factory=dict)  # only the cache has any
 
 
 def versions() -> dict[str, str]:
@@ -132,6 +133,8 @@ def _write(contents: Contents, path: PathLike, with_source: bool) -> None:
         if source:
             archive.writestr(_SOURCE, source.model)
             archive.writestr(_OPTIONS, json.dumps(contents.options))
+        if contents.notes:
+            archive.writestr(_NOTES, json.dumps(contents.notes))
         if contents.interface:
             archive.writestr(_INTERFACE, contents.interface())
 
@@ -209,8 +212,8 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
     source = (lambda: Source(archive.read(_SOURCE), tensors)) if _SOURCE in names else None
     interface = functools.partial(bytes, archive.read(_INTERFACE)) if _INTERFACE in names else None
     signature = _signature(manifest["signature"])
-    options = dict(json.loads(archive.read(_OPTIONS))) if _OPTIONS in names else {}
-    return Contents(signature, platform, manifest["target"], programs, source, interface, options)
+    extras = (dict(json.loads(archive.read(x))) if x in names else {} for x in (_OPTIONS, _NOTES))
+    return Contents(signature, platform, manifest["target"], programs, source, interface, *extras)
 
 
 def _signature(entry: dict[str, Any]) -> Signature:

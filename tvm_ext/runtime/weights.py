@@ -42,6 +42,9 @@ class Blob:
 
         return cls(chunks, digest)
 
+    def is_called(self, prefix: str) -> bool:
+        return self._digest is not None and self._digest.startswith(prefix)
+
     @property
     def digest(self) -> str:
         if self._digest is None:

@@ -19,7 +19,7 @@ from tvm_ext.ir.signature import Shapes
 from tvm_ext.runtime.model import Model, contents_of
 from tvm_ext.session import describing, settings
 from tvm_ext.session.describing import ModelMetadata, NodeArg
-from tvm_ext.support import files, progress
+from tvm_ext.support import files
 
 _ZIP = b"PK\x03\x04"
 _COMPILING = ("shapes", "force", "records", "winograd", "precision", "memory_limit", "cache")
@@ -77,8 +77,7 @@ class InferenceSession:
         self._describe(proto)
         if ports.has_containers(proto):
             return tvm_ext.backend.prepare(proto, **self._compiling)
-        with progress.on_a_terminal():
-            return tvm_ext.compile(proto, **self._compiling)
+        return tvm_ext.compile(proto, **self._compiling)
 
     def _load(self, given: files.PathLike | bytes) -> Model:
         taken = ("threads", "memory_limit", "gpu")
@@ -130,8 +129,7 @@ class InferenceSession:
     def _run(self, feeds: dict[str, Any]) -> list[Any]:
         if not isinstance(self._model, Model):
             optional = [name for name, ty in self._types.items() if ty.HasField("optional_type")]
-            with progress.on_a_terminal():
-                return list(self._model.run(dict.fromkeys(optional) | feeds))
+            return list(self._model.run(dict.fromkeys(optional) | feeds))
         overridden = frozenset(x.name for x in self._described.overridable if x.name in feeds)
         model = self._variant(overridden, untied=False) if overridden else self._model
         try:
@@ -168,8 +166,7 @@ class InferenceSession:
                     raise Error(f"{reason}, and the model was saved without its source")
                 _loosen(proto.graph, overridden, untied)
                 warnings.warn(f"the model is compiled once more, since {reason}", stacklevel=4)
-                with progress.on_a_terminal():
-                    self._variants[overridden, untied] = tvm_ext.compile(proto, **self._compiling)
+                self._variants[overridden, untied] = tvm_ext.compile(proto, **self._compiling)
             return self._variants[overridden, untied]
 
     def get_inputs(self) -> list[NodeArg]:

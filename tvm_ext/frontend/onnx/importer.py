@@ -28,7 +28,9 @@ def convert(
     builder, refusals = relax.BlockBuilder(), Refusals(model)
     used = onnx_file.used_names(model.graph)
     has_graphs = any(x.HasField("g") for node in model.graph.node for x in node.attribute)
-    conversion = Conversion(builder, memory_limit, used, refusals, has_graphs, narrow_products)
+    conversion = Conversion(
+        model.graph, builder, memory_limit, used, refusals, has_graphs, narrow_products
+    )
     inputs, seed = _inputs(signature, refusals), None
     params = list(inputs.values())
     if onnx_file.may_draw(model.graph):

@@ -40,6 +40,7 @@ from tvm_ext.ir.tensors import (
     require_equal,
     value_of,
 )
+from tvm_ext.support import progress
 
 _MAX_READ_ELEMENTS = 1024
 _CHOOSING = ("Concat", "Max", "Min", "Where")
@@ -50,6 +51,7 @@ _SHIFTING = ("Add", "Cast", "Equal", "Mul", "Neg", "Sub")
 class Conversion:
     """What the graphs of one model share."""
 
+    graph: onnx.GraphProto
     builder: relax.BlockBuilder
     memory_limit: float
     used: set[str]
@@ -86,8 +88,10 @@ class Scope:
         graph = self._graph
         for tensor in graph.initializer:
             self._values.setdefault(tensor.name, _initializer(tensor))
-        for node in graph.node:
+        for number, node in enumerate(graph.node):
             self._add(node)
+            if graph is self._conversion.graph:
+                progress.reached("importing", number / len(graph.node))
         if self._unknown.intersection(output.name for output in graph.output):
             raise Incomplete
         for output in graph.output:

@@ -5,12 +5,13 @@ point and the scale. A product that is not matched here stays exact, in floating
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
 from tvm import relax
 
-from tvm_ext.ir import channels_last
+from tvm_ext.ir import channels_last, learned
 from tvm_ext.ir.tensors import (
     Expr,
     SizeNames,
@@ -32,7 +33,7 @@ from tvm_ext.problems import SPARE_CHANNELS, ChannelsLast, Convolution, Levels
 from tvm_ext.strategies.channels_last import used_lanes
 
 BYTES = ("int8", "uint8")
-_SMALL_WEIGHT, _BYTE_SPAN = 64, 255
+_BYTE_SPAN = 255
 # With fewer of its lanes in use, a float kernel with positions along them is quicker.
 _LEAST_LANES = 0.25
 
@@ -133,7 +134,7 @@ def _layer(graph: Graph, var: Var, chooser: Chooser) -> _Layer | None:
     if is_flipped and matching.permutation(graph.value(right)) == [1, 0]:
         right = graph.value(right).args[0]
     data, weights = _operand(graph, left), _operand(graph, right)
-    if not data or not weights or (levels := value_of(weights.levels)) is None:
+    if not data or not weights or not is_constant(weights.levels):
         return None
     if not all(_is_single(x, data.levels.ty.ndim) for x in (data.zero, data.scale)):
         return None
@@ -150,20 +151,19 @@ def _layer(graph: Graph, var: Var, chooser: Chooser) -> _Layer | None:
     ):
         return None
 
-    axis, shape = int(plain.transposed), list(levels.shape)
+    axis, shape = int(plain.transposed), dims_of(weights.levels)
     zeros = _along(constant(0) if weights.zero is None else weights.zero, shape, axis)
     scales = None if weights.scale is None else _along(weights.scale, shape, axis)
     if zeros is None or (scales is None) != (weights.scale is None):
         return None
-    middle = 128 if levels.dtype == np.uint8 else 0
-    largest = max(int(levels.max()) - middle, middle - int(levels.min()))
-    kinds = dtype_of(data.levels), levels.dtype.name
-    facts = Levels(*kinds, largest <= _SMALL_WEIGHT, bool((zeros != middle).any()))
+    kinds = dtype_of(data.levels), dtype_of(weights.levels)
+    is_offset = bool((zeros != (128 if kinds[1] == "uint8" else 0)).any())
+    facts = Levels(*kinds, learned.ask(weights.levels, "is_small"), is_offset)
     problem = ChannelsLast(dataclasses.replace(plain, dtype="float32"), "float32", facts)
     is_wanted = chooser.options.forced(node, problem.operator)
     if used_lanes(problem, chooser.machine) < _LEAST_LANES and not is_wanted:
         return None
-    if levels.size // plain.out_channels * _BYTE_SPAN**2 >= 2**31:
+    if math.prod(shape) // plain.out_channels * _BYTE_SPAN**2 >= 2**31:
         return None  # a sum could wrap around
     # The groups of a transposed convolution share each place along the axis.
     repeats = plain.out_channels // shape[axis]

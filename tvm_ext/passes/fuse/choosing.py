@@ -7,7 +7,7 @@ import json
 from tvm.target import Target
 
 from tvm_ext import problems
-from tvm_ext.errors import Error, Warnings
+from tvm_ext.errors import Error, warn
 from tvm_ext.hardware import targets
 from tvm_ext.options import Options, records
 from tvm_ext.problems import Problem
@@ -69,7 +69,7 @@ class Chooser:
         """`usual`, unless a record has a better choice."""
         found, notes = self._recorded(problem, self.allowed(node, problem))
         for note in notes:
-            Warnings.warn(f"node {node!r}: a tuning record is passed over: {note}")
+            warn(f"node {node!r}: a tuning record is passed over: {note}")
         remarks = {"the tuning record": notes[0]} if notes else {}
         if found is None:
             return dataclasses.replace(usual, passed_over=usual.passed_over | remarks)

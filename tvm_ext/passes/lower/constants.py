@@ -17,6 +17,7 @@ from tvm.target import Target
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import host, targets
 from tvm_ext.hardware.machine import Machine, item_bytes
+from tvm_ext.ir import learned
 from tvm_ext.ir.tensors import (
     Expr,
     constant,
@@ -26,6 +27,8 @@ from tvm_ext.ir.tensors import (
     is_constant,
     is_static,
     op_name,
+    reshape,
+    value_of,
 )
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
@@ -58,7 +61,17 @@ def recipe_of(known: Expr) -> Recipe | None:
     return Recipe(func, operands)
 
 
-def is_large(known: Expr) -> bool:
+def is_loaded(known: Expr) -> bool:
+    """Whether a constant stays out of the library."""
+    return _is_large(known) or _is_unknown(known)
+
+
+def _is_unknown(known: Expr) -> bool:
+    """A hidden weight, or a recipe."""
+    return is_constant(known) and isinstance(known.value, tvm_ffi.Shape | tvm_ffi.Array)
+
+
+def _is_large(known: Expr) -> bool:
     is_tensor = isinstance(known.ty, relax.TensorType)
     return is_tensor and math.prod(dims_of(known)) * item_bytes(dtype_of(known)) >= LARGE_BYTES
 
@@ -92,6 +105,9 @@ class _Folding:
         if op not in ("call_tir", "reshape") or not has_shape(var) or not is_static(*dims_of(var)):
             return None
         operands = [call.args[0]] if op == "reshape" else list(call.args[1].fields)
+        operands = [
+            self._graph.value(x) if is_constant(self._graph.value(x)) else x for x in operands
+        ]
         if not all(is_constant(x) or x in self._operands for x in operands):
             return None
         if (
@@ -138,13 +154,14 @@ class _Folding:
         return found
 
     def _deferred(self) -> set[Var]:
-        """The large values that come from large ones, by kernels that refuse no data."""
+        """What comes from hidden weights or is large, if its kernel refuses no data."""
         chosen = set[Var]()
         for var, operands in self._operands.items():
             call = self._graph.value(var)
             note = notes.attached(self._mod[call.args[0]]) if op_name(call) == "call_tir" else None
             is_safe = note is None or note.operator in ("other", "einsum")
-            if is_safe and is_large(var) and any(map(is_large, operands)):
+            is_learned = any(x in chosen or _is_unknown(x) for x in operands)
+            if is_safe and (is_learned or (_is_large(var) and any(map(_is_large, operands)))):
                 chosen.add(var)
         return chosen
 
@@ -168,7 +185,9 @@ def _host_map(problem: Map) -> tirx.PrimFunc:
 
 def _identity(known: Expr) -> object:
     """A kernel's small tables are made anew for each layer, so those go by their contents."""
-    if math.prod(dims_of(known)) > _MAX_CREATED_ELEMENTS:
+    if (number := learned.number_of(known)) is not None:
+        return number, tuple(dims_of(known))
+    if _is_unknown(known) or math.prod(dims_of(known)) > _MAX_CREATED_ELEMENTS:
         return known
     return dtype_of(known), tuple(dims_of(known)), known.value.numpy().tobytes()
 
@@ -184,9 +203,9 @@ def _deferring(func: tirx.PrimFunc | None, var: Var, known: list[Expr]) -> Expr:
 
 def _evaluated(kernel: tvm_ffi.Function | None, var: Var, known: list[Expr]) -> Expr:
     """Without a kernel it is a reshape."""
-    tensors = [x.value for x in known]
     if kernel is None:
-        return constant(tensors[0].numpy().reshape(dims_of(var)))
+        return reshape(known[0], dims_of(var))
+    tensors = [constant(value_of(x)).value if _is_unknown(x) else x.value for x in known]
     result = tvm.runtime.empty(dims_of(var), dtype_of(var))
     try:
         pool.with_threads(1, lambda: kernel(*tensors, result))

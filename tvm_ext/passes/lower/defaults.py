@@ -12,9 +12,18 @@ from tvm import relax, tirx
 from tvm.relax import transform
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.ir.tensors import Expr, dims_of, has_shape, op_name, reshape
+from tvm_ext.ir.tensors import Expr, dims_of, for_formulas, has_shape, is_constant, op_name, reshape
 from tvm_ext.passes import notes
-from tvm_ext.passes.graph import RESHAPES, Graph, Rewriter, Var, content_name, node_names, rewrite
+from tvm_ext.passes.graph import (
+    RESHAPES,
+    Graph,
+    Rewriter,
+    Var,
+    content_name,
+    inputs_of,
+    node_names,
+    rewrite,
+)
 from tvm_ext.passes.lower import constants, merging, textures
 from tvm_ext.passes.lower.steps import Described
 from tvm_ext.schedules.common.blocks import accept_unaligned, with_plain_names
@@ -81,9 +90,15 @@ def _as_views(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
     """Makes a `reshape`, which copies nothing, of each operator that only changes the shape."""
 
     def rewriter(var: Var) -> Expr | None:
-        if graph.op(var) not in RESHAPES or not has_shape(var):
+        op, call = graph.op(var), graph.value(var)
+        if op in RESHAPES and has_shape(var):
+            return reshape(call.args[0], dims_of(var))
+        if op in ("", "call_tir") or not any(map(is_constant, inputs_of(call))):
             return None
-        return reshape(graph.value(var).args[0], dims_of(var))
+        args = tvm_ffi.structural_map(
+            call.args, (tvm.ir.GenericConst, lambda x: for_formulas(bb, x))
+        )
+        return tvm.ir.Call(call.op, args, call.attrs, call.ty_args)
 
     return rewriter
 

@@ -10,7 +10,7 @@ from tvm.target import Target
 from tvm_ext import problems
 from tvm_ext.errors import Error, choices
 from tvm_ext.ir import faults
-from tvm_ext.ir.tensors import OPAQUE, Expr, conformed, constant, dims_of, reshape
+from tvm_ext.ir.tensors import OPAQUE, Expr, conformed, constant, dims_of, for_formulas, reshape
 from tvm_ext.passes import notes
 from tvm_ext.passes.fuse import chains
 from tvm_ext.passes.fuse.choosing import Chooser
@@ -137,8 +137,8 @@ def call_kernel(
     """The value of `result`, from the problem's inputs and its epilogue's operands."""
     args = [*tensors, *(tensors[n] for n in kernel.keeps)]
     for n, packing in kernel.packings.items():
-        tables = map(constant, packing.tables)
-        args[n] = bb.emit_te(packing.compute, args[n], *tables, primfunc_name_hint="pack")
+        tensors = for_formulas(bb, args[n]), *map(constant, packing.tables)
+        args[n] = bb.emit_te(packing.compute, *tensors, primfunc_name_hint="pack")
     name = bb.add_func(notes.attach(_opaque(kernel.func), note), note.operator)
     if kernel.on_images:
         invoke = functools.partial(relax.call_tir, name)

@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 from tvm import relax, tirx
 
-from tvm_ext.errors import Error, Warnings
+from tvm_ext.errors import Error, warn
 from tvm_ext.frontend.onnx import looping, onnx_file, routines, sizes
 from tvm_ext.frontend.onnx.looping import Turn
 from tvm_ext.frontend.onnx.node import Incomplete, Node
@@ -73,7 +73,7 @@ def if_(node: Node) -> Values:
         # Sizes that suit one branch often do not suit the other, which is then never taken.
         taken = attempts.index(branches[0])
         cause = f"the branch that it takes cannot run: {attempts[1 - taken]}"
-        Warnings.warn(f"node {node.name!r} (If): one branch cannot run: {attempts[1 - taken]}")
+        warn(f"node {node.name!r} (If): one branch cannot run: {attempts[1 - taken]}")
         flag = node.cast(viewed(node.builder, condition, [1]), "int64")
         (value,) = computed.read_counts(node.builder, flag)
         node.require(value if taken else 1 - value, cause.rstrip("- "))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tvm import relax
 
-from tvm_ext.errors import Error, Warnings
+from tvm_ext.errors import Error, warn
 from tvm_ext.frontend.onnx.node import Node, common_dtype, static
 from tvm_ext.frontend.onnx.operators.slicing import padded
 from tvm_ext.frontend.onnx.registry import operator
@@ -137,7 +137,7 @@ def conv_transpose(node: Node) -> Expr:
             excess = padding.span(kernel, dilation) + extra - stride
             begin, end = padding.crop(excess, layer.auto_pad == "SAME_UPPER")
             if excess < 0:
-                Warnings.warn(
+                warn(
                     "ConvTranspose with SAME padding and a kernel shorter than the stride: the "
                     "output has the specification's size, input * stride; ONNX Runtime's is less",
                 )
