@@ -5,6 +5,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from tvm_ext.errors import Error
+from tvm_ext.support import starting as _starting
 from tvm_ext.support import system as _system
 from tvm_ext.support.version import VERSION
 
@@ -89,6 +90,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'tvm_ext' has no attribute {name!r}")
     _system.require_linux()  # not on import, which TVM and pytest do through their entry points
+    _starting.import_without_torch("tvm_ffi")
     if name not in _HOMES:
         return importlib.import_module(f"tvm_ext.{name}")
     return getattr(importlib.import_module(f"tvm_ext.{_HOMES[name]}"), name)

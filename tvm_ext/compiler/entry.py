@@ -21,7 +21,7 @@ from tvm_ext.runtime import gpus
 from tvm_ext.runtime.artifact import Contents, Source
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.model import Model, Streaming
-from tvm_ext.support import interrupts, progress
+from tvm_ext.support import interrupts, progress, starting
 
 if TYPE_CHECKING:
     import tvm
@@ -101,6 +101,7 @@ class Order:
 
     @functools.cached_property
     def _job(self) -> "Job":
+        starting.import_without_torch("tvm")
         from tvm_ext.compiler.driver import Job
 
         return Job(self._model, *self._arguments, cached=self._caches_kernels, limits=self._limits)
@@ -151,7 +152,7 @@ class Order:
             for message in found.notes.pop("warnings", ()):
                 warn(message)
             return found
-        with noting_warnings() as warned, progress.of_a_compile():
+        with noting_warnings() as warned, progress.of_a_compile(), starting.collecting_rarely():
             job = self._job
             contents = Contents(signature, job.platform, str(job.target), [], None)
             try:

@@ -12,7 +12,7 @@ from tvm_ext.options import Options
 from tvm_ext.options.records import Sources
 from tvm_ext.passes.arrange.arranging import arranged
 from tvm_ext.passes.fuse.choosing import Chooser
-from tvm_ext.passes.graph import canonical
+from tvm_ext.passes.graph import canonical, remembering, without_unused
 from tvm_ext.passes.lower import maps
 from tvm_ext.passes.lower.defaults import schedule_rest
 from tvm_ext.passes.lower.kernels import Expecting, lower
@@ -23,6 +23,7 @@ from tvm_ext.passes.normalise.normal_form import to_normal_form
 from tvm_ext.passes.normalise.to_primitives import to_primitives
 from tvm_ext.problems import Map, Problem
 from tvm_ext.schedules.dsl import parts
+from tvm_ext.support import progress
 
 # TVM would hand an unknown exception back from a pass as a RuntimeError.
 for _kind in (Error, NeedsStaticSizes):
@@ -53,12 +54,13 @@ def pipeline(
 
 def prepared(mod: tvm.IRModule, target: Target, chooser: Chooser) -> tvm.IRModule:
     """The module as kernels are matched in it."""
-    is_gpu = chooser.machine.is_gpu
-    mod = indices.make_safe(fuse_masked_losses(to_normal_form(canonical(mod), is_gpu)), is_gpu)
+    is_gpu, used = chooser.machine.is_gpu, without_unused(canonical(mod))
+    mod = indices.make_safe(fuse_masked_losses(to_normal_form(used, is_gpu)), is_gpu)
     with target:
         return arranged(decompose(to_primitives(mod, is_gpu)), chooser)
 
 
+@remembering()
 def scheduled(
     mod: tvm.IRModule, target: Target, options: Options, expect: Expecting | None = None
 ) -> tvm.IRModule:
@@ -67,8 +69,10 @@ def scheduled(
     It also packs a CPU's weights on loading, and gives a GPU's kernels a record for their faults.
     """
     chooser = Chooser(target, options, reports_later=expect is not None)
+    progress.reached("simplifying")
     mod = prepared(mod, target, chooser)
+    progress.reached("scheduling")
     with target:
         machine, described = chooser.machine, dict[str, Problem | Map]()
         mod = maps.lower(lower(mod, chooser, described, expect), machine, described, expect)
-        return schedule_rest(mod, machine, bool(expect) and not machine.is_gpu, described)
+        return schedule_rest(mod, machine, expect, described)

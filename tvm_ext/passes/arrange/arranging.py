@@ -7,7 +7,14 @@ from tvm_ext.ir.tensors import op_name
 from tvm_ext.passes.arrange import integers
 from tvm_ext.passes.arrange.regions import Regions
 from tvm_ext.passes.fuse.choosing import Chooser
-from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, bindings_of, canonical, rewrite
+from tvm_ext.passes.graph import (
+    CONVOLUTIONS,
+    Graph,
+    Rewriter,
+    bindings_of,
+    canonical,
+    rewrite_plainly,
+)
 
 
 def arranged(mod: tvm.IRModule, chooser: Chooser) -> tvm.IRModule:
@@ -15,7 +22,7 @@ def arranged(mod: tvm.IRModule, chooser: Chooser) -> tvm.IRModule:
         return mod
     values = [binding.value for binding in bindings_of(mod)]
     if any(map(integers.is_cast_of_weights, values)):
-        mod = canonical(rewrite(mod, lambda graph, bb: integers.recognise(graph, bb, chooser)))
+        mod = rewrite_plainly(mod, lambda graph, bb: integers.recognise(graph, bb, chooser))
     if not any(op_name(value) in CONVOLUTIONS for value in values):
         return mod
     source = canonical(mod)
@@ -23,4 +30,4 @@ def arranged(mod: tvm.IRModule, chooser: Chooser) -> tvm.IRModule:
     def start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
         return Regions(source, graph, chooser).rewriting(bb)
 
-    return canonical(rewrite(source, start))
+    return rewrite_plainly(source, start)

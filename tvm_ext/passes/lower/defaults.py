@@ -19,12 +19,14 @@ from tvm_ext.passes.graph import (
     Graph,
     Rewriter,
     Var,
+    add_function,
     content_name,
     inputs_of,
     node_names,
     rewrite,
 )
 from tvm_ext.passes.lower import constants, merging, textures
+from tvm_ext.passes.lower.kernels import Expecting
 from tvm_ext.passes.lower.steps import Described
 from tvm_ext.schedules.common.blocks import accept_unaligned, with_plain_names
 from tvm_ext.schedules.cpu import default as cpu_default
@@ -36,15 +38,15 @@ from tvm_ext.schedules.gpu import default as gpu_default
 def schedule_rest(
     mod: tvm.IRModule,
     machine: Machine,
-    defers: bool = False,
+    expect: Expecting | None = None,
     described: Described | None = None,
 ) -> tvm.IRModule:
-    """With `defers`, large constants may be recipes, which only our driver can build.
+    """With `expect`, a CPU's constants may be recipes, which only our driver can build.
 
     With `described`, a GPU's small steps are merged.
     """
     schedule = gpu_default.schedule if machine.is_gpu else cpu_default.schedule
-    mod = rewrite(mod, _as_views)
+    mod, defers = rewrite(mod, _as_views), bool(expect) and not machine.is_gpu
     for step in (
         relax.backend.DispatchSampling(),
         relax.backend.DispatchSortScan(),
@@ -60,10 +62,13 @@ def schedule_rest(
         mod = merging.merge(mod, machine, described)
     listed: list[notes.Note] = []
     scheduled: dict[int, tuple[tirx.PrimFunc, tirx.PrimFunc]] = {}
+    by_body: dict[tirx.Stmt, tirx.PrimFunc] = {}  # layers that share a kernel differ in their note
 
     def finish(name: str, func: tirx.PrimFunc, node: str) -> tirx.PrimFunc:
         note = notes.attached(func) or notes.default(name, node)
         listed.append(dataclasses.replace(note, scopes=textures.scopes(func)))
+        if func.body in by_body:
+            return by_body[func.body]
         func = func.without_attr(notes.NOTE)
         key = tvm_ffi.structural_hash(func)
         if key not in scheduled or not tvm_ffi.structural_equal(scheduled[key][0], func):
@@ -76,7 +81,9 @@ def schedule_rest(
                 func,
                 with_plain_names(done) if machine.is_gpu else accept_unaligned(done),
             )
-        return scheduled[key][1]
+            if expect and not machine.is_gpu:
+                expect(_kind(name), scheduled[key][1])
+        return by_body.setdefault(func.body, scheduled[key][1])
 
     mod = _replace_kernels(mod, finish)
     names = [
@@ -84,6 +91,10 @@ def schedule_rest(
     ]
     entries = [dataclasses.asdict(note) | {"function": name} for note, name in zip(listed, names)]
     return mod.with_attr(notes.NOTES, json.dumps(entries))
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"\d+$", "", name)
 
 
 def _as_views(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
@@ -135,8 +146,9 @@ class _KernelReplacer(relax.PyExprMutator):
                 name, self._mod[name], self._names.get(binding.var, binding.var.name)
             )
             if func not in self._added:
-                kind = re.sub(r"\d+$", "", name)
-                self._added[func] = self.builder_.add_func(func, content_name(kind, func))
+                self._added[func] = add_function(
+                    self.builder_, func, content_name(_kind(name), func)
+                )
             call = tvm.ir.Call(
                 call.op, [self._added[func], *call.args[1:]], call.attrs, call.ty_args
             )

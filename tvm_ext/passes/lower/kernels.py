@@ -4,25 +4,36 @@ import functools
 from collections.abc import Callable, Sequence
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax, te, tirx
 from tvm.target import Target
 
 from tvm_ext import problems
 from tvm_ext.errors import Error, choices
 from tvm_ext.ir import faults
-from tvm_ext.ir.tensors import OPAQUE, Expr, conformed, constant, dims_of, for_formulas, reshape
+from tvm_ext.ir.tensors import (
+    OPAQUE,
+    Expr,
+    conformed,
+    constant,
+    dims_of,
+    dtype_of,
+    is_static,
+    reshape,
+)
 from tvm_ext.passes import notes
 from tvm_ext.passes.fuse import chains
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.grouping import Group
-from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
+from tvm_ext.passes.graph import Graph, Rewriter, Var, add_function, rewrite
 from tvm_ext.passes.lower.steps import Described
 from tvm_ext.passes.lower.textures import Textures
 from tvm_ext.problems import Problem, TensorSpec
 from tvm_ext.schedules.dsl.builder import EXPLICIT
-from tvm_ext.schedules.dsl.kernel import Choice, Kernel
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 from tvm_ext.strategies import table
+from tvm_ext.support import progress
 
+_OF_SCHEDULING = 0.5  # this pass's share of that stage
 # The driver makes a parameter of it.
 FAULT_RECORD = constant([0] * faults.SIZE, "int64")
 # Gets the start of a kernel's name, and its function as it will stay.
@@ -53,6 +64,7 @@ class _Lowering:
         self._chooser, self._machine, self._expect = chooser, chooser.machine, expect
         self.nodes: list[str] = []
         self.textures = Textures(Target.current(), chooser.machine)
+        self._packers = _Packers()
         self._kernel = functools.cache(self._new_kernel)
 
     def _new_kernel(
@@ -71,6 +83,9 @@ class _Lowering:
         def rewriter(var: Var) -> Expr | None:
             if var not in groups:
                 return seconds.get(var)
+            progress.reached(
+                "scheduling", _OF_SCHEDULING * graph.position[var] / len(graph.bindings)
+            )
             value, second = self._emit(graph, bb, groups[var], var), groups[var].second
             if second is None:
                 return value
@@ -105,7 +120,7 @@ class _Lowering:
             ty = relax.TensorType(found.names.dims(problem.output.shape), problem.output.dtype)
             is_final = is_last and ty.ndim == var.ty.ndim
             result = var if is_final else relax.Var("stage", ty)
-            call = call_kernel(bb, self.textures, kernel, note, args, result)
+            call = call_kernel(bb, self.textures, kernel, note, args, result, self._packers)
             if self._may_be_merged(group.node, problem, selection):
                 self._described[call.args[0].name_hint] = problem
             if is_final:
@@ -133,13 +148,13 @@ def call_kernel(
     note: notes.Note,
     tensors: Sequence[Expr],
     result: Var,
+    packers: "_Packers | None" = None,
 ) -> Expr:
     """The value of `result`, from the problem's inputs and its epilogue's operands."""
     args = [*tensors, *(tensors[n] for n in kernel.keeps)]
     for n, packing in kernel.packings.items():
-        tensors = for_formulas(bb, args[n]), *map(constant, packing.tables)
-        args[n] = bb.emit_te(packing.compute, *tensors, primfunc_name_hint="pack")
-    name = bb.add_func(notes.attach(_opaque(kernel.func), note), note.operator)
+        args[n] = (packers or _Packers()).call(bb, packing, args[n])
+    name = add_function(bb, notes.attach(_opaque(kernel.func), note), note.operator)
     if kernel.on_images:
         invoke = functools.partial(relax.call_tir, name)
         return textures.call(bb, invoke, args, result, note.nodes[0])
@@ -148,6 +163,26 @@ def call_kernel(
         [*args, *map(constant, kernel.tables), *[FAULT_RECORD] * bool(kernel.fault)],
         result.ty,
     )
+
+
+class _Packers:
+    """Layers that share a kernel share the function that packs their weights."""
+
+    def __init__(self) -> None:
+        self._calls: dict[int, tuple[Packing, Expr]] = {}
+
+    def call(self, bb: relax.BlockBuilder, packing: Packing, tensor: Expr) -> Expr:
+        tensors = [bb.normalize(tensor), *map(constant, packing.tables)]
+        if not is_static(*dims_of(tensors[0])):
+            return bb.emit_te(packing.compute, *tensors, primfunc_name_hint="pack")
+        if id(packing) not in self._calls:
+            inputs = [te.placeholder(dims_of(x), dtype_of(x)) for x in tensors]
+            packed = packing.compute(*inputs)
+            func = te.create_prim_func([*inputs, packed], "int64").without_attr("global_symbol")
+            ty = relax.TensorType([*map(int, packed.shape)], packed.dtype)
+            self._calls[id(packing)] = packing, (add_function(bb, func, "pack"), ty)
+        name, ty = self._calls[id(packing)][1]
+        return bb.emit(relax.call_tir(name, tensors, ty))
 
 
 def _opaque(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -21,7 +21,7 @@ from tvm_ext.ir.tensors import (
     same_dim,
 )
 from tvm_ext.passes import notes
-from tvm_ext.passes.graph import Graph, Rewriter, Var, rewrite
+from tvm_ext.passes.graph import Graph, Rewriter, Var, add_function, rewrite
 from tvm_ext.passes.lower.kernels import Expecting
 from tvm_ext.passes.lower.steps import Described
 from tvm_ext.problems import Map, MapStep, TensorSpec, View, accumulator_dtype
@@ -55,7 +55,7 @@ def lower(
             fused = [step.op for step in problem.steps]
             note = notes.Note(nodes, "other", "map", "element-wise steps", fused=fused)
             func = notes.attach(kernel(problem), note)
-            name = bb.add_func(func, "map")
+            name = add_function(bb, func, "map")
             described[name.name_hint] = problem
             return relax.call_tir(name, tensors, var.ty)
 

@@ -7,7 +7,14 @@ from tvm import relax
 
 from tvm_ext.errors import Error
 from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, emit_named, has_shape, is_static, reshape
-from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, Var, canonical, inputs_of, rewrite
+from tvm_ext.passes.graph import (
+    CONVOLUTIONS,
+    Graph,
+    Rewriter,
+    Var,
+    inputs_of,
+    rewrite_plainly,
+)
 from tvm_ext.passes.normalise import (
     broadcasts,
     flat_products,
@@ -32,8 +39,7 @@ def to_normal_form(mod: tvm.IRModule, is_gpu: bool = False) -> tvm.IRModule:
         flat_products.unflatten,
         *[turned_products.absorb] * is_gpu,
     ):
-        # Each leaves aliases, which would hide an operator's neighbours from the next.
-        mod = canonical(rewrite(mod, start))
+        mod = rewrite_plainly(mod, start)
     return mod
 
 
