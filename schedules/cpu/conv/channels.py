@@ -19,11 +19,10 @@ from tvm_ext.schedules.cpu.conv.frame import (
 )
 from tvm_ext.schedules.cpu.conv.geometry import Geometry, Tiling
 from tvm_ext.schedules.cpu.lookahead import Lookahead
-from tvm_ext.schedules.cpu.micro.product import spaced, tile_product
+from tvm_ext.schedules.cpu.micro.product import spaced
 from tvm_ext.schedules.cpu.micro.registers import interleave, tile_shapes
 from tvm_ext.schedules.cpu.sinks.output import (
     Strided,
-    write,
 )
 from tvm_ext.schedules.cpu.sinks.sums import Sums
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory
@@ -127,15 +126,15 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
                     start = as_expr((first * inner_phases + inner) * channels)
                     sink = Sums(sums, start, range(rows), inner_phases * channels, width)
                     inputs = window._replace(lines=offsets)
-                    tile_product(k, frame.tile, inputs, weights, depth, sink, ahead)
+                    frame.multiply(k, frame.tile, inputs, weights, depth, sink, ahead)
             squares = as_expr(ceil_div(count * inner_phases, width))
-            _transpose(k, sums, lines, squares, as_expr(line_stride), vectors, width)
+            _transpose(k, sums, lines, squares, line_stride, vectors, width)
             phase, (first, present) = k.unravel(outer, outer_phases), frame.channels(tile, block)
             extents = [present, *(walk.extent_in_phase(tile, *x) for x in enumerate(phase))]
             output, _ = frame.output(tile, first, [0] * len(dense), [*phase, 0])
             finished = Strided(lines, 0, [line_stride, *(x * inner_phases for x in dense[:-1]), 1])
             later = CHANNELS_AHEAD * frame.out_strides[1]
-            write(k, output, finished, [*extents, frame.row_length(tile)], width, later)
+            frame.write(k, output, finished, [*extents, frame.row_length(tile)], width, later)
     return frame.finish()
 
 

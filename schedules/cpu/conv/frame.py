@@ -12,8 +12,15 @@ from tvm_ext.schedules.common.elementwise import Epilogue
 from tvm_ext.schedules.cpu import driver
 from tvm_ext.schedules.cpu.conv.geometry import Geometry, TapTable, Tiling
 from tvm_ext.schedules.cpu.micro import instructions
-from tvm_ext.schedules.cpu.micro.product import Listed, Source, Tile
-from tvm_ext.schedules.cpu.sinks.output import Output, Strided
+from tvm_ext.schedules.cpu.micro.product import (
+    SHALLOW,
+    Listed,
+    Source,
+    Tile,
+    multiply,
+    tile_product,
+)
+from tvm_ext.schedules.cpu.sinks.output import Output, Strided, write, write_grid
 from tvm_ext.schedules.cpu.sources import window
 from tvm_ext.schedules.dsl.builder import Builder, Memory
 from tvm_ext.schedules.dsl.index import (
@@ -156,6 +163,9 @@ class Frame:
         self.geometry, self._channels, problem = geometry, channels, geometry.problem
         self.width = width = machine.lanes(geometry.dtype)
         self.tile = Tile(instructions.plain(geometry.dtype), width, choice.get("unroll", 1))
+        is_shallow = geometry.depth < SHALLOW * math.prod(geometry.phases)
+        # Where there is little to multiply, every call would show in the time.
+        self.multiply, self.write = (multiply, write_grid) if is_shallow else (tile_product, write)
         taps = geometry.tap_table(choice.get("phases", 1))
         self._packed = TensorSpec(geometry.packed_shape(taps, channels), stored or geometry.dtype)
 
@@ -211,7 +221,7 @@ class Frame:
         (first, taps), (*_, steps, row) = self.walk.taps_of(phase), self._packed.shape
         blocks, stride = self.geometry.blocks, self._stride
         start = self.k.let(self.weights_start(tile, block) + first * blocks * steps * row)
-        moves = [steps * stride, Listed(self._tap_cells, first), as_expr(stride)]
+        moves = [steps * stride, Listed(self._tap_cells, first), stride]
         weights = Source(self.weights, start, (), row_major_strides([blocks, taps, steps, row])[:3])
         return Source(self._window, 0, (), moves), weights, [blocks, taps, steps]
 

@@ -17,11 +17,10 @@ from tvm_ext.schedules.cpu.conv.frame import (
     window_share,
 )
 from tvm_ext.schedules.cpu.conv.geometry import Geometry, Tiling
-from tvm_ext.schedules.cpu.micro.product import spaced, tile_product
+from tvm_ext.schedules.cpu.micro.product import spaced
 from tvm_ext.schedules.cpu.micro.registers import interleave, tile_shapes
 from tvm_ext.schedules.cpu.sinks.output import (
     Strided,
-    write,
     write_grid,
 )
 from tvm_ext.schedules.cpu.sinks.sums import Sums
@@ -162,7 +161,7 @@ class _Kernel:
             inputs = window._replace(start=start, lines=spaced(vectors, width))
             corner = as_expr(run * merged * self.stride + at * width)
             sink = Sums(self.sums, corner, lines, as_expr(self.stride), width)
-            tile_product(k, frame.tile, weights._replace(lines=[*rows]), inputs, depth, sink)
+            frame.multiply(k, frame.tile, weights._replace(lines=[*rows]), inputs, depth, sink)
 
     def _prefetch(
         self, plane: Sequence[Index], phase: Sequence[Index], at: Index, share: int, run: Index
@@ -192,11 +191,11 @@ class _Kernel:
             sums = Strided(self.sums, channel * chunk * self.stride, [pitch, 1])
             if chunk > 1:
                 woven = k.scratch(chunk * self.stride, self.sums.dtype)
-                lines = Strided(self.sums, as_expr(sums.start), [as_expr(self.stride)])
+                lines = Strided(self.sums, as_expr(sums.start), [self.stride])
                 _weave(k, lines, woven, as_expr(count), chunk, self.width)
                 sums = Strided(woven, 0, sums.strides)
             if chunk == self.phases:
-                write(k, *frame.cropped(output, column, sums, [rows, length]), self.width)
+                frame.write(k, *frame.cropped(output, column, sums, [rows, length]), self.width)
                 continue
             for row, n in k.grid([rows, ceil_div(length - phase[-1], self.phases)]):
                 at, size = n * self.phases, minimum(present, length - n * self.phases - phase[-1])

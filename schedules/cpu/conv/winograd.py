@@ -62,14 +62,14 @@ def _products(
     depth: list[Index],
     sums: Sums,
     turns: Index,
-    ahead: Lookahead,
+    ahead: list[Lookahead],
 ) -> None:
     """One point's sums for one panel, in `turns` register tiles."""
     rows, weights = sources
     for turn in k.loop(turns):
         moved = k.let(turn * len(rows.lines) * tile.width)
         here, there = (x._replace(start=x.start + moved) for x in (rows, sums))
-        multiply(k, tile, here, weights, [*depth, tile.width], there, [ahead])
+        multiply(k, tile, here, weights, [*depth, tile.width], there, ahead)
 
 
 class _Kernel:
@@ -207,11 +207,17 @@ class _Kernel:
         moves = [count * width * panel, width * panel, panel]
         columns = Source(*weights, spaced(plan.vectors, width), moves)
         corner = point * self.sums_stride + number * plan.vectors * plan.room * width
-        across = as_expr(plan.room * width)
+        across = plan.room * width if self.forms[1:] else as_expr(plan.room * width)
         sums = Sums(self.sums, as_expr(corner), range(plan.rows), width, across, first)
         sources, depth = (rows.as_arguments(), columns.as_arguments()), [plan.pieces, count]
         _products(
-            self.k, self.tile, sources, [*map(as_expr, depth)], sums, as_expr(self.turns), ahead
+            self.k,
+            self.tile,
+            sources,
+            [*map(as_expr, depth)],
+            sums,
+            as_expr(self.turns),
+            [ahead] * (not plan.is_resident),
         )
 
     def _write(self, part: Index) -> None:
@@ -278,7 +284,9 @@ class _Kernel:
         """Transposes one row of a vector of channels, applies the epilogue and stores it."""
         k, width, problem = self.k, self.width, self.problem
         stride = (ceil_div(pitch, width) | 1) * width
-        lines = Strided(k.scratch(width * stride, _DTYPE), 0, [as_expr(stride), 1])
+        lines = Strided(
+            k.scratch(width * stride, _DTYPE), 0, [stride if self.forms[1:] else as_expr(stride), 1]
+        )
         extents = [k.piece(problem.out_channels, width, first[1]), length]
         for _ in k.when(winograd_rows.turned(k, results, start, lines, length, width)):
             data = Strided(self.data, 0, self.in_strides)

@@ -45,7 +45,7 @@ def _multiplying(plan: Plan, machine: Machine, tiles: int) -> float:
 
     weight_bytes = math.prod(plan.packed_shape) * item_bytes("float32")
     scratch_bytes = plan.scratch_vectors * machine.vector_bytes
-    if weight_bytes + scratch_bytes > costs.resident_share * machine.l2_bytes:
+    if not plan.is_resident:
         per_byte = costs.byte_from_l3 if weight_bytes < core.l3_bytes else costs.byte_from_memory
         streaming = weight_bytes / plan.parts * per_byte
         time = max(time, streaming) + costs.not_overlapped * min(time, streaming)

@@ -56,6 +56,8 @@ class Plan:
         is_along_time = rank == 1 and isinstance(problem.in_size[0], str)
         size = 4 * math.prod(map(int, problem.inputs[1].shape))
         self.is_late = is_along_time and self.points > 1 and size >= LATE_BYTES
+        held = 4 * math.prod(self.packed_shape) + self.scratch_vectors * machine.vector_bytes
+        self.is_resident = held <= machine.core.winograd.resident_share * machine.l2_bytes
 
     def count(self, images: int, spans: Sequence[int]) -> int:
         """The tiles in a box of so many images, and spans along each axis."""

@@ -91,11 +91,18 @@ def _set(k: Builder, table: Memory, count: Index, value: float, width: int) -> N
 def _scale(
     k: Builder, factors: tuple[Memory, Index], row: tuple[Memory, Index], length: Index, width: int
 ) -> None:
-    for at in k.loop(length):
-        factor, where = k.let(factors[0][factors[1] + at]), row[1] + at * width
-        for _ in k.when(tirx.isnan(factor) | (factor < like(factor, 1))):
-            scaled = row[0].load(where, Lanes(width)) * tirx.Broadcast(factor, width)
-            row[0][where] = tirx.abs(scaled)  # a sum of zeros is not -0
+    for first, lanes in k.vectors(length, width):
+        few = lanes.keep(factors[0].load(factors[1] + first, Lanes(width)), 1)
+        is_plain = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.and", few >= like(few, 1))
+        for _ in k.when(tirx.Not(is_plain)):
+            for at in k.loop(minimum(length - first, width)):
+                factor, where = (
+                    k.let(factors[0][factors[1] + first + at]),
+                    row[1] + (first + at) * width,
+                )
+                for _ in k.when(tirx.isnan(factor) | (factor < like(factor, 1))):
+                    scaled = row[0].load(where, Lanes(width)) * tirx.Broadcast(factor, width)
+                    row[0][where] = tirx.abs(scaled)  # a sum of zeros is not -0
 
 
 @shared

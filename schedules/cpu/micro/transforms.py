@@ -38,8 +38,10 @@ def transform(
     sizes = [outputs + taps - 1 for outputs, taps in forms]
     room, *strides = (x * width for x in row_major_strides([1, *sizes]))
     passes = [Points(k.scratch(room, "float32"), 0, strides) for size in sizes if size > 1][1:]
+    # The points of a tile with several axes would need more addresses than there are registers.
+    stride = as_expr if len(forms) == 1 else k.let
     source, target = (
-        Points(x.memory, as_expr(x.start), [*map(as_expr, x.strides)], [*map(as_expr, x.moves)])
+        Points(x.memory, as_expr(x.start), [*map(stride, x.strides)], [*map(as_expr, x.moves)])
         for x in ends
     )
     _transform(k, side, tuple(forms), [source, *passes, target], [*map(as_expr, grid)], width)

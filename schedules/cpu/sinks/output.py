@@ -14,6 +14,7 @@ from tvm_ext.schedules.dsl.parts import shared
 
 # With fewer steps in a sum, the way through scratch would show in the time.
 DIRECT_DEPTH = 256
+_FEW_ROWS = 16  # a loop over more has its count as an argument
 
 
 class Strided(NamedTuple):
@@ -130,6 +131,9 @@ def write(
     ahead: Index = 0,
 ) -> None:
     """As `write_grid`, in code that layers with the same epilogue share."""
-    extents = [*(n if is_const(n, 1) else as_expr(n) for n in extents[:-1]), extents[-1]]
+    extents = [
+        *(n if isinstance(n, int) and n <= _FEW_ROWS else as_expr(n) for n in extents[:-1]),
+        extents[-1],
+    ]
     ahead = ahead if is_const(ahead, 0) else as_expr(ahead)
     _write_grid(k, output.as_arguments(), sums.as_arguments(), extents, width, ahead)
