@@ -3,24 +3,27 @@
 import math
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import ChannelsLast
+from tvm_ext.problems import Convolution
 from tvm_ext.schedules.cpu.channels_last import depthwise, plan, product
 from tvm_ext.strategies.table import ROLLING, THREADING, Implementation, ranked
 
 
-def not_depthwise(problem: ChannelsLast, machine: Machine) -> str | None:
-    plain = problem.plain
-    if plain.transposed or not plain.kernel or (plain.group_inputs, plain.group_outputs) != (1, 1):
+def not_depthwise(problem: Convolution, machine: Machine) -> str | None:
+    if (
+        problem.transposed
+        or not problem.kernel
+        or (problem.group_inputs, problem.group_outputs) != (1, 1)
+    ):
         return "it is not a convolution with one channel in each group"
-    if problem.levels and math.prod(plain.kernel) > depthwise.MAX_EXACT_TAPS:
+    if problem.quantisation and math.prod(problem.kernel) > depthwise.MAX_EXACT_TAPS:
         return f"the kernel has over {depthwise.MAX_EXACT_TAPS} taps"
     return None
 
 
-def used_lanes(problem: ChannelsLast, machine: Machine) -> float:
+def used_lanes(problem: Convolution, machine: Machine) -> float:
     """The share of a vector's lanes that hold a channel."""
-    plain, width = problem.plain, machine.lanes("float32")
-    channels = plain.group_outputs if not_depthwise(problem, machine) else plain.out_channels
+    width = machine.lanes("float32")
+    channels = problem.group_outputs if not_depthwise(problem, machine) else problem.out_channels
     return channels / (math.ceil(channels / width) * width)
 
 

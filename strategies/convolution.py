@@ -1,10 +1,13 @@
 """Implementations of convolution and transposed convolution, which share their kernels."""
 
+from tvm import tirx
+
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.common import naive
 from tvm_ext.schedules.cpu.conv import channels, pointwise, spatial, winograd, winograd_choices
 from tvm_ext.schedules.cpu.conv.geometry import Geometry
+from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.strategies.table import (
     ROLLING,
     THREADING,
@@ -37,7 +40,14 @@ def _saves_too_little(problem: Convolution, machine: Machine) -> str | None:
     return f"estimated {share:.2f}x the time of the direct sum" if share > _WORTH_ROUNDING else None
 
 
-IMPLEMENTATIONS = [
+def _naive(operator: str) -> Implementation:
+    def build(problem: Convolution, machine: Machine, choice: Choice) -> tirx.PrimFunc:
+        return naive.convolution(problem)
+
+    return Implementation(operator, "naive", build, target_kind="any", priority=0)
+
+
+IMPLEMENTATIONS = [_naive("symbolic_conv")] + [
     implementation
     for operator in ("conv", "conv_transpose")
     for implementation in (
@@ -84,12 +94,6 @@ IMPLEMENTATIONS = [
             fuses=True,
             knobs=THREADING | UNROLLING,
         ),
-        Implementation(
-            operator,
-            "naive",
-            lambda problem, machine, choice: naive.convolution(problem),
-            target_kind="any",
-            priority=0,
-        ),
+        _naive(operator),
     )
 ]

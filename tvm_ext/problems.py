@@ -1,6 +1,5 @@
 """Frozen descriptions of what one kernel computes: all that strategies and schedules see."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -28,10 +27,11 @@ class TensorSpec:
 
 
 @dataclass(frozen=True)
-class Longer(TensorSpec):
-    """An epilogue's operand whose last axis is longer than the result's. Only a stream has them."""
+class View(TensorSpec):
+    """A tensor of which a kernel reads, along each axis, every `steps` from `firsts` on."""
 
-    first: int  # the position that goes with the result's first
+    firsts: tuple[int, ...]
+    steps: tuple[int, ...]  # 0 where the tensor broadcasts
 
 
 # Value 0 is the program's input and value i the result of step i - 1.
@@ -40,27 +40,45 @@ Reference = tuple[Literal["value", "operand", "constant"], float]
 
 @dataclass(frozen=True)
 class Step:
-    """One element-wise operation."""
+    """One element-wise operation. Without a `dtype`, its result is a float like the input."""
 
     op: str
     args: tuple[Reference, ...]
+    dtype: str = ""
 
 
 @dataclass(frozen=True)
 class Elementwise:
-    """Element-wise steps fused into a kernel. Operands have the result's rank and broadcast."""
+    """A prologue, an epilogue or a map. Operands have the result's rank, and may be views."""
 
     steps: tuple[Step, ...] = ()
     operands: tuple[TensorSpec, ...] = ()
 
 
 @dataclass(frozen=True)
+class Quantisation:
+    """The types of quantised operands, and what is known of the weights once they are int8."""
+
+    data: str
+    weights: str
+    small_weights: bool  # none is beyond 64 either way
+    weights_offset: bool  # some zero point is not 0
+
+
+# Tables by output channel are this much too long, so that a panel can be loaded whole.
+SPARE_CHANNELS = 128
+
+
+@dataclass(frozen=True)
 class Convolution:
-    """A convolution or a transposed one, channels first, with weights laid out as in ONNX.
+    """A convolution or a transposed one, with weights laid out as in ONNX.
 
     Along each axis, kernel tap `k` joins position `p` of the smaller side to position
     `p * stride + k * dilation - pad` of the larger one. `pads` are the signed leading pads;
     the trailing ones follow from `out_size`.
+
+    With `quantisation`, it sums the products of integers less their zero points, and adds a bias.
+    The epilogue then works in float32. Each form that `operator` tells apart has its own table.
     """
 
     transposed: bool
@@ -70,7 +88,7 @@ class Convolution:
     groups: int
     in_size: Shape
     out_size: Shape
-    kernel: tuple[int, ...]
+    kernel: tuple[Any, ...]  # of sizes, which only "symbolic_conv" has as names
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
     pads: tuple[int, ...]
@@ -80,13 +98,20 @@ class Convolution:
     constant_weights: bool = True
     exact: bool = False  # its sums are truncated to integers, so whole ones must come out whole
     weights_dtype: str = ""  # if they are narrower than `dtype`
+    output_dtype: str = ""  # if the epilogue's result is cast
+    channels_last: bool = False  # in the data and in the output
+    quantisation: Quantisation | None = None
 
     @property
     def constant(self) -> tuple[bool, ...]:
-        return (False, self.constant_weights)
+        return (False, self.constant_weights, False, True, False, True)[: len(self.inputs)]
 
     @property
     def operator(self) -> str:
+        if not all(isinstance(size, int) for size in self.kernel):
+            return "symbolic_conv"
+        if self.channels_last:
+            return "integer_product" if self.quantisation else "conv_last"
         return "conv_transpose" if self.transposed else "conv"
 
     @property
@@ -104,82 +129,34 @@ class Convolution:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """The data and the weights. For integers: both zero points, the bias, the weights again."""
         channels = (
             (self.in_channels, self.group_outputs)
             if self.transposed
             else (self.out_channels, self.group_inputs)
         )
-        return (
-            TensorSpec((self.batch, self.in_channels, *self.in_size), self.dtype),
-            TensorSpec((*channels, *self.kernel), self.weights_dtype or self.dtype),
-        )
+        shapes = self._shape(self.in_channels, self.in_size), (*channels, *self.kernel)
+        if (given := self.quantisation) is None:
+            return tuple(map(TensorSpec, shapes, (self.dtype, self.weights_dtype or self.dtype)))
+        data, weights = map(TensorSpec, shapes, (given.data, given.weights))
+        table = TensorSpec((self.out_channels + SPARE_CHANNELS,), "int32")
+        return data, weights, TensorSpec((), given.data), table, table, weights
 
     @property
     def output(self) -> TensorSpec:
-        return TensorSpec((self.batch, self.out_channels, *self.out_size), self.dtype)
+        shape = self._shape(self.out_channels, self.out_size)
+        return TensorSpec(shape, self.output_dtype or self.dtype)
+
+    def _shape(self, channels: int, size: Shape) -> Shape:
+        return (
+            (self.batch, *size, channels) if self.channels_last else (self.batch, channels, *size)
+        )
 
     @property
     def work(self) -> Shape:
         """Factors of the number of floating-point operations."""
         positions = self.in_size if self.transposed else self.out_size
-        per_position = 2 * self.in_channels * self.group_outputs * math.prod(self.kernel)
-        return (per_position, self.batch, *positions)
-
-
-@dataclass(frozen=True)
-class Levels:
-    """The types of quantised operands, and what is known of the weights once they are int8."""
-
-    data: str
-    weights: str
-    small_weights: bool  # none is beyond 64 either way
-    weights_offset: bool  # some zero point is not 0
-
-
-# Tables by output channel are this much too long, so that a panel can be loaded whole.
-SPARE_CHANNELS = 128
-
-
-@dataclass(frozen=True)
-class ChannelsLast:
-    """`plain` on data and a result whose channels are the last axis. The weights are constant.
-
-    With `levels`, it sums the products of integers less their zero points, and adds a bias. The
-    epilogue works in float32, and its result is cast to `dtype`.
-    """
-
-    plain: Convolution
-    dtype: str
-    levels: Levels | None = None
-    epilogue: Elementwise = Elementwise()
-
-    @property
-    def operator(self) -> str:
-        return "integer_product" if self.levels else "conv_last"
-
-    @property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        """The data and the weights. For integers: both zero points, the bias, the weights again."""
-        plain, levels = self.plain, self.levels
-        shapes = (plain.batch, *plain.in_size, plain.in_channels), plain.inputs[1].shape
-        if levels is None:
-            return TensorSpec(shapes[0], plain.dtype), plain.inputs[1]
-        data, weights = map(TensorSpec, shapes, (levels.data, levels.weights))
-        table = TensorSpec((plain.out_channels + SPARE_CHANNELS,), "int32")
-        return data, weights, TensorSpec((), levels.data), table, table, weights
-
-    @property
-    def constant(self) -> tuple[bool, ...]:
-        return (False, True, False, True, False, True)[: len(self.inputs)]
-
-    @property
-    def output(self) -> TensorSpec:
-        plain = self.plain
-        return TensorSpec((plain.batch, *plain.out_size, plain.out_channels), self.dtype)
-
-    @property
-    def work(self) -> Shape:
-        return self.plain.work
+        return (2 * self.in_channels * self.group_outputs, *self.kernel, self.batch, *positions)
 
 
 @dataclass(frozen=True)
@@ -299,6 +276,10 @@ class ColumnNormalisation(Normalisation):
 
     operator = "column_normalisation"
 
+    @property
+    def further_outputs(self) -> tuple[TensorSpec, ...]:
+        return (self.output,) if self.further.steps else ()
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -363,30 +344,15 @@ class LinearLoss:
 
 
 @dataclass(frozen=True)
-class View:
-    """How a map reads a tensor of its own rank: along each axis, every `steps` from `firsts`."""
-
-    spec: TensorSpec
-    firsts: tuple[int, ...]
-    steps: tuple[int, ...]  # 0 where the tensor broadcasts
-
-
-@dataclass(frozen=True)
-class MapStep:
-    """Values are numbered: first the map's views, then the result of each step."""
-
-    op: str
-    args: tuple[int, ...]
-    dtype: str
-
-
-@dataclass(frozen=True)
 class Map:
-    """Element-wise steps of any types that no other kernel absorbs. The last is the result."""
+    """Steps of any types that no other kernel absorbs. Its operands are views, and all it reads."""
 
-    views: tuple[View, ...]
-    steps: tuple[MapStep, ...]
+    program: Elementwise
     output: TensorSpec
+
+    @property
+    def views(self) -> list[View]:
+        return [x for x in self.program.operands if isinstance(x, View)]
 
 
 @dataclass(frozen=True)
@@ -398,6 +364,7 @@ class Primitive:
     inputs: tuple[TensorSpec, ...]
     constant: tuple[bool, ...]
     output: TensorSpec
+    further_outputs: tuple[TensorSpec, ...] = ()
 
     def __getitem__(self, name: str) -> Any:
         return dict(self.parameters)[name]
@@ -408,15 +375,7 @@ class Primitive:
 
 
 Problem = (
-    Convolution
-    | ChannelsLast
-    | Contraction
-    | Loss
-    | Softmax
-    | Normalisation
-    | Attention
-    | LinearLoss
-    | Primitive
+    Convolution | Contraction | Loss | Softmax | Normalisation | Attention | LinearLoss | Primitive
 )
 
 
@@ -424,6 +383,11 @@ def operands(problem: Problem) -> tuple[TensorSpec, ...]:
     """What a kernel takes after the problem's inputs: the tensors that its last steps read."""
     programs = (getattr(problem, name, Elementwise()) for name in ("epilogue", "further"))
     return tuple(spec for program in programs for spec in program.operands)
+
+
+def outputs(problem: Problem) -> tuple[TensorSpec, ...]:
+    """A kernel's last parameters."""
+    return (problem.output, *getattr(problem, "further_outputs", ()))
 
 
 def is_fused(problem: Problem) -> bool:

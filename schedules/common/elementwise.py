@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 from tvm import tirx
 
-from tvm_ext.problems import Elementwise, Longer
+from tvm_ext.problems import Elementwise, Step, TensorSpec, View
 from tvm_ext.schedules.dsl import vector_math
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, like, width_of
-from tvm_ext.schedules.dsl.index import Expr, Index, row_major_strides
+from tvm_ext.schedules.dsl.index import Expr, Index, dot, row_major_strides
 
 
 def _nan_aware(pick: Callable[[Expr, Expr], Expr]) -> Callable[[Expr, Expr], Expr]:
@@ -94,21 +94,39 @@ def _is_added_to_one(program: Elementwise, number: int) -> bool:
     return bool(users) and all(x.op == "add" and ("constant", 1) in x.args for x in users)
 
 
-def evaluate(k: Builder, program: Elementwise, value: Expr, operands: Sequence[Expr] = ()) -> Expr:
-    """The program's result for one scalar or vector."""
+def evaluate(
+    k: Builder,
+    program: Elementwise,
+    value: Expr,
+    operands: Sequence[Expr] = (),
+    typed: Callable[[Step, list[Expr]], Expr] | None = None,
+) -> Expr:
+    """The program's result for one scalar or vector. `typed` computes steps that have a type."""
     values = [value]
     for step in program.steps:
-        values[-1] = k.let(values[-1])
+        values[-1] = values[-1] if typed else k.let(values[-1])
         sources = {"value": values, "operand": operands}
         args = [
             like(value, number) if kind == "constant" else sources[kind][int(number)]
             for kind, number in step.args
         ]
-        if step.op == "erf" and not k.has_math_library and _is_added_to_one(program, len(values)):
+        if typed:
+            values.append(typed(step, args))
+        elif step.op == "erf" and not k.has_math_library and _is_added_to_one(program, len(values)):
             values.append(k.unnested(vector_math.coarse_erf(*args)))
         else:
             values.append(step_value(k, step.op, args))
     return values[-1]
+
+
+def addressing(k: Builder, spec: TensorSpec) -> tuple[Index, list[Index]]:
+    """Where an operand's first element lies, and its stride along each axis of the result."""
+    strides = row_major_strides(k.sizes(spec.shape))
+    firsts, steps = (
+        (spec.firsts, spec.steps) if isinstance(spec, View) else ((), [1] * len(strides))
+    )
+    moves = [0 if size == 1 or not n else n * x for size, n, x in zip(spec.shape, steps, strides)]
+    return dot(firsts, strides), moves
 
 
 def loop_width(program: Elementwise, lanes: int) -> int:
@@ -124,15 +142,8 @@ class Epilogue:
         self._k = k
         self.program = program
         self.operands = [k.parameter("operand", spec) for spec in program.operands]
-        self.starts = [x.first if isinstance(x, Longer) else 0 for x in program.operands]
-        # For each operand, its stride along each axis of the result.
-        self.strides = [
-            [
-                0 if size == 1 else stride
-                for size, stride in zip(spec.shape, row_major_strides(k.sizes(spec.shape)))
-            ]
-            for spec in program.operands
-        ]
+        addressed = [addressing(k, spec) for spec in program.operands]
+        self.starts, self.strides = [x for x, _ in addressed], [x for _, x in addressed]
 
     @property
     def is_short(self) -> bool:

@@ -38,7 +38,7 @@ def convolution(problem: Convolution) -> tirx.PrimFunc:
     tensors, dtype = Placeholders(problem), accumulator_dtype(problem.dtype)
     data, weights = tensors.inputs
     source = te.reduce_axis((0, as_expr(problem.group_inputs)), "source")
-    taps = [te.reduce_axis((0, as_expr(size)), "tap") for size in problem.kernel]
+    taps = [te.reduce_axis((0, size), "tap") for size in weights.shape[2:]]
 
     def element(*index: Expr) -> Expr:
         batch, channel, *place = index

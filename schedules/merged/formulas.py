@@ -50,7 +50,7 @@ class Formula:
 
 def of_problem(problem: Problem | Map) -> Formula | None:
     if isinstance(problem, Map):
-        cost = sum(1 if "float" not in x.dtype else _cost(x.op) for x in problem.steps)
+        cost = sum(1 if "float" not in x.dtype else _cost(x.op) for x in problem.program.steps)
         return Formula(functools.partial(_map, problem), (1,) * len(problem.views), cost)
     if isinstance(problem, Contraction):
         sizes = [problem.sizes[label] for label in _summed(problem)]
@@ -85,7 +85,7 @@ def _map(problem: Map, reader: Reader, index: Sequence[Index]) -> Expr:
         reader.read(n, [_stepped(*axis) for axis in zip(view.firsts, view.steps, index)])
         for n, view in enumerate(problem.views)
     ]
-    return reader.steps.result(problem.steps, values, SCALAR)
+    return reader.steps.result(problem.program, values, SCALAR)
 
 
 def _stepped(first: int, step: int, at: Index) -> Index:

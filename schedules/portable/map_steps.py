@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tvm_ext.problems import MapStep, TensorSpec, accumulator_dtype
+from tvm_ext.problems import Elementwise, Step, TensorSpec, accumulator_dtype
 from tvm_ext.schedules.common import elementwise, scalar_steps
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, cast, element_type
 from tvm_ext.schedules.dsl.index import Expr, Index
@@ -32,14 +32,14 @@ class Steps:
             offset, opencl.to_half(self._k, value) if dtype in self._as_bits else value, lanes
         )
 
-    def result(self, steps: Sequence[MapStep], operands: Sequence[Expr], lanes: Lanes) -> Expr:
-        values = list(operands)
-        for step in steps:
-            values.append(self._k.index(self._k.let(self._step(step, values, lanes))))
-        return values[-1]
+    def result(self, program: Elementwise, operands: Sequence[Expr], lanes: Lanes) -> Expr:
+        def typed(step: Step, args: list[Expr]) -> Expr:
+            return self._k.index(self._k.let(self._step(step, args, lanes)))
 
-    def _step(self, step: MapStep, values: Sequence[Expr], lanes: Lanes) -> Expr:
-        k, args = self._k, [values[n] for n in step.args]
+        return elementwise.evaluate(self._k, program, None, operands, typed)
+
+    def _step(self, step: Step, args: list[Expr], lanes: Lanes) -> Expr:
+        k = self._k
         if len(args) == 2 and args[0].same_as(args[1]) and step.op != "multiply":
             # TVM takes x - x for 0 and x == x for true, even if x is NaN.
             args[1] = k.let(k.variable(args[1]).value)

@@ -8,7 +8,7 @@ from tvm import tirx
 
 from tvm_ext.hardware.costs import THREADING_CYCLES
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import Map, MapStep, Size
+from tvm_ext.problems import Elementwise, Map, Size
 from tvm_ext.schedules.common import elementwise
 from tvm_ext.schedules.cpu.sinks.output import Strided
 from tvm_ext.schedules.dsl.builder import SCALAR, Builder, Lanes
@@ -57,14 +57,21 @@ def build(problem: Map, machine: Machine) -> tirx.PrimFunc:
     for threaded in k.branches(_is_worth_threads(k, problem)):
         for number, count in k.workers(threaded):
             share = [as_expr(total * (number + n) // count) for n in (0, 1)]
-            _chunks(k, problem.steps, tensors, extents, share, _width(problem, machine))
+            _chunks(
+                k,
+                Elementwise(problem.program.steps),
+                tensors,
+                extents,
+                share,
+                _width(problem, machine),
+            )
     return k.finish()
 
 
 @shared
 def _chunks(
     k: Builder,
-    steps: Sequence[MapStep],
+    program: Elementwise,
     tensors: Sequence[Strided],
     extents: Sequence[Index],
     share: Sequence[Index],
@@ -77,7 +84,7 @@ def _chunks(
         *views, output = (x.at(k, [*place, chunk * _CHUNK]) for x in tensors)
         for at, lanes in k.vectors(k.piece(length, _CHUNK, chunk * _CHUNK), width):
             values = [k.let(x.load(y + at * z[-1], lanes, z[-1])) for x, y, z in views]
-            result = Steps(k, "llvm").result(steps, values, lanes)
+            result = Steps(k, "llvm").result(program, values, lanes)
             output.memory.store(output.start + at, result, lanes)
 
 
@@ -101,12 +108,12 @@ def _on_gpu(k: GpuBuilder, problem: Map, kernel: "_Kernel") -> None:
 
 def _width(problem: Map, machine: Machine) -> int:
     """Floats, and the bytes that they are quantised to, get vectors. LLVM finds them for others."""
-    dtypes = {problem.output.dtype, *(view.spec.dtype for view in problem.views)}
+    dtypes = {problem.output.dtype, *(view.dtype for view in problem.views)}
     is_known = all(
         x.dtype in _VECTOR_TYPES
         if x.op == "astype"
         else x.dtype == "float32" and x.op in _VECTOR_STEPS
-        for x in problem.steps
+        for x in problem.program.steps
     )
     if (
         not is_known
@@ -119,7 +126,7 @@ def _width(problem: Map, machine: Machine) -> int:
 
 def _is_worth_threads(k: Builder, problem: Map) -> bool | Expr:
     """Deciding at run time takes a second copy of the loop, so it is kept for doubtful shapes."""
-    is_cheap = (x.op in elementwise.CHEAP or "float" not in x.dtype for x in problem.steps)
+    is_cheap = (x.op in elementwise.CHEAP or "float" not in x.dtype for x in problem.program.steps)
     cycles = sum(_CHEAP_CYCLES if cheap else _COSTLY_CYCLES for cheap in is_cheap)
     least = int(THREADING_CYCLES / (cycles + _CHEAP_CYCLES * len(problem.views)))
     shape = problem.output.shape
@@ -134,7 +141,7 @@ def _axes(problem: Map) -> list[_Axis]:
 
     def continues(outer: int, inner: int) -> bool:
         for view in problem.views:
-            between = view.spec.shape[outer + 1 : inner + 1] == shape[outer + 1 : inner + 1]
+            between = view.shape[outer + 1 : inner + 1] == shape[outer + 1 : inner + 1]
             steps = view.steps[outer], view.steps[inner]
             if steps != (0, 0) and not (steps == (1, 1) and between):
                 return False
@@ -151,16 +158,15 @@ def _axes(problem: Map) -> list[_Axis]:
 class _Kernel:
     def __init__(self, k: Builder, problem: Map, machine: Machine) -> None:
         self._k, self._problem, self._steps = k, problem, Steps(k, machine.kind)
-        specs = [*(view.spec for view in problem.views), problem.output]
+        specs = [*problem.views, problem.output]
         *self._inputs, self._output = map(self._steps.parameter, specs)
         axes = _axes(problem)
         self.extents = [k.let(product(k.sizes(axis.sizes))) for axis in axes] or [1]
         self._origins, self._strides = [], []
         for view in problem.views:
-            strides = row_major_strides(k.sizes(view.spec.shape))
-            self._origins.append(dot(view.firsts, strides))
-            moves = [(view.steps[x.innermost], strides[x.innermost]) for x in axes]
-            self._strides.append([step and k.let(step * stride) for step, stride in moves] or [0])
+            origin, strides = elementwise.addressing(k, view)
+            self._origins.append(origin)
+            self._strides.append([k.let(strides[x.innermost]) for x in axes] or [0])
 
     def tensors(self) -> list[Strided]:
         """The views and last the output, as the arguments of a shared part."""
@@ -175,9 +181,9 @@ class _Kernel:
             return isinstance(size, int) and size % count == 0
 
         for view, origin, strides in zip(self._problem.views, self._origins, self._strides):
-            is_alike = view.spec.dtype == self._problem.output.dtype and is_const(strides[-1], 1)
+            is_alike = view.dtype == self._problem.output.dtype and is_const(strides[-1], 1)
             # An outer stride is a multiple of the innermost size.
-            is_even = divides(origin) and (len(strides) == 1 or divides(view.spec.shape[-1]))
+            is_even = divides(origin) and (len(strides) == 1 or divides(view.shape[-1]))
             if not is_const(strides[-1], 0) and not (is_alike and is_even):
                 return False
         return len(self.extents) == 1 or divides(self.extents[-1])
@@ -191,7 +197,7 @@ class _Kernel:
                 [k.let(memory[offset])] * count if is_single else wide.load(k, memory, offset)
             )
         results = [
-            self._steps.result(self._problem.steps, [k.let(x[n]) for x in loaded], SCALAR)
+            self._steps.result(self._problem.program, [k.let(x[n]) for x in loaded], SCALAR)
             for n in range(count)
         ]
         wide.store(k, self._output, dot(place, row_major_strides(self.extents)), results)
@@ -202,9 +208,7 @@ class _Kernel:
             self._inputs, self._origins, self._strides, problem.views
         ):
             offset = k.index(origin + dot(place, strides))
-            values.append(
-                k.let(self._steps.load(memory, view.spec.dtype, offset, lanes, strides[-1]))
-            )
-        result = self._steps.result(problem.steps, values, lanes)
+            values.append(k.let(self._steps.load(memory, view.dtype, offset, lanes, strides[-1])))
+        result = self._steps.result(problem.program, values, lanes)
         offset = k.index(dot(place, row_major_strides(self.extents)))
         self._steps.store(self._output, problem.output.dtype, offset, result, lanes)

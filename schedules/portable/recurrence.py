@@ -2,7 +2,7 @@
 
 The inputs are the projections [steps, batch, directions * gates * hidden], the recurrent weights
 [directions, gates * hidden, hidden] once for each phase of the cell, and those that the parameter
-"names" lists. The result is [steps + STATE_ROWS, directions, batch, hidden].
+"names" lists. The outputs are [steps, directions, batch, hidden] and the rows of state.
 """
 
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ from tvm import te, tirx
 
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.ir.recurrence import CARRIED, FACTOR, HIDDEN
-from tvm_ext.problems import Primitive, TensorSpec, nominal
+from tvm_ext.problems import Primitive, TensorSpec, nominal, outputs
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, cast, constant, like, splat
 from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, minimum
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
@@ -107,7 +107,7 @@ class _Layer:
         ]
         self.specs = dict(zip(problem["names"], problem.inputs[1 + len(self.panels) :]))
         self.given = {name: k.parameter(name, spec) for name, spec in self.specs.items()}
-        self.output = k.parameter("output", problem.output)
+        self.output, self.state = (k.parameter("output", x) for x in outputs(problem))
 
     def _panels(self, phase: Phase) -> _Panels:
         vectors = min(_TILE_VECTORS // len(phase.gates), ceil_div(self.hidden, self.width))
@@ -173,7 +173,7 @@ class _Layer:
         k, left = self.k, self.k.let(self.steps - 1 - number)
         is_reversed = 1 if self.problem["reverse"] else direction
         time = k.let(number + is_reversed * (left - number))
-        old, new = (k.let(self.steps + HIDDEN + (left + n) % 2) for n in (1, 0))
+        old, new = (k.let(HIDDEN + (left + n) % 2) for n in (1, 0))
         return _Step(direction, number, time, old, new)
 
     def _start(self, direction: Index, sequence: Index, unit: Index) -> None:
@@ -183,24 +183,22 @@ class _Layer:
         for name, row in (("initial_h", HIDDEN + self.steps % 2), ("initial_c", CARRIED)):
             value = self.given[name][within] if name in self.given else zero
             value = tirx.Select(as_expr(length) > 0, value, zero)
-            self.output[self.offset(self.steps + row, direction, sequence) + unit] = value
+            self.state[self.offset(row, direction, sequence) + unit] = value
 
     def _quantise(self, step: _Step) -> None:
         """Rounds the hidden state as DynamicQuantizeLinear would."""
         k, zero, top = self.k, constant(0, self.dtype), constant(_BYTE_LEVELS, self.dtype)
-        source, result = (
-            k.let(self.offset(row, step.direction, 0)) for row in (step.old, self.steps + FACTOR)
-        )
+        source, result = (k.let(self.offset(row, step.direction, 0)) for row in (step.old, FACTOR))
         low, high = k.variable(zero), k.variable(zero)
         for n in k.loop(self.batch * self.hidden):
-            low.set(tirx.min(low.value, self.output[source + n]))
-            high.set(tirx.max(high.value, self.output[source + n]))
+            low.set(tirx.min(low.value, self.state[source + n]))
+            high.set(tirx.max(high.value, self.state[source + n]))
         span = k.let(high.value - low.value)
         scale = k.let(tirx.Select(span > zero, span / top, like(zero, 1)))
         least = k.let(tirx.nearbyint(low.value / scale))
         for n in k.loop(self.batch * self.hidden):
-            level = tirx.nearbyint(self.output[source + n] / scale)
-            self.output[result + n] = tirx.min(level, least + top) * scale
+            level = tirx.nearbyint(self.state[source + n] / scale)
+            self.state[result + n] = tirx.min(level, least + top) * scale
 
     def _panel(self, n: int, step: _Step, unit: Index, first: Index, count: Index) -> None:
         """Phase `n` for the units of one panel from `unit` on, in `count` sequences."""
@@ -238,7 +236,7 @@ class _Layer:
         k, panels, width = self.k, self.panels[n], self.width
         gates, vectors = len(panels.phase.gates), 1 if self.is_gpu else panels.units // width
         places = [gate * panels.units + v * width for gate in range(gates) for v in range(vectors)]
-        row = self.steps + FACTOR if panels.phase.reads_factor else step.old
+        row = FACTOR if panels.phase.reads_factor else step.old
         state, stride = k.let(self.offset(row, step.direction, first)), gates * panels.units
         panel = step.direction * panels.count + unit // panels.units
         start = k.let(panel * self.hidden * stride + (unit if self.is_gpu else 0))
@@ -248,7 +246,7 @@ class _Layer:
         for base, count in k.runs(self.hidden, chains):
             for term, chain in zip((base + i for i in range(count)), totals):
                 factors = [
-                    k.let(splat(self.output[state + r * self.hidden + term], width))
+                    k.let(splat(self.state[state + r * self.hidden + term], width))
                     for r in range(rows)
                 ]
                 for column, place in enumerate(places):
@@ -281,7 +279,7 @@ class _Units:
                 hidden = phase.finish(Cell(k, layer.problem, step.direction), self, sums)
             if phase is layer.panels[-1].phase:
                 state = k.let(hidden) if live else self.previous()
-                layer.output.store(self._at(step.new), state, self.lanes)
+                layer.state.store(self._at(step.new), state, self.lanes)
                 layer.output.store(
                     self._at(step.time), state if live else like(state, 0), self.lanes
                 )
@@ -298,15 +296,13 @@ class _Units:
         return layer.given[name].load(start + self.first, self.lanes)
 
     def previous(self) -> Expr:
-        return self.layer.k.let(self.layer.output.load(self._at(self.step.old), self.lanes))
+        return self.layer.k.let(self.layer.state.load(self._at(self.step.old), self.lanes))
 
     def load(self, row: int) -> Expr:
-        return self.layer.k.let(
-            self.layer.output.load(self._at(self.layer.steps + row), self.lanes)
-        )
+        return self.layer.k.let(self.layer.state.load(self._at(row), self.lanes))
 
     def store(self, row: int, value: Expr) -> None:
-        self.layer.output.store(self._at(self.layer.steps + row), value, self.lanes)
+        self.layer.state.store(self._at(row), value, self.lanes)
 
     def _at(self, row: Index) -> Index:
         return self.layer.offset(row, self.step.direction, self.sequence) + self.first

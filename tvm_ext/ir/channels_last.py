@@ -1,4 +1,4 @@
-"""How a `ChannelsLast` problem stands in a graph: as a primitive, which is matched later."""
+"""How a convolution with its channels last stands in a graph: as a primitive, matched later."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from tvm import relax
 from tvm_ext.ir import primitives
 from tvm_ext.ir.signature import HALVES
 from tvm_ext.ir.tensors import Dim, Expr, SizeNames, dims_of, dtype_of, emit_named
-from tvm_ext.problems import ChannelsLast, Convolution, Levels
+from tvm_ext.problems import Convolution, Quantisation
 
 _OPERATOR = "channels_last"
 _GEOMETRY = ("transposed", "groups", "strides", "dilations", "pads")
@@ -25,15 +25,17 @@ def to_first(rank: int) -> tuple[int, ...]:
 
 def emit(
     bb: relax.BlockBuilder,
-    problem: ChannelsLast,
+    problem: Convolution,
     tensors: Sequence[Expr],
     dims: Sequence[Dim],
     node: str,
 ) -> Expr:
     """`tensors` are the problem's inputs, and `dims` the shape of its result."""
-    geometry = {name: getattr(problem.plain, name) for name in _GEOMETRY}
-    levels = problem.levels and dataclasses.astuple(problem.levels)
-    call = primitives.call(bb, _OPERATOR, tensors, dims, problem.dtype, levels=levels, **geometry)
+    geometry = {name: getattr(problem, name) for name in _GEOMETRY}
+    levels = problem.quantisation and dataclasses.astuple(problem.quantisation)
+    call = primitives.call(
+        bb, _OPERATOR, tensors, dims, problem.output.dtype, levels=levels, **geometry
+    )
     return emit_named(bb, call, node)
 
 
@@ -42,14 +44,14 @@ def is_layer(value: Expr) -> bool:
     return parsed is not None and parsed[0] == _OPERATOR
 
 
-def problem_of(call: Expr, names: SizeNames) -> ChannelsLast:
+def problem_of(call: Expr, names: SizeNames) -> Convolution:
     """The inverse of `emit`."""
     parsed = primitives.parse(call)
     assert parsed is not None
     parameters, (data, weights) = dict(parsed[1]), list(call.args)[1:3]
     batch, *in_size, in_channels = names.shape(dims_of(data))
     _, *out_size, out_channels = names.shape(dims_of(call))
-    plain = Convolution(
+    return Convolution(
         batch=batch,
         in_channels=int(in_channels),
         out_channels=int(out_channels),
@@ -58,7 +60,8 @@ def problem_of(call: Expr, names: SizeNames) -> ChannelsLast:
         kernel=tuple(dims_of(weights)[2:]),
         dtype="float32",
         weights_dtype=dtype_of(weights) if dtype_of(weights) in HALVES else "",
+        output_dtype="" if dtype_of(call) == "float32" else dtype_of(call),
+        channels_last=True,
+        quantisation=parameters["levels"] and Quantisation(*parameters["levels"]),
         **{name: parameters[name] for name in _GEOMETRY},
     )
-    levels = parameters["levels"]
-    return ChannelsLast(plain, dtype_of(call), levels and Levels(*levels))

@@ -24,9 +24,31 @@ def call(
     **parameters: Any,
 ) -> Expr:
     """The kernel's one result, of the shape `dims`. Parameters are numbers, strings or lists."""
+    return _emitted(builder, operator, parameters, tensors, _type(dims, dtype))
+
+
+def call_for_several(
+    builder: relax.BlockBuilder,
+    operator: str,
+    tensors: Sequence[Expr],
+    results: Sequence[tuple[Sequence[Dim], str]],
+    **parameters: Any,
+) -> list[Expr]:
+    """As `call`, for a kernel with several outputs, each given by its shape and type."""
+    ty = relax.TupleType([_type(*result) for result in results])
+    whole = _emitted(builder, operator, parameters, tensors, ty)
+    return [builder.emit(relax.TupleGetItem(whole, n)) for n in range(len(results))]
+
+
+def _type(dims: Sequence[Dim], dtype: str) -> relax.TensorType:
+    return relax.TensorType([as_expr(dim) for dim in dims], dtype)
+
+
+def _emitted(
+    builder: relax.BlockBuilder, operator: str, parameters: Any, tensors: Sequence[Expr], ty: Any
+) -> Expr:
     name = _PREFIX + json.dumps([operator, parameters], sort_keys=True)
-    result = relax.TensorType([as_expr(dim) for dim in dims], dtype)
-    return builder.emit(relax.call_pure_packed(name, *tensors, ty_args=result))
+    return builder.emit(relax.call_pure_packed(name, *tensors, ty_args=ty))
 
 
 def parse(value: Expr) -> tuple[str, tuple[tuple[str, Any], ...]] | None:

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 from tvm_ext.errors import Error, warn
-from tvm_ext.hardware.machine import DOT_PRODUCTS, ON_CPU
 from tvm_ext.problems import Problem
 from tvm_ext.support import files
 
@@ -28,17 +27,6 @@ Sources = files.PathLike | Sequence[files.PathLike]
 
 def canonical(data: Any) -> str:
     return json.dumps(data, sort_keys=True)
-
-
-def target_key(target: dict[str, Any]) -> str:
-    """A target is the same one with and without dot products of bytes, or its device's kind."""
-    ignored = [f"+{name}" for name in DOT_PRODUCTS]
-    features = target.get("mattr")
-    kept = [x for x in features if x not in ignored] if isinstance(features, list) else features
-    rest = {key: x for key, x in target.items() if key not in ("mattr", "feature.has_dotprod")}
-    if isinstance(keys := rest.get("keys"), list):
-        rest["keys"] = [key for key in keys if key != ON_CPU]
-    return canonical(rest | ({"mattr": kept} if kept else {}))
 
 
 def problem_key(problem: Problem) -> str:
@@ -68,9 +56,6 @@ class Record:
     baseline_ms: float | None = None
     error: str = ""
     threads: int | None = None  # None on a GPU, and in the records of earlier releases
-
-    def holds_for(self, target: str, threads: int | None) -> bool:
-        return self.target == target and self.threads in (None, threads)
 
     @property
     def candidate(self) -> tuple[str, str]:
@@ -169,6 +154,25 @@ def _read(path: Path) -> Iterator[Record]:
         warn(f"{path}: line {torn[0]} is cut short, and is passed over")
 
 
+def _migrated(problem: dict[str, Any]) -> dict[str, Any]:
+    """A problem in today's words. Releases up to 0.1 wrapped a layer whose channels are last."""
+    if isinstance(plain := problem.get("plain"), dict):
+        renamed = {"levels": "quantisation", "dtype": "output_dtype"}
+        own = {renamed.get(x, x): y for x, y in problem.items() if x != "plain" and y != "float32"}
+        return plain | own | {"channels_last": True}
+    epilogue = problem.get("epilogue")
+    operands = epilogue.get("operands") if isinstance(epilogue, dict) else None
+    for operand in operands if isinstance(operands, list) else ():
+        if (
+            isinstance(operand, dict)
+            and "first" in operand
+            and isinstance(operand.get("shape"), list)
+        ):
+            rank = len(operand["shape"])
+            operand |= {"firsts": [*[0] * (rank - 1), operand.pop("first")], "steps": [1] * rank}
+    return problem
+
+
 def parsed(data: Any) -> Record:
     version = data.get("tvm_ext_record") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
@@ -189,6 +193,6 @@ def parsed(data: Any) -> Record:
     if (threads := data.get("threads")) is not None and (type(threads) is not int or threads < 0):
         raise Error("has no valid 'threads'")
     ms, usual = (None, None) if data["status"] == "failed" else (data["ms"], data["baseline_ms"])
-    problem, target = canonical(data["problem"]), target_key(data["target"])
+    problem, target = canonical(_migrated(data["problem"])), canonical(data["target"])
     candidate, error = (data["implementation"], data["choice"]), str(data.get("error", ""))
     return Record(problem, target, *candidate, data["status"], ms, usual, error, threads)

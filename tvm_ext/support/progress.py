@@ -30,7 +30,7 @@ def reached(stage: str, share: float = 0) -> None:
             handler.advance(stage, start + share * (end - start))
 
 
-class Display(logging.StreamHandler):  # type: ignore[type-arg]
+class Display(logging.StreamHandler):
     """Writes to standard error. Without `lines`, it shows only warnings and the bar."""
 
     def __init__(self, lines: bool) -> None:

@@ -10,6 +10,7 @@ from multiprocessing.connection import wait
 from tvm_ext.errors import Error
 from tvm_ext.options import records
 from tvm_ext.options.records import Record, Records
+from tvm_ext.passes.fuse.choosing import holds
 from tvm_ext.support import files
 from tvm_ext.support.text import milliseconds
 from tvm_ext.tuning.layers import Layer
@@ -43,7 +44,7 @@ class Campaign:
         self.trials, self.history = 0, list[float]()
         numbers = {records.problem_key(layer.problem): n for n, layer in enumerate(layers)}
         for record in held:
-            if record.holds_for(target, threads) and record.problem in numbers:
+            if holds(record, target, threads) and record.problem in numbers:
                 self._learn(numbers[record.problem], record)
 
     def run(self, workers: list[Worker], trials: float, seconds: float) -> None:

@@ -88,7 +88,7 @@ class Rig:
         is_tf32 = request.candidate.choice.get("tensor_cores") == formats.TF32
         rtol = default_rtol([expected.dtype.name, *["float16"] * is_tf32], self._device.tolerances)
         atol = self._device.tolerances.get("absolute")
-        if isinstance(layer.problem, problems.ChannelsLast) and expected.itemsize == 1:
+        if getattr(layer.problem, "channels_last", False) and expected.itemsize == 1:
             # A value close to the middle of two levels may be rounded to either.
             output, expected, atol = output.astype(np.float32), expected.astype(np.float32), 1.5
         if fault := compare("", output, expected, rtol, atol).fault:

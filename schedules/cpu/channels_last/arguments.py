@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tvm_ext.hardware.machine import Machine, item_bytes
-from tvm_ext.problems import ChannelsLast, TensorSpec, nominal
+from tvm_ext.problems import Convolution, TensorSpec, nominal
 from tvm_ext.schedules.common.elementwise import CHEAP, Epilogue
 from tvm_ext.schedules.cpu.sinks.output import Output
 from tvm_ext.schedules.dsl.builder import Builder
@@ -37,11 +37,11 @@ class ByPosition(NamedTuple):
 class Arguments:
     """`packed` has the specs that replace those of the problem's inputs, by position."""
 
-    def __init__(self, k: Builder, problem: ChannelsLast, packed: dict[int, TensorSpec]) -> None:
+    def __init__(self, k: Builder, problem: Convolution, packed: dict[int, TensorSpec]) -> None:
         self._k, self._problem = k, problem
         inputs = [k.parameter("input", packed.get(n, x)) for n, x in enumerate(problem.inputs)]
         self.data, self.weights = inputs[:2]
-        if problem.levels:
+        if problem.quantisation:
             self.data_zero, self.weights_zero, self.bias, self.totals = inputs[2:]
         self._epilogue, steps = Epilogue(k, problem.epilogue), problem.epilogue.steps
         self.is_short = len(steps) <= _SHORT_STEPS and all(step.op in CHEAP for step in steps)

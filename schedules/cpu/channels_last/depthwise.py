@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from tvm import te, tirx
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import ChannelsLast, TensorSpec
+from tvm_ext.problems import Convolution, TensorSpec
 from tvm_ext.schedules.cpu import driver
 from tvm_ext.schedules.cpu.channels_last.arguments import Arguments, outgrows_cache
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Variable, cast, constant, splat
@@ -34,9 +34,9 @@ _RUNS = (8, 7, 6, 5, 4, 3)
 _ALONE = 2.5  # an output that is computed alone costs as much as so many in a run
 
 
-def choices(problem: ChannelsLast, machine: Machine) -> list[Choice]:
+def choices(problem: Convolution, machine: Machine) -> list[Choice]:
     """The run that leaves the fewest outputs over comes first."""
-    sizes = problem.plain.in_size[-1], problem.plain.out_size[-1]
+    sizes = problem.in_size[-1], problem.out_size[-1]
     is_static = all(isinstance(size, int) for size in sizes)
     first, end = _interior(problem, *sizes) if is_static else (0, _CHUNK)
 
@@ -47,33 +47,32 @@ def choices(problem: ChannelsLast, machine: Machine) -> list[Choice]:
     return [{"positions": run, "fetch": x} for x in fetches for run in sorted(_RUNS, key=cost)]
 
 
-def _interior(problem: ChannelsLast, in_size: Index, out_size: Index) -> tuple[Index, Index]:
+def _interior(problem: Convolution, in_size: Index, out_size: Index) -> tuple[Index, Index]:
     """The range of a row's outputs whose windows lie inside the input."""
-    plain = problem.plain
-    stride, pad, span = plain.strides[-1], plain.pads[-1], (plain.kernel[-1] - 1)
+    stride, pad, span = problem.strides[-1], problem.pads[-1], (problem.kernel[-1] - 1)
     first = clamp(ceil_div(pad, stride), 0, out_size)
-    last = (in_size - 1 + pad - span * plain.dilations[-1]) // stride
+    last = (in_size - 1 + pad - span * problem.dilations[-1]) // stride
     return first, clamp(last + 1, first, out_size)
 
 
-def build(problem: ChannelsLast, machine: Machine, choice: Choice) -> Kernel:
+def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     return _Depthwise(problem, machine.lanes("float32"), choice).build()
 
 
 class _Depthwise:
-    def __init__(self, problem: ChannelsLast, width: int, choice: Choice) -> None:
-        self.k, self._problem, self._plain = Builder(choice), problem, problem.plain
+    def __init__(self, problem: Convolution, width: int, choice: Choice) -> None:
+        self.k, self._problem = Builder(choice), problem
         self._width, self._run, self._fetches = width, choice["positions"], choice["fetch"]
-        self._channels, self._taps = problem.plain.out_channels, math.prod(problem.plain.kernel)
+        self._channels, self._taps = problem.out_channels, math.prod(problem.kernel)
         self._packed = (ceil_div(self._channels, width), self._taps, width)
         specs = {1: TensorSpec(self._packed, problem.inputs[1].dtype)}
         self.io = Arguments(self.k, problem, specs)
         self._output = self.io.output()
-        self._in_size = self.k.sizes(self._plain.in_size)
+        self._in_size = self.k.sizes(self._problem.in_size)
 
     def build(self) -> Kernel:
-        k, plain = self.k, self._plain
-        *outer, length = sizes = k.sizes([plain.batch, *plain.out_size])
+        k, problem = self.k, self._problem
+        *outer, length = sizes = k.sizes([problem.batch, *problem.out_size])
         inner = [k.let(x) for x in _interior(self._problem, self._in_size[-1], length)]
         cycles = product(sizes) * self._channels * self._taps // self._width
         for item in driver.items(k, [*outer, ceil_div(length, _CHUNK)], cycles=cycles):
@@ -96,33 +95,33 @@ class _Depthwise:
 
     def _aim(self, row: Sequence[Index], target: Index) -> None:
         """Lists the rows of the input that a row of the output reads, with their first taps."""
-        k, plain, (batch, *place) = self.k, self._plain, row
+        k, problem, (batch, *place) = self.k, self._problem, row
         strides = row_major_strides([*self._in_size, self._channels])
         self._target, self._count = target, k.variable(0)
-        self._rows = k.scratch(2 * math.prod(plain.kernel[:-1]), "int64")
-        for taps in k.grid(plain.kernel[:-1]):
+        self._rows = k.scratch(2 * math.prod(problem.kernel[:-1]), "int64")
+        for taps in k.grid(problem.kernel[:-1]):
             at = [
                 k.index(n * stride + tap * dilation - pad)
                 for n, tap, stride, dilation, pad in zip(
-                    place, taps, plain.strides, plain.dilations, plain.pads
+                    place, taps, problem.strides, problem.dilations, problem.pads
                 )
             ]
             inside = [(n >= 0) & (n < size) for n, size in zip(at, self._in_size)]
             for _ in k.when(tirx.all(*inside) if inside else True):
                 source = batch * strides[0] * self._in_size[0] + dot(at, strides)
                 self._rows[2 * self._count.value] = k.index(source)
-                first = dot(taps, row_major_strides(plain.kernel))
+                first = dot(taps, row_major_strides(problem.kernel))
                 self._rows[2 * self._count.value + 1] = k.index(first)
                 self._count.add(1)
 
     def _outputs(self, first: Index, run: int | None = None) -> None:
         """A run of interior outputs, or without `run` any one output."""
-        k, plain, io, width = self.k, self._plain, self.io, self._width
-        column = k.let(first * plain.strides[-1] - plain.pads[-1])
-        taps: tuple[Index, Index] = (0, plain.kernel[-1])
+        k, problem, io, width = self.k, self._problem, self.io, self._width
+        column = k.let(first * problem.strides[-1] - problem.pads[-1])
+        taps: tuple[Index, Index] = (0, problem.kernel[-1])
         if run is None:
             reaches = (-column, self._in_size[-1] - column)
-            low, high = (k.let(clamp(ceil_div(x, plain.dilations[-1]), *taps)) for x in reaches)
+            low, high = (k.let(clamp(ceil_div(x, problem.dilations[-1]), *taps)) for x in reaches)
             taps = (low, high)
         count, is_direct = run or 1, io.is_short or run is None
         places = [self._output.at(k, self._target + first + n) for n in range(count * is_direct)]
@@ -143,9 +142,9 @@ class _Depthwise:
 
     def _fetch_next(self, first: Index, channel: Index) -> None:
         """Each vector of channels asks for its share of what the next run is first to touch."""
-        k, plain, run = self.k, self._plain, self._run
-        column, span = first * plain.strides[-1] - plain.pads[-1], run * plain.strides[-1]
-        for row in k.loop(minimum(self._count.value, plain.strides[0])):
+        k, problem, run = self.k, self._problem, self._run
+        column, span = first * problem.strides[-1] - problem.pads[-1], run * problem.strides[-1]
+        for row in k.loop(minimum(self._count.value, problem.strides[0])):
             start = self._rows[2 * (self._count.value - 1 - row)] + column * self._channels
             self.io.data.prefetch_run(k.let(start + channel * span), span * self._width)
         start = (self._target + first) * self._channels + channel * run
@@ -159,7 +158,7 @@ class _Depthwise:
         channel: Index,
         lanes: Lanes,
     ) -> None:
-        k, stride, dilation = self.k, self._plain.strides[-1], self._plain.dilations[-1]
+        k, stride, dilation = self.k, self._problem.strides[-1], self._problem.dilations[-1]
         for row in k.loop(self._count.value):
             source = k.let(self._rows[2 * row] + column * self._channels + channel)
             start = k.let(channel * self._taps + self._rows[2 * row + 1] * self._width)
@@ -183,25 +182,25 @@ class _Depthwise:
 
     def _value(self, offset: Index, lanes: Lanes) -> Expr:
         value = self.io.data.load(offset, lanes)
-        if self._problem.levels:
+        if self._problem.quantisation:
             zero = splat(cast(self.io.data_zero[0], "int32"), self._width)
             value = cast(cast(value, "int32") - zero, "float32")
         return self.k.let(value)
 
     def _weight(self, offset: Index, channel: Index) -> Expr:
         value = self.io.weights.load(offset, Lanes(self._width))
-        if self._problem.levels:
+        if self._problem.quantisation:
             zero = self.io.weights_zero.load(channel, Lanes(self._width))
             value = cast(cast(value, "int32") - zero, "float32")
         return self.k.let(value)
 
     def _finished(self, sums: Expr, channel: Index) -> Expr:
-        if not self._problem.levels:
+        if not self._problem.quantisation:
             return sums
         return cast(sums, "int32") + self.io.bias.load(channel, Lanes(self._width))
 
     def _pack(self, weights: te.Tensor) -> te.Tensor:
-        kernel = self._plain.kernel
+        kernel = self._problem.kernel
 
         def element(vector: Expr, tap: Expr, lane: Expr) -> Expr:
             position = [tap // step % size for step, size in zip(row_major_strides(kernel), kernel)]

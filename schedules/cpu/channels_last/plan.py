@@ -6,7 +6,7 @@ import math
 from tvm import te, tirx
 
 from tvm_ext.hardware.machine import Machine, item_bytes
-from tvm_ext.problems import ChannelsLast, Convolution, TensorSpec, nominal
+from tvm_ext.problems import Convolution, TensorSpec, nominal
 from tvm_ext.schedules.cpu import driver
 from tvm_ext.schedules.cpu.channels_last.arguments import outgrows_cache
 from tvm_ext.schedules.cpu.conv.geometry import Geometry
@@ -28,66 +28,68 @@ _WINDOWS = (24, 48, 96, 192, 384, 768)
 _ASSUMED_POSITIONS = 96  # along a symbolic axis
 
 
-def _flattened(plain: Convolution) -> Convolution:
+def _flattened(problem: Convolution) -> Convolution:
     """A pointwise layer's positions are one line, across the batch too."""
-    sizes = (plain.batch, *plain.in_size)
+    sizes = (problem.batch, *problem.in_size)
     is_static = all(isinstance(size, int) for size in sizes)
     line = (product(sizes) if is_static else "positions",)
-    flat = dataclasses.replace(plain, batch=1, in_size=line, out_size=line)
+    flat = dataclasses.replace(problem, batch=1, in_size=line, out_size=line)
     return dataclasses.replace(flat, kernel=(1,), strides=(1,), dilations=(1,), pads=(0,))
 
 
 class Plan:
-    def __init__(self, problem: ChannelsLast, machine: Machine) -> None:
-        self.problem, self.plain = problem, (plain := problem.plain)
-        self.instruction = instructions.choose(problem.levels, machine)
-        self.width, self._is_flat = machine.lanes("float32"), plain.is_pointwise
-        self.geometry = Geometry(_flattened(plain) if self._is_flat else plain)
+    def __init__(self, problem: Convolution, machine: Machine) -> None:
+        self.problem = problem
+        self.instruction = instructions.choose(problem.quantisation, machine)
+        self.width, self._is_flat = machine.lanes("float32"), problem.is_pointwise
+        self.geometry = Geometry(_flattened(problem) if self._is_flat else problem)
         self.taps = self.geometry.tap_table()
-        self.words = ceil_div(plain.group_inputs, self.instruction.terms)
+        self.words = ceil_div(problem.group_inputs, self.instruction.terms)
         self.depth = self.words * self.instruction.terms  # the channels, with spare ones
-        self.stored = "int8" if problem.levels else problem.inputs[1].dtype
+        self.stored = "int8" if problem.quantisation else problem.inputs[1].dtype
         self.in_place = (
             self._is_flat
-            and self.depth == plain.group_inputs
+            and self.depth == problem.group_inputs
             and problem.inputs[0].dtype == self.instruction.data
-            and not (problem.levels and problem.levels.weights_offset)
+            and not (problem.quantisation and problem.quantisation.weights_offset)
         )
 
     def sizes(self, k: Builder, side: str) -> list[Index]:
         """The geometry's "in_size" or "out_size", with the batch first."""
-        sizes = k.sizes([self.plain.batch, *getattr(self.plain, side)])
+        sizes = k.sizes([self.problem.batch, *getattr(self.problem, side)])
         return [1, k.let(product(sizes))] if self._is_flat else sizes
 
     def nominal_outputs(self) -> list[int]:
         if not self._is_flat:
             return self.geometry.nominal_outputs()
-        spatial = [nominal(size, _ASSUMED_POSITIONS) for size in self.plain.out_size]
+        spatial = [nominal(size, _ASSUMED_POSITIONS) for size in self.problem.out_size]
         return [
             1,
-            nominal(self.plain.batch, 1 if spatial else _ASSUMED_POSITIONS) * product(spatial),
+            nominal(self.problem.batch, 1 if spatial else _ASSUMED_POSITIONS) * product(spatial),
         ]
 
     def packed(self, panel: int) -> dict[int, TensorSpec]:
         """The weights, and for integers each tap's sum of them over the input channels."""
-        panels = ceil_div(self.plain.group_outputs, panel)
-        outer = (self.plain.groups, panels, len(self.taps.elements))
+        panels = ceil_div(self.problem.group_outputs, panel)
+        outer = (self.problem.groups, panels, len(self.taps.elements))
         specs = {1: TensorSpec((*outer, self.words, panel, self.instruction.terms), self.stored)}
-        return specs | ({5: TensorSpec((*outer, panel), "int32")} if self.problem.levels else {})
+        return specs | (
+            {5: TensorSpec((*outer, panel), "int32")} if self.problem.quantisation else {}
+        )
 
     def packings(self, panel: int) -> dict[int, Packing]:
-        plain, specs, terms = self.plain, self.packed(panel), self.instruction.terms
+        problem, specs, terms = self.problem, self.packed(panel), self.instruction.terms
 
         def weight(weights: te.Tensor, table: te.Tensor, index: tuple[Expr, ...]) -> Expr:
             group, number, tap, lane, source = index
-            target, strides = number * panel + lane, row_major_strides(plain.kernel)
-            position = [table[tap, 0] // step % size for step, size in zip(strides, plain.kernel)]
+            target, strides = number * panel + lane, row_major_strides(problem.kernel)
+            position = [table[tap, 0] // step % size for step, size in zip(strides, problem.kernel)]
             pair = (
-                (group * plain.group_inputs + source, target)
-                if plain.transposed
-                else (group * plain.group_outputs + target, source)
+                (group * problem.group_inputs + source, target)
+                if problem.transposed
+                else (group * problem.group_outputs + target, source)
             )
-            exists = tirx.all(source < plain.group_inputs, target < plain.group_outputs)
+            exists = tirx.all(source < problem.group_inputs, target < problem.group_outputs)
             value = converted(weights(*pair, *position), str(weights.dtype), self.stored)
             return tirx.if_then_else(exists, value, tirx.const(0, self.stored))
 
@@ -100,7 +102,7 @@ class Plan:
 
         def total(weights: te.Tensor, table: te.Tensor) -> te.Tensor:
             def element(*index: Expr) -> Expr:
-                source = te.reduce_axis((0, plain.group_inputs))
+                source = te.reduce_axis((0, problem.group_inputs))
                 return te.sum(weight(weights, table, (*index, source)).astype("int32"), source)
 
             return te.compute(specs[5].shape, element, name="totals")
@@ -112,7 +114,7 @@ class Plan:
         return shift(self.problem.inputs[1].dtype, self.stored)
 
 
-def estimates(problem: ChannelsLast, machine: Machine) -> list[tuple[float, Choice]]:
+def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
     """Every choice with its estimated cycles, the quickest first."""
     plan, found = Plan(problem, machine), list[tuple[float, Choice]]()
     free = machine.registers - 1 - plan.instruction.registers
@@ -126,11 +128,16 @@ def estimates(problem: ChannelsLast, machine: Machine) -> list[tuple[float, Choi
 
 
 def _cycles(plan: Plan, machine: Machine, choice: Choice) -> float:
-    rows, vectors, how, plain = choice["positions"], choice["vectors"], plan.instruction, plan.plain
+    rows, vectors, how, problem = (
+        choice["positions"],
+        choice["vectors"],
+        plan.instruction,
+        plan.problem,
+    )
     tiling = plan.geometry.tiling(plan.nominal_outputs(), choice["window"], rows)
-    tiles, phases = plain.groups * product(tiling.counts), product(plan.geometry.phases)
-    panels = ceil_div(plain.group_outputs, vectors * plan.width)
-    steps = plan.words * math.prod(plain.kernel)
+    tiles, phases = problem.groups * product(tiling.counts), product(plan.geometry.phases)
+    panels = ceil_div(problem.group_outputs, vectors * plan.width)
+    steps = plan.words * math.prod(problem.kernel)
     core, costs = machine.core, machine.core.channels_last
     multiplying = rows * vectors * how.slots / core.multiply_adds
     step = max(multiplying, (rows + vectors) / core.loads, how.latency or core.latency)
@@ -139,7 +146,7 @@ def _cycles(plan: Plan, machine: Machine, choice: Choice) -> float:
     panel_bytes = steps * vectors * plan.width * how.terms * item_bytes(plan.stored)
     cells = product(tiling.window) * product(plan.geometry.planes)
     window_bytes = 4 * cells * plan.words
-    output_bytes = 4 * product(tiling.tile) * phases * plain.group_outputs
+    output_bytes = 4 * product(tiling.tile) * phases * problem.group_outputs
     # Each tile reads all the weights, and each panel all of the window.
     is_near = panel_bytes * panels + window_bytes + output_bytes < machine.l2_bytes // 2
     waiting = panel_bytes * (costs.byte_from_l2 if is_near else costs.byte_from_afar)

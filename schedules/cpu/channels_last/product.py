@@ -10,7 +10,7 @@ sum(a * w) - za * sum(w) - zw * (sum(a) - n * za). It is exact, since int32 wrap
 from typing import NamedTuple
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import ChannelsLast
+from tvm_ext.problems import Convolution
 from tvm_ext.schedules.common.register_tile import RegisterTile
 from tvm_ext.schedules.cpu import driver
 from tvm_ext.schedules.cpu.channels_last.arguments import Arguments, ByPosition
@@ -39,7 +39,7 @@ from tvm_ext.schedules.dsl.parts import shared
 _RUNS_AHEAD = 2
 
 
-def build(problem: ChannelsLast, machine: Machine, choice: Choice) -> Kernel:
+def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     return _Product(Plan(problem, machine), choice).build()
 
 
@@ -152,16 +152,16 @@ class _Product:
         self.k = k = Builder(choice)
         self._tile = Tile(how, plan.width, choice.get("unroll", how.unroll))
         self._rows, self._panel = choice["positions"], choice["vectors"] * plan.width
-        self._panels = ceil_div(plan.plain.group_outputs, self._panel)
+        self._panels = ceil_div(plan.problem.group_outputs, self._panel)
         self.io = Arguments(k, plan.problem, plan.packed(self._panel))
         self._walk = Walk(k, plan.geometry, plan.taps, plan.sizes(k, "out_size"))
         self._output = self.io.output()
         self._bound = plan.geometry.plane_bound(choice["window"], self._rows)
 
     def build(self) -> Kernel:
-        k, plan, walk, levels = self.k, self.plan, self._walk, self.plan.problem.levels
+        k, plan, walk, levels = self.k, self.plan, self._walk, self.plan.problem.quantisation
         tiles, phases = walk.cut(self._choice["window"], self._rows), product(plan.geometry.phases)
-        cycles = product(k.sizes(plan.plain.work)) // (4 * plan.width * plan.instruction.terms)
+        cycles = product(k.sizes(plan.problem.work)) // (4 * plan.width * plan.instruction.terms)
         # A row may share its padding with the next, so the last is followed by some.
         plane = self._bound + plan.geometry.axes[-1].halo
         for item in driver.items(k, tiles, [phases, self._panels], cycles):
@@ -170,7 +170,7 @@ class _Product:
             cells, targets = (k.scratch(self._bound + self._rows, "int64") for _ in range(2))
             count, (first, taps) = k.scratch(1, "int64"), walk.taps_of(phase)
             data = Source(self.io.data, item.tile[0] * plan.depth, (), [0, plan.instruction.terms])
-            listing = _Listing(cells, 0, as_expr(plan.plain.in_channels), None, None)
+            listing = _Listing(cells, 0, as_expr(plan.problem.in_channels), None, None)
             if not plan.in_place:
                 room, tap_cells = plane * product(plan.geometry.planes), walk.tap_cells(item, plane)
                 offsets = walk.tap_cells(item, plane, plan.depth)
@@ -193,18 +193,20 @@ class _Product:
         """The zero point of the data as the instruction gets it, in int32."""
         moved = shift(self.io.data.dtype, self.plan.instruction.data)
         return (
-            cast(self.io.data_zero[0], "int32") + moved if self.plan.problem.levels else as_expr(0)
+            cast(self.io.data_zero[0], "int32") + moved
+            if self.plan.problem.quantisation
+            else as_expr(0)
         )
 
     def _fill(self, tile: Positions, memory: Memory, totals: Memory | None, plane: int) -> None:
-        k, plan, plain = self.k, self.plan, self.plan.plain
+        k, plan, problem = self.k, self.plan, self.plan.problem
         longest = plan.width * (1 if totals else plan.instruction.terms)
-        shape, padding = (plain.group_inputs, plan.depth), cast(self._data_zero(), memory.dtype)
+        shape, padding = (problem.group_inputs, plan.depth), cast(self._data_zero(), memory.dtype)
         layout = window.Cells(self.io.data, memory, *shape, longest, padding, totals)
         sizes = plan.sizes(k, "in_size")
-        strides = [k.let(x) for x in row_major_strides([*sizes, plain.in_channels])[:-1]]
+        strides = [k.let(x) for x in row_major_strides([*sizes, problem.in_channels])[:-1]]
         for number, axes in self._walk.planes(tile, sizes, strides):
-            source, halo = tile.group * plain.group_inputs, as_expr(plan.geometry.axes[-1].halo)
+            source, halo = tile.group * problem.group_inputs, as_expr(plan.geometry.axes[-1].halo)
             window.fill(k, layout, axes, source, number * plane, halo)
 
     def _list_positions(
@@ -239,7 +241,7 @@ class _Product:
         pace = ceil_div(tile.unroll * step, maximum(ceil_div(listing.count, self._rows), 1))
         ahead = Lookahead.paced(k, self.io.weights, 1, start + taps[1] * plan.words * step, pace)
 
-        channel = k.let(group * plan.plain.group_outputs + panel * self._panel)
+        channel = k.let(group * plan.problem.group_outputs + panel * self._panel)
         output, sizes = self._output
         output = output.at(k, [*[0] * max(1, len(sizes)), channel]).as_arguments()
         held = k.scratch(self._rows * self._panel, tile.instruction.sums)
@@ -247,15 +249,15 @@ class _Product:
             ByPosition(output, [*map(as_expr, sizes)]),
             targets,
             Sums(held, 0, range(self._rows), self._panel, plan.width),
-            plan.plain.group_outputs % self._panel,
+            plan.problem.group_outputs % self._panel,
             as_expr(panel + 2 - self._panels),
-            self._terms(channel, row, taps[1]) if plan.problem.levels else None,
+            self._terms(channel, row, taps[1]) if plan.problem.quantisation else None,
         )
         is_direct = self.io.is_short and plan.words * len(plan.taps.places) < DIRECT_DEPTH
-        depth = [1 if plan.plain.is_pointwise else as_expr(taps[1]), as_expr(plan.words)]
+        depth = [1 if plan.problem.is_pointwise else as_expr(taps[1]), as_expr(plan.words)]
         sources, manner = (
             (data.as_arguments(), weights.as_arguments()),
-            (is_direct, self._choice["fetch"]),
+            (is_direct, bool(self._choice["fetch"])),
         )
         _runs(k, tile, sources, depth, listing, finish, ahead, manner)
 
@@ -263,7 +265,7 @@ class _Product:
         """See `_Finish`. The problem's tables have spare channels for the lanes past the last."""
         k, io, plan, lanes = self.k, self.io, self.plan, Lanes(self.plan.width)
         terms = k.scratch(2 * self._panel, "int32")
-        count = splat(cast(as_expr(taps * plan.plain.group_inputs), "int32"), plan.width)
+        count = splat(cast(as_expr(taps * plan.problem.group_inputs), "int32"), plan.width)
         for at, _ in k.vectors(self._panel, plan.width):
             total = k.variable(constant(0, "int32", plan.width))
             for tap in k.loop(taps):

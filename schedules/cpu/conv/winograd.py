@@ -68,7 +68,7 @@ def _products(
     rows, weights = sources
     for turn in k.loop(turns):
         moved = k.let(turn * len(rows.lines) * tile.width)
-        here, there = (x._replace(start=x.start + moved) for x in (rows, sums))
+        here, there = rows._replace(start=rows.start + moved), sums._replace(start=sums.start + moved)
         multiply(k, tile, here, weights, [*depth, tile.width], there, ahead)
 
 

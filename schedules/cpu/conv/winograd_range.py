@@ -70,8 +70,8 @@ class Ranges:
             )
             for x, size, spans in zip(self._axes, self._kernel, extent[1:])
         ]
-        tables = [x.as_arguments() for x in (self._peaks, self._factors)]
-        _judge(self.k, axes, as_expr(extent[0]), *tables, self._marks, self._width)
+        peaks, factors = (x.as_arguments() for x in (self._peaks, self._factors))
+        _judge(self.k, axes, as_expr(extent[0]), peaks, factors, self._marks, self._width)
 
     def apply(self, place: Sequence[Index], length: Index, row: Memory, start: Index) -> None:
         """Scales the outputs from `place` in the box on. Each is a vector of channels."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import Levels
+from tvm_ext.problems import Quantisation
 from tvm_ext.schedules.dsl.builder import cast, constant, like, vector_type, width_of
 from tvm_ext.schedules.dsl.index import Expr
 
@@ -90,7 +90,7 @@ _X86 = {
 }
 
 
-def choose(levels: Levels | None, machine: Machine) -> Instruction:
+def choose(levels: Quantisation | None, machine: Machine) -> Instruction:
     """The quickest one that is exact."""
     features, size = machine.features, machine.vector_bytes
     if levels is None:

@@ -6,6 +6,7 @@ point and the scale. A product that is not matched here stays exact, in floating
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +30,8 @@ from tvm_ext.ir.tensors import (
 from tvm_ext.passes.fuse import matching
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, Var
-from tvm_ext.problems import SPARE_CHANNELS, ChannelsLast, Convolution, Levels
+from tvm_ext.passes.patterns import named, op
+from tvm_ext.problems import SPARE_CHANNELS, Convolution, Quantisation
 from tvm_ext.strategies.channels_last import used_lanes
 
 BYTES = ("int8", "uint8")
@@ -49,7 +51,7 @@ class _Layer:
     """`zeros`, `scales` and `bias` have a value for each output channel."""
 
     node: str
-    problem: ChannelsLast
+    problem: Convolution
     data: _Operand
     weights: Expr
     zeros: np.ndarray
@@ -74,15 +76,19 @@ def recognise(graph: Graph, bb: relax.BlockBuilder, chooser: Chooser) -> Rewrite
     return lambda var: _emit(bb, layers[var], var) if var in layers else None
 
 
+def _of_type(*dtypes: str) -> Callable[[Graph, Expr], bool]:
+    return lambda graph, tensor: dtype_of(tensor) in dtypes
+
+
+_CAST = op("astype", named("levels")).where(_of_type("float32", "float64", "int32"))
+_CENTRED = _CAST - named("zero") | _CAST
+_DEQUANTISED = (_CENTRED * named("scale")).where(_of_type("float32")) | _CENTRED
+
+
 def _operand(graph: Graph, expr: Expr) -> _Operand | None:
-    scale = zero = None
-    if graph.op(expr) == "multiply" and dtype_of(expr) == "float32":
-        expr, scale = graph.value(expr).args
-    if graph.op(expr) == "subtract":
-        expr, zero = graph.value(expr).args
-    if graph.op(expr) != "astype" or dtype_of(expr) not in ("float32", "float64", "int32"):
+    if (found := _DEQUANTISED.match(graph, expr)) is None:
         return None
-    levels = graph.value(expr).args[0]
+    levels, zero, scale = map(found.get, ("levels", "zero", "scale"))
     if dtype_of(levels) not in BYTES or not all(
         map(has_shape, (x for x in (levels, zero, scale) if x is not None))
     ):
@@ -143,7 +149,11 @@ def _layer(graph: Graph, var: Var, chooser: Chooser) -> _Layer | None:
         plain = found.stages[0][0] if found else None
     else:
         plain = _as_convolution(data.levels, weights.levels, not is_flipped)
-    if not isinstance(plain, Convolution) or dtype_of(var) != dtype_of(left):
+    if (
+        not isinstance(plain, Convolution)
+        or not is_static(*plain.kernel)
+        or dtype_of(var) != dtype_of(left)
+    ):
         return None
     if chooser.options.forced(node, plain.operator if is_first else "einsum") not in (
         None,
@@ -158,8 +168,8 @@ def _layer(graph: Graph, var: Var, chooser: Chooser) -> _Layer | None:
         return None
     kinds = dtype_of(data.levels), dtype_of(weights.levels)
     is_offset = bool((zeros != (128 if kinds[1] == "uint8" else 0)).any())
-    facts = Levels(*kinds, learned.ask(weights.levels, "is_small"), is_offset)
-    problem = ChannelsLast(dataclasses.replace(plain, dtype="float32"), "float32", facts)
+    facts = Quantisation(*kinds, learned.ask(weights.levels, "is_small"), is_offset)
+    problem = dataclasses.replace(plain, dtype="float32", channels_last=True, quantisation=facts)
     is_wanted = chooser.options.forced(node, problem.operator)
     if used_lanes(problem, chooser.machine) < _LEAST_LANES and not is_wanted:
         return None
@@ -174,10 +184,12 @@ def _layer(graph: Graph, var: Var, chooser: Chooser) -> _Layer | None:
 def _absorb_casts(graph: Graph, var: Var, layer: _Layer) -> Var:
     """The last of the casts, and of the sum with a bias, that follow the exact sums `var`."""
 
-    def following(op: str, *dtypes: str) -> Var | None:
+    def following(name: str, *dtypes: str) -> Var | None:
         user = graph.users[var][0] if graph.has_one_user(var) else None
         return (
-            user if user is not None and graph.op(user) == op and dtype_of(user) in dtypes else None
+            user
+            if user is not None and graph.op(user) == name and dtype_of(user) in dtypes
+            else None
         )
 
     if layer.data.scale is not None or layer.scales is not None:
@@ -186,7 +198,7 @@ def _absorb_casts(graph: Graph, var: Var, layer: _Layer) -> Var:
         var = cast
     if (total := following("add", "int32")) is not None:
         shape, axis = [1] * var.ty.ndim, 1 if layer.is_first else -1
-        shape[axis] = layer.problem.plain.out_channels
+        shape[axis] = layer.problem.out_channels
         bias = next((x for x in graph.value(total).args if not x.same_as(var)), var)
         padded = [1] * (var.ty.ndim - bias.ty.ndim) + dims_of(bias) if has_shape(bias) else []
         if not bias.same_as(var) and is_static(*padded) and padded == shape:
@@ -196,7 +208,7 @@ def _absorb_casts(graph: Graph, var: Var, layer: _Layer) -> Var:
 
 
 def _emit(bb: relax.BlockBuilder, layer: _Layer, var: Var) -> Expr:
-    data, dims, rank, plain = layer.data.levels, dims_of(var), var.ty.ndim, layer.problem.plain
+    data, dims, rank, plain = layer.data.levels, dims_of(var), var.ty.ndim, layer.problem
     if layer.is_first:
         data = bb.emit(relax.op.permute_dims(data, channels_last.to_last(rank)))
         dims = [dims[axis] for axis in channels_last.to_last(rank)]
@@ -209,7 +221,7 @@ def _emit(bb: relax.BlockBuilder, layer: _Layer, var: Var) -> Expr:
     tensors = [data, weights, bb.normalize(reshape(zero, [])), *tables, weights]
     dtype = "float32" if dtype_of(var) == "float32" else "int32"
     result = channels_last.emit(
-        bb, dataclasses.replace(layer.problem, dtype=dtype), tensors, dims, layer.node
+        bb, dataclasses.replace(layer.problem, output_dtype=dtype), tensors, dims, layer.node
     )
     if (unit := _unit(bb, layer)) is not None:
         result = bb.emit(relax.op.multiply(result, unit))

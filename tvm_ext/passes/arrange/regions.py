@@ -32,7 +32,7 @@ from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.narrowing import stored_weights
 from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, Var, inputs_of
 from tvm_ext.passes.normalise import transposes
-from tvm_ext.problems import ChannelsLast, Convolution
+from tvm_ext.problems import Convolution
 from tvm_ext.strategies.channels_last import not_depthwise, used_lanes
 
 _LEAST_LANES = 0.7
@@ -47,7 +47,7 @@ _DIRECT = ("gemm", "channel_lanes", "spatial_lanes")
 class Regions:
     def __init__(self, mod: tvm.IRModule, graph: Graph, chooser: Chooser) -> None:
         self._mod, self._graph, self._chooser = mod, graph, chooser
-        self._layers: dict[Var, ChannelsLast] = {}
+        self._layers: dict[Var, Convolution] = {}
         self._formulas: dict[Var, tirx.PrimFunc] = {}
         self._fused = self._normalised_parts()
         self._recorded = self._nodes_with_records()
@@ -107,7 +107,7 @@ class Regions:
             return False
         if not plain.constant_weights or graph.is_constant(var):
             return False
-        problem = ChannelsLast(dataclasses.replace(plain, exact=False), "float32")
+        problem = dataclasses.replace(plain, exact=False, channels_last=True)
         if not self._is_forced(var):
             if plain.transposed or chooser.options.forced(node, plain.operator):
                 return False
@@ -144,7 +144,7 @@ class Regions:
                 rate = (
                     _SAVING if not_depthwise(problem, self._chooser.machine) else _DEPTHWISE_SAVING
                 )
-                is_image = len(problem.plain.kernel) > 1
+                is_image = len(problem.kernel) > 1
                 balance += is_image * rate * sum(map(_elements, [var, graph.value(var).args[0]]))
             elif self._is_transpose(var, to_first(var.ty.ndim)):
                 balance += _moved(var)

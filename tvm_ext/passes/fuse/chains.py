@@ -6,13 +6,14 @@ from collections.abc import Mapping, Sequence
 
 from tvm_ext.errors import Error
 from tvm_ext.ir.equation import spare_labels
-from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, has_shape, same_dim, value_of
+from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, has_shape, same_dim
 from tvm_ext.passes.fuse import grouping
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.grouping import Group
 from tvm_ext.passes.fuse.matching import Match, permutation
 from tvm_ext.passes.fuse.narrowing import narrowed, with_narrow_weights
 from tvm_ext.passes.graph import RESHAPES, Graph, Var
+from tvm_ext.passes.patterns import named, number, op
 from tvm_ext.problems import (
     Attention,
     Contraction,
@@ -27,6 +28,7 @@ from tvm_ext.strategies.table import USERS_PRIORITY
 
 # The parts in order, the problem that they make, its names of sizes and its inputs.
 _Chain = tuple[list[Group], Problem, SizeNames, list[Expr]]
+_WITHOUT_NAN = op("where", op("isnan", named("x")), number(0), named("x"))
 
 
 def joined(graph: Graph, chooser: Chooser) -> dict[Var, Group]:
@@ -75,18 +77,17 @@ def _without_nan(graph: Graph, groups: Mapping[Var, Group], var: Expr) -> Group 
 
     PyTorch exports that after the softmax of attention with a boolean mask.
     """
-    if graph.op(var) != "where" or not graph.has_one_user(var) or len(graph.users[var]) > 1:
+    found = _WITHOUT_NAN.match(graph, var)
+    if not found or not found.is_private(graph) or (source := found["x"]) not in groups:
         return None
-    test, zero, source = graph.value(var).args
-    if graph.op(test) != "isnan" or not graph.has_one_user(test) or source not in groups:
+    if not graph.has_one_user(var) or len(graph.users[var]) > 1 or var.ty.ndim > source.ty.ndim:
         return None
-    value = value_of(zero)
-    if value is None or value.size != 1 or value.any() or zero.ty.ndim > source.ty.ndim:
-        return None
-    if graph.escapes(source) or set(graph.users[source]) != {test, var}:
+    if graph.escapes(source) or set(graph.users[source]) != set(found.members):
         return None
     # The last member names the group.
-    return dataclasses.replace(groups[source], members=[test, var, *groups[source].members])
+    return dataclasses.replace(
+        groups[source], members=[*found.members[::-1], *groups[source].members]
+    )
 
 
 def _product(group: Group | None) -> tuple[Contraction, list[Expr]] | None:

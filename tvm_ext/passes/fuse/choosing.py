@@ -15,7 +15,25 @@ from tvm_ext.strategies import table
 
 
 def target_key(target: Target) -> str:
-    return records.target_key(json.loads(str(target)))
+    """The target as a record has it."""
+    return records.canonical(json.loads(str(target)))
+
+
+def holds(record: records.Record, target: str, threads: int | None) -> bool:
+    """Whether a record was made for a machine that kernels cannot tell from this one."""
+    return _facts(record.target) == _facts(target) and record.threads in (None, threads)
+
+
+@functools.lru_cache(64)
+def _facts(target: str) -> object:
+    try:
+        resolved = targets.target(target)
+    except Error:
+        return target
+    machine = targets.machine(resolved)
+    if not machine.is_gpu:
+        return targets.architecture(resolved), machine.vector_bytes, machine.cores, machine.core
+    return dataclasses.replace(machine, is_on_cpu=False)
 
 
 def threads_key(target: Target, threads: int | None) -> int | None:
@@ -82,7 +100,7 @@ class Chooser:
     ) -> tuple[tuple[table.Implementation, records.Record] | None, list[str]]:
         trials, notes = self.options.records.trials(problem), []
         known = {entry.name: entry for entry in table.table(problem.operator, self.machine)}
-        fitting = [x for x in trials if x.holds_for(self._target, self._threads)]
+        fitting = [x for x in trials if holds(x, self._target, self._threads)]
         if trials and not fitting:
             notes.append(self._misfit(trials))
         for record in records.winners(fitting):
@@ -97,7 +115,7 @@ class Chooser:
         return None, notes[:1]
 
     def _misfit(self, trials: list[records.Record]) -> str:
-        for other in (x for x in trials if x.target == self._target):
+        for other in (x for x in trials if holds(x, self._target, x.threads)):
             theirs, ours = (n or "the device's default" for n in (other.threads, self._threads))
             return f"its thread count is {theirs}, and this model's is {ours}"
         return f"it is for another target, {trials[0].target}"

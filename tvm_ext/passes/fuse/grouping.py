@@ -10,7 +10,7 @@ from tvm_ext.passes.fuse import neighbours
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.matching import CONVOLUTIONS, Match, match
 from tvm_ext.passes.graph import Graph, Var
-from tvm_ext.problems import ChannelsLast, ColumnNormalisation, Convolution, Primitive, Problem
+from tvm_ext.problems import ColumnNormalisation, Convolution, Primitive, Problem
 from tvm_ext.strategies import table
 
 
@@ -53,7 +53,8 @@ def _group(graph: Graph, chooser: Chooser, var: Var, found: Match, claimed: set[
     if not (selections[-1].implementation.fuses and hasattr(problem, "epilogue")):
         return group
     changes: dict[str, Any] = {}
-    if isinstance(problem, Convolution):
+    may_quantise = isinstance(problem, Convolution) and problem.channels_last
+    if isinstance(problem, Convolution) and not may_quantise:
         before = neighbours.prologue(
             graph, found.inputs[0], claimed, lambda user: graph.op(user) in CONVOLUTIONS
         )
@@ -66,15 +67,14 @@ def _group(graph: Graph, chooser: Chooser, var: Var, found: Match, claimed: set[
             selections[-1] = chooser.by_rule(node, led) if is_refused else selections[-1]
             changes["prologue"], found.inputs[0] = prologue, before.source
             group.members[:0] = before.members
-    may_quantise = isinstance(problem, ChannelsLast)
     after = neighbours.epilogue(graph, var, claimed, may_quantise)
     changes["epilogue"], group.operands = neighbours.program(graph, after, found.names)
-    if _reads_longer_operands(problem, selections[-1].implementation):
+    if _reads_views(problem, selections[-1].implementation):
         program = changes["epilogue"], group.operands
         changes["epilogue"], group.operands = neighbours.through_cuts(graph, *program, found.names)
     members = list(after.members)
     if may_quantise and (cast := neighbours.cast_to_bytes(graph, after)) is not None:
-        changes["dtype"] = dtype_of(cast)
+        changes["output_dtype"] = dtype_of(cast)
         members.append(cast)
     found.stages[-1] = (dataclasses.replace(problem, **changes), sources)
     claimed.update(members)
@@ -98,7 +98,9 @@ def add_second_results(graph: Graph, found: Mapping[Var, Group]) -> None:
             claimed.add(region.result)
 
 
-def _reads_longer_operands(problem: Problem, entry: table.Implementation) -> bool:
+def _reads_views(problem: Problem, entry: table.Implementation) -> bool:
     """Our convolutions for a CPU do, but for the pointwise ones, which become products."""
     is_ours = entry.target_kind == "llvm" and entry.priority < table.USERS_PRIORITY
-    return is_ours and isinstance(problem, Convolution) and max(problem.kernel) > 1
+    if not isinstance(problem, Convolution) or problem.channels_last:
+        return False
+    return is_ours and bool(max(problem.kernel) > 1)

@@ -14,6 +14,7 @@ from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, sa
 from tvm_ext.passes.fuse import normalisations
 from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Var, inputs_of
 from tvm_ext.passes.normalise.einsum_plan import plan
+from tvm_ext.passes.patterns import op
 from tvm_ext.problems import (
     Contraction,
     Convolution,
@@ -39,9 +40,15 @@ class Match:
     absorbed: list[Var] = field(default_factory=list)
 
 
+def results_of(var: Var) -> list[Var]:
+    """The variable, or a stand-in for each of its tensors if it is a tuple."""
+    is_tuple = isinstance(var.ty, relax.TupleType)
+    return [relax.Var(var.name, ty) for ty in var.ty.fields] if is_tuple else [var]
+
+
 def match(graph: Graph, var: Var) -> Match | None:
     matcher = _MATCHERS.get(graph.op(var))
-    if matcher is None or not all(map(has_shape, [var, *inputs_of(graph.value(var))])):
+    if matcher is None or not all(map(has_shape, [*results_of(var), *inputs_of(graph.value(var))])):
         return None
     try:
         return matcher(graph, var, graph.value(var))
@@ -58,8 +65,9 @@ def _convolution(graph: Graph, var: Var, call: Expr) -> Match | None:
         return None
     batch, in_channels, *in_size = names.shape(dims_of(data))
     _, out_channels, *out_size = names.shape(dims_of(var))
-    static = [in_channels, out_channels, *dims_of(weights)]
-    if not all(isinstance(size, int) and size > 0 for size in static):
+    static = [in_channels, out_channels, *dims_of(weights)[:2]]
+    kernel = names.shape(dims_of(weights)[2:])
+    if not all(isinstance(size, int) and size > 0 for size in static) or 0 in kernel:
         return None
     if len({dtype_of(tensor) for tensor in (data, weights, var)}) > 1:
         return None
@@ -71,7 +79,7 @@ def _convolution(graph: Graph, var: Var, call: Expr) -> Match | None:
         groups=int(attrs.groups),
         in_size=tuple(in_size),
         out_size=tuple(out_size),
-        kernel=tuple(dims_of(weights)[2:]),
+        kernel=kernel,
         strides=tuple(map(int, attrs.strides)),
         dilations=tuple(map(int, attrs.dilation)),
         pads=tuple(map(int, attrs.padding))[:rank],
@@ -82,18 +90,17 @@ def _convolution(graph: Graph, var: Var, call: Expr) -> Match | None:
     return Match(names, [data, weights], [(problem, [0, 1])])
 
 
+_LOG_SOFTMAX = op("nn.log_softmax").where(lambda g, x: g.value(x).attrs.axis % x.ty.ndim == 1)
+
+
 def _loss(graph: Graph, var: Var, call: Expr) -> Match | None:
     scores, targets, *weights = call.args
     if scores.ty.ndim < 2:
         return None
     names, absorbed = SizeNames(), []
-    source = scores
-    while isinstance(graph.value(source), relax.Var) and graph.has_one_user(source):
-        source = graph.value(source)
-    if graph.op(source) == "nn.log_softmax" and graph.has_one_user(source):
-        softmax = graph.value(source)
-        if softmax.attrs.axis % scores.ty.ndim == 1:
-            scores, absorbed = softmax.args[0], [source]
+    found = _LOG_SOFTMAX.match(graph, scores)
+    if found and all(map(graph.has_one_user, found.members)):
+        scores, absorbed = graph.value(found.members[-1]).args[0], [found.members[-1]]
     ignore_index = int(call.attrs.ignore_index)
     problem = Loss(
         scores=names.spec(scores),
@@ -129,7 +136,8 @@ def _primitive(graph: Graph, var: Var, call: Expr) -> Match | None:
     if channels_last.is_layer(call):
         return Match(names, tensors, [(channels_last.problem_of(call, names), range(len(tensors)))])
     specs, constant = tuple(map(names.spec, tensors)), tuple(map(graph.is_constant, tensors))
-    problem = Primitive(*parsed, specs, constant, names.spec(var))
+    first, *further = map(names.spec, results_of(var))
+    problem = Primitive(*parsed, specs, constant, first, tuple(further))
     return Match(names, tensors, [(problem, range(len(tensors)))])
 
 
@@ -229,6 +237,7 @@ _MATCHERS: dict[str, Callable[[Graph, Var, Expr], Match | None]] = {
     "divide": _normalisation,
     "einsum": _einsum,
     "matmul": _matmul,
+    "multiply": _normalisation,
     "nn.log_softmax": _softmax,
     "nn.nll_loss": _loss,
     "nn.softmax": _softmax,

@@ -30,6 +30,8 @@ def with_narrow_weights(graph: Graph, group: Group) -> Group:
     (problem, sources), *later = group.match.stages
     if later or not isinstance(problem, Contraction | Convolution) or len(sources) != 2:
         return group
+    if problem.operator in ("conv_last", "symbolic_conv"):
+        return group
     inputs = list(group.match.inputs)
     for n in sources[1:] if isinstance(problem, Convolution) else sources:
         inputs[n] = stored_weights(graph, inputs[n])

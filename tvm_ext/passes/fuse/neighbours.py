@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tvm_ext.ir import primitives
 from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim, value_of
 from tvm_ext.passes.graph import Graph, Var
-from tvm_ext.problems import Elementwise, Longer, Reference, Step, TensorSpec, accumulator_dtype
+from tvm_ext.problems import Elementwise, Reference, Step, TensorSpec, View, accumulator_dtype
 from tvm_ext.schedules.common.elementwise import CHEAP, COSTLY, PERIODIC, ROUND
 
 _MAX_STEPS = 16
@@ -159,5 +159,7 @@ def through_cuts(
         parameters = dict(given)
         if operator == "cut" and parameters["axis"] == len(specs[n].shape) - 1:
             tensors[n] = graph.value(operand).args[1]
-            specs[n] = Longer(names.shape(dims_of(tensors[n])), specs[n].dtype, parameters["first"])
+            shape = names.shape(dims_of(tensors[n]))
+            firsts, moves = (*[0] * (len(shape) - 1), parameters["first"]), (1,) * len(shape)
+            specs[n] = View(shape, specs[n].dtype, firsts, moves)
     return Elementwise(steps.steps, tuple(specs)), tensors

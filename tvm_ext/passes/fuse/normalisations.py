@@ -1,13 +1,12 @@
 """Recognises (x - mean) / sqrt(variance + epsilon), as `decompose` and exporters spell it."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tvm import relax
-
-from tvm_ext.ir.tensors import Expr, SizeNames, has_shape, value_of
+from tvm_ext.ir.tensors import Expr, SizeNames, has_shape
 from tvm_ext.passes.graph import Graph, Var
 from tvm_ext.passes.normalise.decompose import is_average
+from tvm_ext.passes.patterns import ANYTHING, Pattern, named, number, op, scalar
 from tvm_ext.problems import ColumnNormalisation, Normalisation, TensorSpec, nominal
 
 # A row goes to one thread and along the lanes. Otherwise separate sums are quicker.
@@ -21,65 +20,40 @@ class Found(NamedTuple):
     parts: list[Var]
 
 
+def _averaged_axes(graph: Graph, quotient: Expr) -> range | None:
+    """The neighbouring axes that a sum, divided by its count, runs along and keeps."""
+    total = graph.value(quotient).args[0]
+    if graph.op(total) != "sum" or not is_average(graph, quotient):
+        return None
+    attrs = graph.value(total).attrs
+    axes = sorted(int(axis) % total.ty.ndim for axis in attrs.axis) if attrs.keepdims else []
+    return range(axes[0], axes[-1] + 1) if axes and axes[-1] - axes[0] < len(axes) else None
+
+
+def _mean(terms: Pattern) -> Pattern:
+    return (op("sum", terms) / (op("call_tir") | ANYTHING)).noting("axes", _averaged_axes)
+
+
+_X = named("x")
+_CENTRED = _X - _mean(_X)
+_SPREAD = _mean(_CENTRED * _CENTRED) + scalar("epsilon")
+_STANDARDISED = (
+    _CENTRED / op("sqrt", _SPREAD)
+    | _CENTRED * op("rsqrt", _SPREAD)
+    | _CENTRED * (number(1) / op("sqrt", _SPREAD))
+)
+
+
 def recognise(graph: Graph, var: Var, names: SizeNames) -> Found | None:
-    call = graph.value(var)
-    parts, others = list[Var](), list[Var]()
-
-    def unaliased(expr: Expr) -> Expr:
-        while expr is not None and isinstance(graph.value(expr), relax.Var):
-            others.append(expr)
-            expr = graph.value(expr)
-        return expr
-
-    def args(expr: Expr, op: str, count: int = 2) -> list[Any]:
-        expr = unaliased(expr)
-        if expr is None or graph.op(expr) != op:
-            return [None] * count
-        parts.append(expr)
-        return list(graph.value(expr).args)
-
-    def averaged(expr: Expr) -> tuple[Expr, range | None]:
-        """What `expr` is the mean of, and the neighbouring axes that it is taken over."""
-        expr = unaliased(expr)
-        total, count = args(expr, "divide")
-        if count is not None and graph.op(count) == "call_tir":
-            others.append(count)
-        (data,) = args(total, "sum", 1)
-        if (
-            data is None
-            or graph.op(total) != "sum"
-            or not is_average(graph, expr)
-            or not graph.value(total).attrs.keepdims
-        ):
-            return None, None
-        axes = sorted(int(axis) % data.ty.ndim for axis in graph.value(total).attrs.axis)
-        run = range(axes[0], axes[-1] + 1) if axes else None
-        return data, run if run and axes == list(run) else None
-
-    def centred(expr: Expr) -> tuple[Expr, range | None]:
-        data, mean = args(expr, "subtract")
-        source, axes = averaged(mean)
-        return data, axes if source is not None and source.same_as(data) else None
-
-    data, axes = centred(call.args[0])
-    variance, epsilon = args(args(call.args[1], "sqrt", 1)[0], "add")
-    squares, over = averaged(variance)
-    factors = [centred(factor) for factor in args(squares, "multiply")]
-    if (
-        axes is None
-        or over != axes
-        or not has_shape(data)
-        or any(n != axes or not x.same_as(data) for x, n in factors)
-    ):
+    found = _STANDARDISED.match(graph, var)
+    if found is None or not has_shape(found["x"]) or not found.is_private(graph):
         return None
-    value, shape = value_of(epsilon), names.spec(var).shape
-    if value is None or value.size != 1 or len(shape) != data.ty.ndim or 0 in shape:
+    spec = names.spec(var)
+    if len(spec.shape) != found["x"].ty.ndim or 0 in spec.shape:
         return None
-    inner = {*parts, *others, var}
-    if any(graph.escapes(x) or not {*graph.users[x]} <= inner for x in inner - {var}):
-        return None
-    problem = _problem(names.spec(var), axes, float(value.item()))
-    return Found(problem, data, list(dict.fromkeys(parts))) if problem else None
+    problem = _problem(spec, found["axes"], found["epsilon"])
+    parts = [x for x in dict.fromkeys(found.members[1:]) if graph.op(x) not in ("", "call_tir")]
+    return Found(problem, found["x"], parts) if problem else None
 
 
 def _problem(spec: TensorSpec, axes: range, epsilon: float) -> Normalisation | None:

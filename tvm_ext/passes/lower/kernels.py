@@ -89,7 +89,7 @@ class _Lowering:
             value, second = self._emit(graph, bb, groups[var], var), groups[var].second
             if second is None:
                 return value
-            both = bb.emit(relax.call_tir(value.args[0], value.args[1], [var.ty, second.ty]))
+            both = bb.emit(value)
             seconds[second] = relax.TupleGetItem(both, 1)
             return relax.TupleGetItem(both, 0)
 
@@ -117,9 +117,14 @@ class _Lowering:
                 work=_work(problem),
                 fault=kernel.fault,
             )
-            ty = relax.TensorType(found.names.dims(problem.output.shape), problem.output.dtype)
-            is_final = is_last and ty.ndim == var.ty.ndim
+            ty, *further = (
+                relax.TensorType(found.names.dims(x.shape), x.dtype)
+                for x in problems.outputs(problem)
+            )
+            is_final = is_last and bool(further or ty.ndim == var.ty.ndim)
             result = var if is_final else relax.Var("stage", ty)
+            if group.second is not None:
+                result = relax.Var("both", relax.TupleType([var.ty, group.second.ty]))
             call = call_kernel(bb, self.textures, kernel, note, args, result, self._packers)
             if self._may_be_merged(group.node, problem, selection):
                 self._described[call.args[0].name_hint] = problem
@@ -161,7 +166,7 @@ def call_kernel(
     return relax.call_tir(
         name,
         [*args, *map(constant, kernel.tables), *[FAULT_RECORD] * bool(kernel.fault)],
-        result.ty,
+        [*result.ty.fields] if isinstance(result.ty, relax.TupleType) else result.ty,
     )
 
 

@@ -24,7 +24,7 @@ from tvm_ext.passes import notes
 from tvm_ext.passes.graph import Graph, Rewriter, Var, add_function, rewrite
 from tvm_ext.passes.lower.kernels import Expecting
 from tvm_ext.passes.lower.steps import Described
-from tvm_ext.problems import Map, MapStep, TensorSpec, View, accumulator_dtype
+from tvm_ext.problems import Elementwise, Map, Reference, Step, View, accumulator_dtype
 from tvm_ext.schedules.common import scalar_steps
 from tvm_ext.schedules.portable import maps
 
@@ -52,7 +52,7 @@ def lower(
                 return None
             problem, tensors = _Description(graph, groups[var]).finish()
             nodes = list(dict.fromkeys(graph.names[member] for member in groups[var]))
-            fused = [step.op for step in problem.steps]
+            fused = [step.op for step in problem.program.steps]
             note = notes.Note(nodes, "other", "map", "element-wise steps", fused=fused)
             func = notes.attach(kernel(problem), note)
             name = add_function(bb, func, "map")
@@ -110,15 +110,14 @@ class _Description:
         for arg in (arg for args in arguments for arg in args):
             if not any(map(arg.same_as, members)) and arg not in self._views:
                 self._views[arg] = self._view(arg)
-        numbers = {value: n for n, value in enumerate([*self._views, *members])}
+        numbers: dict[Expr, Reference] = {x: ("operand", n) for n, x in enumerate(self._views)}
+        numbers |= {x: ("value", n) for n, x in enumerate(members, 1)}
         steps = tuple(
-            MapStep(
-                graph.op(var).removeprefix("nn."), tuple(numbers[x] for x in args), dtype_of(var)
-            )
+            Step(graph.op(var).removeprefix("nn."), tuple(numbers[x] for x in args), dtype_of(var))
             for var, args in zip(members, arguments)
         )
         views, tensors = zip(*self._views.values())
-        return Map(views, steps, self._output), list(tensors)
+        return Map(Elementwise(steps, views), self._output), list(tensors)
 
     def _arguments(self, var: Var) -> list[Expr]:
         call, dtype = self._graph.value(var), accumulator_dtype(dtype_of(var))
@@ -137,8 +136,8 @@ class _Description:
                 firsts[axis], steps[axis] = first, steps[axis] and step
             tensor = graph.value(tensor).args[0]
         dims = _padded(tensor, self._rank)
-        spec = TensorSpec(self._names.shape(dims), dtype_of(tensor))
-        return View(spec, tuple(firsts), tuple(steps)), reshape(tensor, dims)
+        shape = self._names.shape(dims)
+        return View(shape, dtype_of(tensor), tuple(firsts), tuple(steps)), reshape(tensor, dims)
 
 
 def _cuts(graph: Graph, tensor: Expr) -> list[tuple[int, int, int]]:

@@ -7,39 +7,31 @@ from tvm import relax
 
 from tvm_ext.ir.tensors import Expr, has_shape
 from tvm_ext.passes.graph import Graph, Rewriter, Var
+from tvm_ext.passes.patterns import named, op
+
+
+def _kept_axis(graph: Graph, reduced: Expr) -> int | None:
+    """The one axis that a reduction runs along and keeps."""
+    attrs = graph.value(reduced).attrs
+    is_single = attrs.keepdims and attrs.axis is not None and len(attrs.axis) == 1
+    return int(attrs.axis[0]) % reduced.ty.ndim if is_single else None
+
+
+_X = named("x")
+_SHIFTED = _X - op("max", _X).noting("axis", _kept_axis)
+_POWERS = op("exp", _SHIFTED)
+_TOTAL = op("sum", _POWERS).noting("axis", _kept_axis)
+_SPELLINGS = [
+    (_POWERS / _TOTAL, relax.op.nn.softmax),
+    (_SHIFTED - op("log", _TOTAL), relax.op.nn.log_softmax),
+]
 
 
 def recognise(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
-    def operand(expr: Expr, op: str) -> Expr | None:
-        while isinstance(graph.value(expr), relax.Var):
-            expr = graph.value(expr)
-        return graph.value(expr).args[0] if graph.op(expr) == op else None
-
-    def axis_of(reduced: Expr) -> int | None:
-        """The one axis that a reduction runs along and keeps."""
-        while isinstance(graph.value(reduced), relax.Var):
-            reduced = graph.value(reduced)
-        attrs = graph.value(reduced).attrs
-        is_single = attrs.keepdims and attrs.axis is not None and len(attrs.axis) == 1
-        return int(attrs.axis[0]) % reduced.ty.ndim if is_single else None
-
     def rewriter(var: Var) -> Expr | None:
-        op = graph.op(var)
-        if op not in ("divide", "subtract") or not has_shape(var):
-            return None
-        first, second = graph.value(var).args
-        total = second if op == "divide" else operand(second, "log")
-        powers = operand(total, "sum")
-        shifted = operand(powers, "exp")
-        if shifted is None or not first.same_as(powers if op == "divide" else shifted):
-            return None
-        if (data := operand(shifted, "subtract")) is None or graph.op(shifted) != "subtract":
-            return None
-        peak = graph.value(shifted).args[1]
-        if (source := operand(peak, "max")) is None or not source.same_as(data):
-            return None
-        if (axis := axis_of(total)) is None or axis != axis_of(peak):
-            return None
-        return (relax.op.nn.softmax if op == "divide" else relax.op.nn.log_softmax)(data, axis)
+        for pattern, operator in _SPELLINGS if graph.op(var) else ():
+            if (found := pattern.match(graph, var)) and has_shape(var):
+                return operator(found["x"], found["axis"])
+        return None
 
     return rewriter

@@ -53,12 +53,12 @@ def arguments(problem: Problem, shape: Callable[[TensorSpec], list[int]]) -> lis
         else:
             values = random.standard_normal(shape(spec)) / (math.sqrt(max(1, terms)) if n else 1)
         arrays.append(np.asarray(values).astype(dtype_called(spec.dtype)))
-    if isinstance(problem, problems.ChannelsLast) and problem.levels:
-        _as_the_levels_say(problem.levels, arrays)
+    if isinstance(problem, problems.Convolution) and problem.quantisation:
+        _as_the_levels_say(problem.quantisation, arrays)
     return arrays
 
 
-def _as_the_levels_say(levels: problems.Levels, arrays: list[Array]) -> None:
+def _as_the_levels_say(levels: problems.Quantisation, arrays: list[Array]) -> None:
     middle = 128 if levels.weights == "uint8" else 0
     arrays[1] = arrays[5] = (arrays[1].astype(np.int64) + middle - 2).astype(levels.weights)
     arrays[3] = arrays[3] * levels.weights_offset + np.int32(middle)
@@ -75,10 +75,10 @@ def evaluate(problem: Problem, arrays: Sequence[Array], shape: Sequence[int]) ->
 
 
 def _compute(problem: Problem, inputs: Sequence[Array], shape: Sequence[int]) -> Array:
+    if isinstance(problem, problems.Convolution) and problem.channels_last:
+        return _channels_last(problem, inputs, shape)
     if isinstance(problem, problems.Convolution):
         return _convolution(problem, _apply(problem.prologue, inputs[0]), inputs[1], shape)
-    if isinstance(problem, problems.ChannelsLast):
-        return _channels_last(problem, inputs, shape)
     if isinstance(problem, problems.Contraction):
         return _contraction(problem, inputs)
     if isinstance(problem, problems.Normalisation):
@@ -107,9 +107,9 @@ def _compute(problem: Problem, inputs: Sequence[Array], shape: Sequence[int]) ->
 
 
 def _channels_last(
-    problem: problems.ChannelsLast, inputs: Sequence[Array], shape: Sequence[int]
+    plain: problems.Convolution, inputs: Sequence[Array], shape: Sequence[int]
 ) -> Array:
-    plain, (data, weights, *tables), bias = problem.plain, inputs, np.zeros(())
+    (data, weights, *tables), bias = inputs, np.zeros(())
     if tables:
         zeros, bias = (x[: plain.out_channels] for x in tables[1:3])
         if plain.transposed:

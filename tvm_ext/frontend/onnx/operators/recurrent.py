@@ -152,7 +152,8 @@ def _run(layer: _Layer, cell: str) -> list[Expr]:
     clip = node.real("clip", 0) if "clip" in node.attributes else None
     if clip is not None and not clip > 0:
         raise Error(f"clip must be positive, not {clip}")
-    states = primitives.call(
+    shape = [directions, layer.batch, hidden]
+    steps, states = primitives.call_for_several(
         node.builder,
         "recurrence",
         [
@@ -160,8 +161,7 @@ def _run(layer: _Layer, cell: str) -> list[Expr]:
             *[weights] * (2 if cell == "gru" else 1),
             *given.values(),
         ],
-        [layer.steps + STATE_ROWS, directions, layer.batch, hidden],
-        layer.dtype,
+        [([rows, *shape], layer.dtype) for rows in (layer.steps, STATE_ROWS)],
         cell=cell,
         names=list(given),
         reverse=layer.direction == "reverse",
@@ -170,7 +170,7 @@ def _run(layer: _Layer, cell: str) -> list[Expr]:
         coupled=bool(node.integer("input_forget", 0)),
     )
     rows = (HIDDEN, CARRIED) if layer.kind == "LSTM" else (HIDDEN,)
-    return [_every_step(layer, states), *(_last(layer, states, row) for row in rows)]
+    return [_every_step(layer, steps), *(_last(layer, states, row) for row in rows)]
 
 
 def _projections(layer: _Layer, bias: Expr | None) -> Expr:
@@ -257,8 +257,7 @@ def _numbers(node: Node, name: str) -> Iterator[float]:
 
 def _every_step(layer: _Layer, states: Expr) -> Expr:
     if not layer.is_batch_first:
-        dims = [layer.steps, layer.directions, layer.batch, layer.hidden]
-        return layer.node.compute(dims, lambda at, x: x[at], states)
+        return states
     dims = [layer.batch, layer.steps, layer.directions, layer.hidden]
     return layer.node.compute(dims, lambda at, x: x[at[1], at[2], at[0], at[3]], states)
 
@@ -267,7 +266,7 @@ def _last(layer: _Layer, states: Expr, row: int) -> Expr:
     order = -1 if layer.is_batch_first else 1
 
     def element(index: Sequence[Expr], x: Expr) -> Expr:
-        return x[(x.shape[0] - STATE_ROWS + row, *index[:2][::order], index[2])]
+        return x[(row, *index[:2][::order], index[2])]
 
     dims = [*[layer.directions, layer.batch][::order], layer.hidden]
     return layer.node.compute(dims, element, states)
