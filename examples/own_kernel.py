@@ -10,7 +10,13 @@ from tvm import te, tirx
 import tvm_ext
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction, TensorSpec
-from tvm_ext.schedules.dsl.builder import Builder, Lanes, constant, splat
+from tvm_ext.schedules.common.elementwise import Epilogue
+from tvm_ext.schedules.cpu import driver
+from tvm_ext.schedules.cpu.micro import instructions
+from tvm_ext.schedules.cpu.micro.product import Source, Tile, spaced, tile_product
+from tvm_ext.schedules.cpu.sinks.output import Output, Strided, write
+from tvm_ext.schedules.cpu.sinks.sums import Sums
+from tvm_ext.schedules.dsl.builder import Builder
 from tvm_ext.schedules.dsl.index import ceil_div
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 
@@ -53,21 +59,25 @@ def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
 
     data = k.parameter("data", problem.inputs[0])
     weights = k.parameter("weights", TensorSpec((panels, depth, width), "float32"))
-    output = k.parameter("output", problem.output)
+    epilogue = Epilogue(k, problem.epilogue)
+    output = Output.of(epilogue, k.parameter("output", problem.output), [columns, 1])
 
-    for panel in k.each(panels):
-        present = Lanes(width, k.piece(columns, width, panel * width))
+    tile = Tile(instructions.plain("float32"), width, unroll=4)
+    for item in driver.items(k, [panels]):
+        (panel,) = item.tile
+        sums = k.scratch(choice["rows"] * width, "float32")
         for first, count in k.runs(rows, choice["rows"]):
-            sums = [k.variable(constant(0, "float32", width)) for _ in range(count)]
-            for step in k.loop(depth):
-                vector = k.let(weights.load((panel * depth + step) * width, Lanes(width)))
-                for n, total in enumerate(sums):
-                    total.add(splat(data[(first + n) * depth + step], width) * vector)
-            for n, total in enumerate(sums):
-                output.store((first + n) * columns + panel * width, total.value, present)
+            left = Source(data, first * depth, lines=spaced(count, depth), moves=[1])
+            right = Source(weights, panel * depth * width, lines=[0], moves=[width])
+            tile_product(k, tile, left, right, [depth], Sums(sums, 0, range(count), width, width))
+            extents = [count, k.piece(columns, width, panel * width)]
+            corner = output.at(k, [first, panel * width])
+            write(k, corner, Strided(sums, 0, [width, 1]), extents, width)
     return Kernel(k.finish(), packings={1: packing(width)})
 
 
 tvm_ext.register(
-    tvm_ext.Implementation("einsum", "panels", build, condition=objection, choices=choices)
+    tvm_ext.Implementation(
+        "einsum", "panels", build, condition=objection, choices=choices, fuses=True
+    )
 )

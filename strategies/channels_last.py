@@ -4,7 +4,8 @@ import math
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
-from tvm_ext.schedules.cpu.channels_last import depthwise, plan, product
+from tvm_ext.schedules.cpu.channels_last import depthwise, product
+from tvm_ext.strategies.cpu.channels_last import depthwise_choices, estimates
 from tvm_ext.strategies.table import ROLLING, THREADING, Implementation, ranked
 
 
@@ -37,7 +38,7 @@ IMPLEMENTATIONS = [
             depthwise.build,
             priority=30,
             condition=not_depthwise,
-            choices=depthwise.choices,
+            choices=depthwise_choices,
             fuses=True,
             knobs=THREADING,
         ),
@@ -46,7 +47,7 @@ IMPLEMENTATIONS = [
             "panels",
             product.build,
             priority=20,
-            choices=ranked(plan.estimates),
+            choices=ranked(estimates),
             fuses=True,
             knobs=THREADING | ROLLING,
         ),

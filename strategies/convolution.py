@@ -5,9 +5,11 @@ from tvm import tirx
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.common import naive
-from tvm_ext.schedules.cpu.conv import channels, pointwise, spatial, winograd, winograd_choices
+from tvm_ext.schedules.cpu.conv import channels, spatial, winograd
 from tvm_ext.schedules.cpu.conv.geometry import Geometry
 from tvm_ext.schedules.dsl.kernel import Choice
+from tvm_ext.strategies.cpu import channel_lanes, pointwise, spatial_lanes
+from tvm_ext.strategies.cpu import winograd as winograd_choices
 from tvm_ext.strategies.table import (
     ROLLING,
     THREADING,
@@ -34,7 +36,8 @@ def _not_for_channel_lanes(problem: Convolution, machine: Machine) -> str | None
 
 def _saves_too_little(problem: Convolution, machine: Machine) -> str | None:
     own, *direct = (
-        x.estimates(problem, machine)[0][0] for x in (winograd_choices, channels, spatial)
+        x.estimates(problem, machine)[0][0]
+        for x in (winograd_choices, channel_lanes, spatial_lanes)
     )
     share = own / max(1, min(direct))
     return f"estimated {share:.2f}x the time of the direct sum" if share > _WORTH_ROUNDING else None
@@ -79,8 +82,8 @@ IMPLEMENTATIONS = [_naive("symbolic_conv")] + [
             channels.build,
             priority=30,
             condition=_not_for_channel_lanes,
-            avoid=slower_than(channels.estimates, spatial.estimates, "spatial_lanes"),
-            choices=ranked(channels.estimates),
+            avoid=slower_than(channel_lanes.estimates, spatial_lanes.estimates, "spatial_lanes"),
+            choices=ranked(channel_lanes.estimates),
             fuses=True,
             knobs=THREADING | ROLLING,
         ),
@@ -90,7 +93,7 @@ IMPLEMENTATIONS = [_naive("symbolic_conv")] + [
             spatial.build,
             priority=20,
             condition=_not_for_lanes,
-            choices=ranked(spatial.estimates),
+            choices=ranked(spatial_lanes.estimates),
             fuses=True,
             knobs=THREADING | UNROLLING,
         ),

@@ -4,7 +4,10 @@ from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.common import naive
 from tvm_ext.schedules.common.einsum_nest import Nest
-from tvm_ext.schedules.cpu.einsum import batched, gemm, gemm_cost, stream, transpose
+from tvm_ext.schedules.cpu.einsum import batched, gemm, stream, transpose
+from tvm_ext.strategies.cpu import batched as batched_tiles
+from tvm_ext.strategies.cpu import gemm as gemm_tiles
+from tvm_ext.strategies.cpu import stream as stream_tiles
 from tvm_ext.strategies.table import ROLLING, THREADING, Implementation, ranked, slower_than
 
 
@@ -45,8 +48,8 @@ IMPLEMENTATIONS = [
         batched.build,
         priority=35,
         condition=_not_batch_last,
-        avoid=slower_than(batched.estimates, gemm_cost.estimates, "gemm"),
-        choices=ranked(batched.estimates),
+        avoid=slower_than(batched_tiles.estimates, gemm_tiles.estimates, "gemm"),
+        choices=ranked(batched_tiles.estimates),
         fuses=True,
         knobs=THREADING,
     ),
@@ -56,8 +59,8 @@ IMPLEMENTATIONS = [
         gemm.build,
         priority=30,
         condition=not_a_product,
-        avoid=slower_than(gemm_cost.estimates, stream.estimates, "stream"),
-        choices=ranked(gemm_cost.estimates),
+        avoid=slower_than(gemm_tiles.estimates, stream_tiles.estimates, "stream"),
+        choices=ranked(gemm_tiles.estimates),
         fuses=True,
         knobs=THREADING | ROLLING,
     ),
@@ -66,7 +69,7 @@ IMPLEMENTATIONS = [
         "stream",
         stream.build,
         priority=20,
-        choices=ranked(stream.estimates),
+        choices=ranked(stream_tiles.estimates),
         fuses=True,
         knobs=THREADING,
     ),

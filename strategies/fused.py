@@ -1,6 +1,8 @@
 """Implementations that each stand for a chain of operators."""
 
 from tvm_ext.schedules.cpu.fused import attention, linear_loss, normalisation
+from tvm_ext.strategies.cpu import attention as attention_tiles
+from tvm_ext.strategies.cpu import linear_loss as linear_loss_tiles
 from tvm_ext.strategies.table import ROLLING, THREADING, Implementation
 
 IMPLEMENTATIONS = [
@@ -9,8 +11,8 @@ IMPLEMENTATIONS = [
         "online",
         attention.build,
         priority=20,
-        condition=attention.objection,
-        choices=attention.choices,
+        condition=attention_tiles.objection,
+        choices=attention_tiles.choices,
         fuses=True,
         knobs=THREADING | ROLLING,
     ),
@@ -19,8 +21,8 @@ IMPLEMENTATIONS = [
         "online",
         linear_loss.build,
         priority=20,
-        condition=linear_loss.objection,
-        choices=linear_loss.choices,
+        condition=linear_loss_tiles.objection,
+        choices=linear_loss_tiles.choices,
         knobs=ROLLING,
     ),
     Implementation(

@@ -45,10 +45,8 @@ def convolution(problem: Convolution) -> tirx.PrimFunc:
         first = channel // problem.group_outputs * problem.group_inputs
         reads, conditions = [], []
         for axis, (at, tap) in enumerate(zip(place, taps)):
-            reach, stride = (
-                tap * problem.dilations[axis] - problem.pads[axis],
-                problem.strides[axis],
-            )
+            reach = tap * problem.dilations[axis] - problem.pads[axis]
+            stride = problem.strides[axis]
             read = (at - reach) // stride if problem.transposed else at * stride + reach
             conditions += [read >= 0, read < data.shape[2 + axis]]
             if problem.transposed:

@@ -20,6 +20,7 @@ def test_it_is_chosen_and_right_at_ragged_edges(rows, declared, columns):
     g.Relu(g.MatMul(g.input(g.normal(rows, 23), [declared, 23]), g.normal(23, columns)))
     kernel = g.kernels()[0]
     assert (kernel.implementation, kernel.parameters) == ("panels", {"rows": 8})
+    assert kernel.fused[-1] == "relu"
     g.verify()
 
 

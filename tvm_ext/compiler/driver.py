@@ -151,10 +151,8 @@ class Job:
             split = parts.Split(mod, is_replayable=False)
             if self.platform.device == "cuda":
                 split = parts.split(mod, limit, has_record=bool(messages))
-            final, (weights, loaders) = (
-                storage.to_virtual_machine(split.mod, is_gpu),
-                packing.planned(large),
-            )
+            final = storage.to_virtual_machine(split.mod, is_gpu)
+            weights, loaders = packing.planned(large)
             final.update(tvm.IRModule(loaders))
             built = codegen.build(final, self.target, self._linker, generator)
         return Program(

@@ -85,10 +85,8 @@ class Order:
             # Other sizes are compiled later, and the source saved, whatever the caller edits.
             self._model = model.clone() if is_relax else copy.deepcopy(model)
         self._memory_limit = host.chosen_memory_limit(memory_limit)
-        self._shapes, self._caches_kernels = (
-            copy.deepcopy(shapes or {}),
-            cache and disk.capacity() > 0,
-        )
+        self._shapes = copy.deepcopy(shapes or {})
+        self._caches_kernels = cache and disk.capacity() > 0
         self._arguments = (target, options, host.memory_limit(memory_limit), tuple(linker))
         self._limits = gpus.local_limits(target)
         self._source: Callable[[], Source] | None = None

@@ -56,7 +56,9 @@ def _with_aliases_named(func: relax.Function) -> relax.Function:
     bindings: list[relax.Binding] = []
     tvm_ffi.structural_walk(func.body, (relax.Binding, bindings.append))
     for var, value in ((binding.var, binding.value) for binding in bindings):
-        for own, other in itertools.permutations([var, value]) if isinstance(value, relax.Var) else ():
+        for own, other in (
+            itertools.permutations([var, value]) if isinstance(value, relax.Var) else ()
+        ):
             name = names.get(other, str(other.name))
             if _GENERATED_NAME.fullmatch(own.name) and not _GENERATED_NAME.fullmatch(name):
                 names.setdefault(own, name)

@@ -107,10 +107,8 @@ def op(name: str, *operands: Pattern) -> Pattern:
     def ways(graph: Graph, expr: Expr, before: Found) -> Iterator[Found]:
         chain = _unaliased(graph, expr)
         if graph.op(chain[-1]) == name:
-            found, args = (
-                Found(before.names, (*before.members, *chain)),
-                [*graph.value(chain[-1]).args],
-            )
+            found = Found(before.names, (*before.members, *chain))
+            args = [*graph.value(chain[-1]).args]
             for order in (args, args[::-1]) if name in _COMMUTATIVE else (args,):
                 yield from _each(graph, operands, order, found)
 

@@ -54,7 +54,7 @@ class Display(logging.StreamHandler):
         if self._bar is None and done < 1:
             from tqdm import tqdm
 
-            options = {
+            options: dict[str, Any] = {
                 "bar_format": _FORMAT,
                 "delay": _QUIET_SECONDS,
                 "smoothing": 0,

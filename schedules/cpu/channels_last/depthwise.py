@@ -13,7 +13,8 @@ from tvm import te, tirx
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, TensorSpec
 from tvm_ext.schedules.cpu import driver
-from tvm_ext.schedules.cpu.channels_last.arguments import Arguments, outgrows_cache
+from tvm_ext.schedules.cpu.channels_last.arguments import Arguments
+from tvm_ext.schedules.cpu.conv.geometry import weight_at
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Variable, cast, constant, splat
 from tvm_ext.schedules.dsl.index import (
     Expr,
@@ -29,25 +30,10 @@ from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 
 MAX_EXACT_TAPS = (1 << 24) // 255**2
 _HELD_TAPS = 7  # a wider kernel's weights do not stay in registers
-_CHUNK = 256  # outputs of a row in one work item
-_RUNS = (8, 7, 6, 5, 4, 3)
-_ALONE = 2.5  # an output that is computed alone costs as much as so many in a run
+CHUNK = 256  # outputs of a row in one work item
 
 
-def choices(problem: Convolution, machine: Machine) -> list[Choice]:
-    """The run that leaves the fewest outputs over comes first."""
-    sizes = problem.in_size[-1], problem.out_size[-1]
-    is_static = all(isinstance(size, int) for size in sizes)
-    first, end = _interior(problem, *sizes) if is_static else (0, _CHUNK)
-
-    def cost(run: int) -> float:
-        return float(ceil_div(end - first, run) * (run + _ALONE))
-
-    fetches = (1, 0) if outgrows_cache(problem.inputs[0], machine) else (0, 1)
-    return [{"positions": run, "fetch": x} for x in fetches for run in sorted(_RUNS, key=cost)]
-
-
-def _interior(problem: Convolution, in_size: Index, out_size: Index) -> tuple[Index, Index]:
+def interior(problem: Convolution, in_size: Index, out_size: Index) -> tuple[Index, Index]:
     """The range of a row's outputs whose windows lie inside the input."""
     stride, pad, span = problem.strides[-1], problem.pads[-1], (problem.kernel[-1] - 1)
     first = clamp(ceil_div(pad, stride), 0, out_size)
@@ -73,13 +59,13 @@ class _Depthwise:
     def build(self) -> Kernel:
         k, problem = self.k, self._problem
         *outer, length = sizes = k.sizes([problem.batch, *problem.out_size])
-        inner = [k.let(x) for x in _interior(self._problem, self._in_size[-1], length)]
+        inner = [k.let(x) for x in interior(self._problem, self._in_size[-1], length)]
         cycles = product(sizes) * self._channels * self._taps // self._width
-        for item in driver.items(k, [*outer, ceil_div(length, _CHUNK)], cycles=cycles):
+        for item in driver.items(k, [*outer, ceil_div(length, CHUNK)], cycles=cycles):
             *row, chunk = item.tile
             self._aim(row, k.let(dot(row, row_major_strides(sizes))))
-            start = k.let(chunk * _CHUNK)
-            stop = k.let(start + k.piece(length, _CHUNK, start))
+            start = k.let(chunk * CHUNK)
+            stop = k.let(start + k.piece(length, CHUNK, start))
             first, end = (k.let(clamp(bound, start, stop)) for bound in inner)
             run = min(self._run, end - first) if isinstance(end - first, int) else self._run
             # The last run overlaps the one before it. Too few for a run go with the border's.
@@ -200,11 +186,8 @@ class _Depthwise:
         return cast(sums, "int32") + self.io.bias.load(channel, Lanes(self._width))
 
     def _pack(self, weights: te.Tensor) -> te.Tensor:
-        kernel = self._problem.kernel
-
         def element(vector: Expr, tap: Expr, lane: Expr) -> Expr:
-            position = [tap // step % size for step, size in zip(row_major_strides(kernel), kernel)]
             channel = tirx.min(vector * self._width + lane, self._channels - 1)
-            return weights(channel, 0, *position)
+            return weight_at(self._problem, weights, (channel, 0, 0), tap)
 
         return te.compute(self._packed, element, name="packed")

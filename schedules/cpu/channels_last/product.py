@@ -129,10 +129,8 @@ def _runs(
             output.prefetch_run(k.let(start + later * strides[-2]), finish.held.down)
         if listing.totals and listing.tap_cells:
             sink = sink._replace(totals=(totals := k.scratch(rows, "int32")))
-            sums, (table, first) = (
-                [k.variable(constant(0, "int32")) for _ in cells],
-                listing.tap_cells,
-            )
+            sums = [k.variable(constant(0, "int32")) for _ in cells]
+            table, first = listing.tap_cells
             for tap in k.loop(depth[0]):
                 for total, cell in zip(sums, cells):
                     total.add(listing.totals[cell + table[first + tap]])
@@ -255,10 +253,8 @@ class _Product:
         )
         is_direct = self.io.is_short and plan.words * len(plan.taps.places) < DIRECT_DEPTH
         depth = [1 if plan.problem.is_pointwise else as_expr(taps[1]), as_expr(plan.words)]
-        sources, manner = (
-            (data.as_arguments(), weights.as_arguments()),
-            (is_direct, bool(self._choice["fetch"])),
-        )
+        sources = (data.as_arguments(), weights.as_arguments())
+        manner = (is_direct, bool(self._choice["fetch"]))
         _runs(k, tile, sources, depth, listing, finish, ahead, manner)
 
     def _terms(self, channel: Index, row: Index, taps: Index) -> Memory:

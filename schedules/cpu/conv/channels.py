@@ -9,21 +9,12 @@ from collections.abc import Iterator
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
-from tvm_ext.schedules.cpu import driver
-from tvm_ext.schedules.cpu.conv.frame import (
-    CHANNELS_AHEAD,
-    Frame,
-    capacities,
-    fill_cycles,
-    window_share,
-)
-from tvm_ext.schedules.cpu.conv.geometry import Geometry, Tiling
+from tvm_ext.schedules.cpu.conv.frame import CHANNELS_AHEAD, Frame
+from tvm_ext.schedules.cpu.conv.geometry import Geometry
 from tvm_ext.schedules.cpu.lookahead import Lookahead
 from tvm_ext.schedules.cpu.micro.product import spaced
-from tvm_ext.schedules.cpu.micro.registers import interleave, tile_shapes
-from tvm_ext.schedules.cpu.sinks.output import (
-    Strided,
-)
+from tvm_ext.schedules.cpu.micro.registers import interleave
+from tvm_ext.schedules.cpu.sinks.output import Strided
 from tvm_ext.schedules.cpu.sinks.sums import Sums
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory
 from tvm_ext.schedules.dsl.index import (
@@ -39,58 +30,12 @@ from tvm_ext.schedules.dsl.index import (
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.dsl.parts import shared
 
-# Each position holds an address in a general register.
-_MAX_POSITIONS, _MAX_VECTORS = 8, 5
-_MAX_WINDOW = 512
 _FEW_POSITIONS = 64
 
 
-def _is_tiny(geometry: Geometry) -> bool:
+def is_tiny(geometry: Geometry) -> bool:
     """Whether the first pass over the weights is too much of the time to wait for them."""
     return bool(product(geometry.nominal_outputs()) <= _FEW_POSITIONS * product(geometry.phases))
-
-
-def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
-    """Every choice with its estimated cycles, the quickest first."""
-    geometry = Geometry(problem)
-    width = machine.lanes(geometry.dtype)
-    found: list[tuple[float, Choice]] = []
-    for capacity in [size for size in capacities(geometry, machine) if size <= _MAX_WINDOW]:
-        tiling = geometry.tiling(geometry.nominal_outputs(), capacity, width)
-        tiles = problem.groups * product(tiling.counts)
-        fill = fill_cycles(geometry, tiling, machine)
-        for rows, vectors in tile_shapes(machine, _MAX_POSITIONS, _MAX_VECTORS):
-            blocks = ceil_div(problem.group_outputs, vectors * width)
-            item = _item_cycles(geometry, tiling, machine, rows, vectors)
-            choice = {"positions": rows, "vectors": vectors, "window": capacity}
-            found.append((driver.cycles(machine, tiles, blocks, fill, item), choice))
-    return sorted(found, key=lambda entry: entry[0])
-
-
-def _item_cycles(
-    geometry: Geometry, tiling: Tiling, machine: Machine, rows: int, vectors: int
-) -> float:
-    """One tile of positions times one block of output channels."""
-    channels, phases = vectors * machine.lanes(geometry.dtype), product(geometry.phases)
-    positions, core, costs = product(tiling.tile), machine.core, machine.core.channel_lanes
-
-    def register_tile(rows: int) -> float:
-        step = core.step(rows, vectors, core.vector_from_l2) + costs.spill * core.spilled(rows)
-        step += costs.wait + costs.wait_each * rows
-        return geometry.depth * step + phases * (costs.tile_start + costs.store * rows * vectors)
-
-    padded = positions if geometry.static else round_up(positions, rows)
-    multiplying = driver.run_cycles(padded, rows, register_tile, True)
-    streaming = geometry.depth * channels * core.window.weight
-    output_rows = channels * phases * positions / (tiling.tile[-1] * geometry.phases[-1])
-    cycles = core.window.item_start + streaming + costs.write_row * output_rows + multiplying
-    cycles *= 1 + costs.crowding * window_share(geometry, tiling, machine)
-    if product(tiling.positions) > rows and _is_tiny(geometry):
-        # A phase's weights are read again while the next one's wait beside them.
-        two_phases_bytes = 2 * geometry.depth / phases * vectors * machine.vector_bytes
-        if two_phases_bytes > costs.weights_share * machine.l2_bytes:
-            cycles *= costs.thrashing
-    return cycles
 
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
@@ -110,11 +55,9 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
         for position in k.grid(tile.extent):
             places[dot(position, dense)] = as_expr(dot(position, walk.pitches))
         # Each phase's weights are fetched, at an even pace, while the phase before it runs.
-        later, pace = (
-            frame.weights_start(tile, block) + lead,
-            ceil_div(channels, ceil_div(count, length)),
-        )
-        ahead = [Lookahead.paced(k, frame.weights, frame.tile.unroll, later, pace)] * _is_tiny(
+        later = frame.weights_start(tile, block) + lead
+        pace = ceil_div(channels, ceil_div(count, length))
+        ahead = [Lookahead.paced(k, frame.weights, frame.tile.unroll, later, pace)] * is_tiny(
             geometry
         )
         for outer in k.loop(product(outer_phases)):

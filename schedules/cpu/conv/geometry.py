@@ -222,17 +222,8 @@ class Geometry:
             def element(group: Expr, tile: Expr, step: Expr, inner: Expr, row: Expr) -> Expr:
                 source = table[step, 0] * self.block + inner
                 target = tile * channels + row // merged
-                flat = table[step, 1 + row % merged]
-                strides = row_major_strides(problem.kernel)
-                position = [flat // stride % size for stride, size in zip(strides, problem.kernel)]
-                pair = (
-                    (group * problem.group_inputs + source, target)
-                    if problem.transposed
-                    else (group * problem.group_outputs + target, source)
-                )
-                exists = tirx.all(source < problem.group_inputs, target < problem.group_outputs)
-                value = weights[(*pair, *position)].astype(dtype)
-                return tirx.if_then_else(exists, value, tirx.const(0, dtype))
+                tap = table[step, 1 + row % merged]
+                return weight_at(problem, weights, (group, source, target), tap).astype(dtype)
 
             return te.compute(self.packed_shape(taps, channels), element, name="packed")
 
@@ -247,6 +238,21 @@ class Geometry:
     def depth(self) -> int:
         """Multiply-adds for one position `q` of one output channel, over all phases."""
         return self.blocks * self.block * math.prod(self.problem.kernel)
+
+
+def weight_at(
+    problem: Convolution, weights: te.Tensor, channels: Sequence[Expr], tap: Expr
+) -> Expr:
+    """By group, input and output channel, and flat tap. It is zero where one does not exist."""
+    (group, source, target), strides = channels, row_major_strides(problem.kernel)
+    position = [tap // stride % size for stride, size in zip(strides, problem.kernel)]
+    pair = (
+        (group * problem.group_inputs + source, target)
+        if problem.transposed
+        else (group * problem.group_outputs + target, source)
+    )
+    exists = tirx.all(source < problem.group_inputs, target < problem.group_outputs, tap >= 0)
+    return tirx.if_then_else(exists, weights(*pair, *position), tirx.const(0, weights.dtype))
 
 
 class TapTable(NamedTuple):

@@ -9,102 +9,24 @@ from collections.abc import Sequence
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution
-from tvm_ext.schedules.cpu import driver
-from tvm_ext.schedules.cpu.conv.frame import (
-    Frame,
-    capacities,
-    fill_cycles,
-    window_share,
-)
-from tvm_ext.schedules.cpu.conv.geometry import Geometry, Tiling
+from tvm_ext.schedules.cpu.conv.frame import Frame
+from tvm_ext.schedules.cpu.conv.geometry import Geometry
 from tvm_ext.schedules.cpu.micro.product import spaced
-from tvm_ext.schedules.cpu.micro.registers import interleave, tile_shapes
-from tvm_ext.schedules.cpu.sinks.output import (
-    Strided,
-    write_grid,
-)
+from tvm_ext.schedules.cpu.micro.registers import interleave
+from tvm_ext.schedules.cpu.sinks.output import Strided, write_grid
 from tvm_ext.schedules.cpu.sinks.sums import Sums
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory
-from tvm_ext.schedules.dsl.index import (
-    Index,
-    as_expr,
-    ceil_div,
-    dot,
-    is_const,
-    minimum,
-    product,
-)
+from tvm_ext.schedules.dsl.index import Index, as_expr, ceil_div, dot, is_const, minimum, product
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.dsl.parts import shared
 
-_MAX_ROWS, _MAX_VECTORS = 12, 8
 _MAX_CHUNK = 16
 
 
-def _phase_chunk(geometry: Geometry, width: int) -> int:
+def phase_chunk(geometry: Geometry, width: int) -> int:
     """Innermost phases that one work item computes: all, or one vector's worth of a long stride."""
     phases = geometry.phases[-1]
     return phases if phases <= _MAX_CHUNK else width
-
-
-def _merges(geometry: Geometry, width: int) -> list[int]:
-    """How many innermost phases can share a register tile."""
-    chunk = _phase_chunk(geometry, width)
-    return [n for n in range(1, chunk + 1) if chunk % n == 0 and geometry.can_merge(n)]
-
-
-def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
-    """Every choice with its estimated cycles, the quickest first."""
-    plain, aligned = Geometry(problem), Geometry(problem, aligned=True)
-    width = machine.lanes(plain.dtype)
-    further = [n for n in _merges(aligned, width) if not plain.can_merge(n)]
-    found = _estimates(plain, _merges(plain, width), machine)
-    return sorted(found + _estimates(aligned, further, machine), key=lambda entry: entry[0])
-
-
-def _estimates(
-    geometry: Geometry, merges: Sequence[int], machine: Machine
-) -> list[tuple[float, Choice]]:
-    problem, width = geometry.problem, machine.lanes(geometry.dtype)
-    chunks = ceil_div(geometry.phases[-1], _phase_chunk(geometry, width))
-    widest = dict(tile_shapes(machine, _MAX_ROWS, _MAX_VECTORS))  # the most vectors, by rows
-    found: list[tuple[float, Choice]] = []
-    for capacity in capacities(geometry, machine):
-        tiling = geometry.tiling(geometry.nominal_outputs(), capacity, width)
-        tiles = problem.groups * product(tiling.counts)
-        fill = fill_cycles(geometry, tiling, machine)
-        crowding = 1 + machine.core.spatial_lanes.crowding * window_share(geometry, tiling, machine)
-        for merged in merges:
-            for channels in range(1, min(problem.group_outputs, max(widest) // merged) + 1):
-                parts = ceil_div(problem.group_outputs, channels) * chunks
-                most = widest[channels * merged]
-                for vectors in range(max(1, most - 1), most + 1):
-                    tile = {"channels": channels, "phases": merged, "vectors": vectors}
-                    item = _item_cycles(geometry, tiling, machine, tile) * crowding / chunks
-                    cycles = driver.cycles(machine, tiles, parts, fill, item)
-                    found.append((cycles, tile | {"window": capacity}))
-    return found
-
-
-def _item_cycles(geometry: Geometry, tiling: Tiling, machine: Machine, tile: Choice) -> float:
-    """One tile of positions times one block of output channels, in all phases."""
-    width, phases = machine.lanes(geometry.dtype), product(geometry.phases)
-    channels, merged = tile["channels"], tile["phases"]
-    rows, core, costs = channels * merged, machine.core, machine.core.spatial_lanes
-    # The vectors of a plane, taken as one line with the halo between its rows.
-    line = ceil_div((tiling.tile[-2] - 1) * tiling.window[-1] + tiling.tile[-1], width)
-    sums_bytes = line * machine.vector_bytes * (channels + 1) * _phase_chunk(geometry, width)
-    storing = costs.store if sums_bytes <= core.l1_bytes else costs.store_in_l2
-
-    def register_tile(vectors: int) -> float:
-        waiting = costs.wait + costs.wait_each * vectors
-        steps = geometry.depth * (core.step(rows, vectors, core.vector_astride) + waiting)
-        return (steps + phases * (costs.tile_start + storing * rows * vectors)) / merged
-
-    is_exact = geometry.static and all(n % t == 0 for n, t in zip(tiling.positions, tiling.tile))
-    plane = driver.run_cycles(line, tile["vectors"], register_tile, is_exact)
-    streaming = geometry.depth * channels * core.window.weight
-    return core.window.item_start + streaming + product(tiling.tile[:-2]) * plane
 
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
@@ -117,7 +39,7 @@ class _Kernel:
 
     def __init__(self, frame: Frame, choice: Choice) -> None:
         self.frame, self.k, self.width, self.choice = frame, frame.k, frame.width, choice
-        self.chunk = _phase_chunk(frame.geometry, frame.width)
+        self.chunk = phase_chunk(frame.geometry, frame.width)
         *self.outer_phases, self.phases = frame.geometry.phases
         self.stride = (ceil_div(frame.plane_bound, self.width) + 1 | 1) * self.width  # of a line
 
@@ -180,10 +102,8 @@ class _Kernel:
     ) -> None:
         """`sizes` are the plane's rows and vectors, and the phases that the chunk has."""
         k, frame, chunk, (rows, count, present) = self.k, self.frame, self.chunk, sizes
-        (first, channels), length = (
-            frame.channels(self.tile, self.block),
-            frame.row_length(self.tile),
-        )
+        first, channels = frame.channels(self.tile, self.block)
+        length = frame.row_length(self.tile)
         whole, column = frame.output(self.tile, first, [*plane, 0, 0], phase)
         pitch = frame.walk.tiling.window[-1] * chunk
         for channel in k.loop(channels):

@@ -68,7 +68,8 @@ def _products(
     rows, weights = sources
     for turn in k.loop(turns):
         moved = k.let(turn * len(rows.lines) * tile.width)
-        here, there = rows._replace(start=rows.start + moved), sums._replace(start=sums.start + moved)
+        here = rows._replace(start=rows.start + moved)
+        there = sums._replace(start=sums.start + moved)
         multiply(k, tile, here, weights, [*depth, tile.width], there, ahead)
 
 

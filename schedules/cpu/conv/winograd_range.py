@@ -96,10 +96,8 @@ def _scale(
         is_plain = tirx.call_llvm_pure_intrin("bool", "llvm.vector.reduce.and", few >= like(few, 1))
         for _ in k.when(tirx.Not(is_plain)):
             for at in k.loop(minimum(length - first, width)):
-                factor, where = (
-                    k.let(factors[0][factors[1] + first + at]),
-                    row[1] + (first + at) * width,
-                )
+                factor = k.let(factors[0][factors[1] + first + at])
+                where = row[1] + (first + at) * width
                 for _ in k.when(tirx.isnan(factor) | (factor < like(factor, 1))):
                     scaled = row[0].load(where, Lanes(width)) * tirx.Broadcast(factor, width)
                     row[0][where] = tirx.abs(scaled)  # a sum of zeros is not -0

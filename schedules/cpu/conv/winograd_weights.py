@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from tvm import te, tirx
+from tvm import te
 
 from tvm_ext.problems import Convolution
+from tvm_ext.schedules.cpu.conv.geometry import weight_at
 from tvm_ext.schedules.cpu.conv.winograd_plan import Plan
-from tvm_ext.schedules.dsl.builder import Memory, constant
+from tvm_ext.schedules.dsl.builder import Memory
 from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, dot, row_major_strides
 from tvm_ext.schedules.dsl.kernel import Packing
 
@@ -34,14 +35,6 @@ def _column(plan: Plan, block: Expr, panel: Expr, lane: Expr) -> tuple[Expr, Exp
     return (block * plan.block + vector) * plan.width + lane % plan.width, phase
 
 
-def _weight(
-    problem: Convolution, weights: te.Tensor, source: Expr, target: Expr, taps: Sequence[Expr]
-) -> Expr:
-    pair = (source, target) if problem.transposed else (target, source)
-    exists = tirx.all(source < problem.in_channels, target < problem.out_channels, taps[0] >= 0)
-    return tirx.if_then_else(exists, weights[(*pair, *taps)].astype(_DTYPE), constant(0, _DTYPE))
-
-
 def _transformed(
     problem: Convolution, plan: Plan, weights: te.Tensor, *factors: te.Tensor
 ) -> te.Tensor:
@@ -53,9 +46,8 @@ def _transformed(
         *phase, block = _unravel(part, [*plan.outer_phases, plan.blocks])
         target, inner = _column(plan, block, panel, lane)
         piece, source = _unravel(step, [plan.pieces, plan.in_vectors * plan.width])
-        term = _weight(problem, weights, source, target, [tap.var for tap in taps]).astype(
-            "float64"
-        )
+        flat = dot([tap.var for tap in taps], row_major_strides(problem.kernel))
+        term = weight_at(problem, weights, (0, source, target), flat).astype("float64")
         places = zip([*phase, inner], [piece, 0, 0], _unravel(point, sizes), taps)
         return te.sum(math.prod((x[at] for x, at in zip(factors, places)), start=term), taps)
 
@@ -68,7 +60,7 @@ def _rearranged(
 ) -> te.Tensor:
     def element(block: Expr, panel: Expr, source: Expr, tap: Expr, lane: Expr) -> Expr:
         target, phase = _column(plan, block, panel, lane)
-        return _weight(problem, weights, source, target, [elements[phase, tap]])
+        return weight_at(problem, weights, (0, source, target), elements[phase, tap]).astype(_DTYPE)
 
     return te.compute(plan.packed_shape, element, name="packed")
 

@@ -18,13 +18,7 @@ from tvm_ext.schedules.cpu.einsum.gemm_fetching import Fetcher
 from tvm_ext.schedules.cpu.einsum.gemm_plan import TILES_PER_PACKING, Block, Roles, sharing
 from tvm_ext.schedules.cpu.micro import instructions
 from tvm_ext.schedules.cpu.micro.product import Source, Tile, multiply, spaced, tile_product
-from tvm_ext.schedules.cpu.sinks.output import (
-    DIRECT_DEPTH,
-    FromRegisters,
-    Output,
-    Strided,
-    write,
-)
+from tvm_ext.schedules.cpu.sinks.output import DIRECT_DEPTH, FromRegisters, Output, Strided, write
 from tvm_ext.schedules.cpu.sinks.sums import Sums
 from tvm_ext.schedules.cpu.sources.panels import pack
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory

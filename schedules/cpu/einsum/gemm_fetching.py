@@ -71,10 +71,8 @@ class Fetcher:
         """`panels` has the offset of its first constant panel, and the distance to the next."""
         roles, (start, stride) = self._roles, panels
         if "panels" in self._ahead:
-            count, length = (
-                ceil_div(block.columns, self._panel),
-                product(block.extent) * self._panel,
-            )
+            count = ceil_div(block.columns, self._panel)
+            length = product(block.extent) * self._panel
             self._aim_at("panels", Region(start, count, stride, length), turns)
         self._aim("rows", block, roles.rows, (0, product(self._io.extents(roles.rows))), turns)
         self._aim("columns", block, roles.column_loops, (block.first_column, block.columns), turns)

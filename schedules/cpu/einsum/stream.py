@@ -30,34 +30,12 @@ _CHAIN = 256
 _ENOUGH_ITEMS = 32
 # Elements of an input that stay in L2 however often they are read.
 _CACHED = 1 << 15
-# Cycles to add up the lanes of a vector: a shuffle and an addition for each halving.
-_ACROSS_LANES = 10
 
 
-def _sum_loops(nest: Nest) -> list[Loop]:
+def sum_loops(nest: Nest) -> list[Loop]:
     """The summed loops in the memory order of the largest input."""
     largest = max(nest.inputs, key=nest.nominal)
     return nest.loops(sorted(nest.summed, key=largest.rfind)) or [""]
-
-
-def estimates(problem: Contraction, machine: Machine) -> list[tuple[float, Choice]]:
-    """Both choices with their estimated cycles, the quicker first."""
-    nest = Nest(problem)
-    width, inputs = machine.lanes(nest.dtype), range(len(nest.inputs))
-    elements = nest.nominal(nest.result) * nest.nominal(nest.summed)
-    found: list[tuple[float, Choice]] = []
-    output_loop = (nest.loops(nest.result) or [""])[-1]
-    for along_sum, loop in ((0, output_loop), (1, _sum_loops(nest)[-1])):
-        extent = max(1, nest.nominal(loop))
-        vectors = elements / extent * ceil_div(extent, width)
-        # A cycle for each access to memory, and a strided vector is loaded lane by lane.
-        loads = sum(1 if nest.is_vector(n, loop) else width for n in inputs)
-        if along_sum:
-            cycles = vectors * loads + _ACROSS_LANES * nest.nominal(nest.result)
-        else:
-            cycles = vectors * (loads + 1)  # the running sums are in memory
-        found.append((cycles / machine.cores, {"along_sum": along_sum}))
-    return sorted(found, key=lambda entry: entry[0])
 
 
 def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
@@ -71,7 +49,7 @@ class _Stream:
         self.io = Operands(self.k, nest)
         self.width = machine.lanes(nest.dtype)
         *self.outer, self.line = nest.loops(nest.result) or [""]
-        self.summed = _sum_loops(nest)
+        self.summed = sum_loops(nest)
         # A short loop that the largest input lacks shares each load of that input.
         largest, most = max(nest.inputs, key=nest.nominal), (machine.registers - 4) // _ROWS
         shared = [
@@ -196,10 +174,8 @@ class _Stream:
         k, width, span = self.k, self.width, _CHAIN * self.width
         for first, rows in k.runs(count, _ROWS):
             cells = list(itertools.product(range(rows), range(self.copies)))
-            totals, loops = (
-                [self._zero(width) for _ in cells],
-                [*self.summed, self.line, self.shared],
-            )
+            totals = [self._zero(width) for _ in cells]
+            loops = [*self.summed, self.line, self.shared]
             turns = [*extents[:-1], ceil_div(extents[-1], span)]
             placed = [(n * width, total) for n, total in enumerate(totals)]
             carries = Carries(k, self.nest.dtype, product(turns), len(cells) * width, placed.copy)

@@ -4,16 +4,10 @@ from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction
 from tvm_ext.schedules.common.einsum_nest import Loop, Nest, Operands
 from tvm_ext.schedules.cpu import driver
-from tvm_ext.schedules.cpu.sinks.output import (
-    Output,
-    Strided,
-    write,
-)
+from tvm_ext.schedules.cpu.sinks.output import Output, Strided, write
 from tvm_ext.schedules.cpu.sources import panels
 from tvm_ext.schedules.dsl.builder import Builder
-from tvm_ext.schedules.dsl.index import (
-    ceil_div,
-)
+from tvm_ext.schedules.dsl.index import ceil_div
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 
 

@@ -10,16 +10,14 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import Attention, nominal
+from tvm_ext.problems import Attention
 from tvm_ext.schedules.common.attention import Labels
 from tvm_ext.schedules.common.elementwise import Epilogue
 from tvm_ext.schedules.cpu import driver
 from tvm_ext.schedules.cpu.micro import instructions
 from tvm_ext.schedules.cpu.micro.product import Source, Tile, multiply, spaced
-from tvm_ext.schedules.cpu.micro.registers import full_tiles, interleave
-from tvm_ext.schedules.cpu.sinks.output import (
-    Strided,
-)
+from tvm_ext.schedules.cpu.micro.registers import interleave
+from tvm_ext.schedules.cpu.sinks.output import Output, Strided, write
 from tvm_ext.schedules.cpu.sinks.sums import Rescaled, Sums
 from tvm_ext.schedules.cpu.sources import panels
 from tvm_ext.schedules.dsl import vector_math
@@ -35,48 +33,6 @@ from tvm_ext.schedules.dsl.index import (
     row_major_strides,
 )
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
-
-_MAX_DEPTH = 512
-
-
-def objection(problem: Attention, machine: Machine) -> str | None:
-    labels = Labels(problem)
-    if not labels.fits or 0 in labels.sizes.values():
-        return "it needs one axis each of queries, keys, depth and values"
-    if any(spec.dtype not in ("float32", "float64") for spec in problem.inputs):
-        return "it takes float32 and float64"
-    if any(
-        nominal(labels.sizes[x], _MAX_DEPTH + 1) > _MAX_DEPTH for x in labels.depth + labels.value
-    ):
-        return f"a head's sizes must be static and at most {_MAX_DEPTH}"
-    lanes = machine.lanes(problem.output.dtype)
-    return None if labels.nominal(labels.query) >= lanes else "too few queries to fill the lanes"
-
-
-def choices(problem: Attention, machine: Machine) -> list[Choice]:
-    labels, width = Labels(problem), machine.lanes(problem.output.dtype)
-    queries, keys, depth, values = map(
-        labels.nominal, [labels.query, labels.key, labels.depth, labels.value]
-    )
-    core, costs = machine.core, machine.core.attention
-
-    def cycles(tile: tuple[int, int]) -> float:
-        rows, vectors = tile
-        items = ceil_div(queries, vectors * width) * product(
-            nominal(labels.sizes[x], 1) for x in labels.batch
-        )
-        scoring, mixing = (
-            driver.run_cycles(count, rows, lambda n: core.step(n, vectors, 2) + costs.row * n, True)
-            for count in (keys, values)
-        )
-        item = scoring * depth + mixing * keys + costs.softmax * keys * vectors
-        return driver.cycles(machine, items, 1, 0, item)
-
-    return [
-        {"rows": rows, "vectors": vectors, "keys": keys}
-        for rows, vectors in sorted(full_tiles(machine), key=cycles)
-        for keys in (48, 96, 192, 384)
-    ]
 
 
 def build(problem: Attention, machine: Machine, choice: Choice) -> Kernel:
@@ -107,12 +63,10 @@ class _Kernel:
         return self.k.let(dot(self._place.values(), [strides[label] for label in self._place]))
 
     def build(self) -> Kernel:
-        k, labels, panel, zero = (
-            self.k,
-            self.labels,
-            self.panel,
-            constant(0, self.dtype, self.width),
-        )
+        k = self.k
+        labels = self.labels
+        panel = self.panel
+        zero = constant(0, self.dtype, self.width)
         depth, length, block = self.size[labels.depth], self.size[labels.key], self.choice["keys"]
         work, queries = product(k.sizes(self.problem.work)), self.size[labels.query]
         grid = [*(self.size[x] for x in labels.batch), k.let(ceil_div(queries, panel))]
@@ -122,10 +76,8 @@ class _Kernel:
             *batch, number = item.tile
             self._place = dict(zip([*labels.batch, labels.query], [*batch, k.let(number * panel)]))
             self._count = k.piece(queries, panel, number * panel)
-            packed, scores = (
-                k.scratch(depth * panel, self.dtype),
-                k.scratch(block * panel, self.dtype),
-            )
+            packed = k.scratch(depth * panel, self.dtype)
+            scores = k.scratch(block * panel, self.dtype)
             rows = round_up(self.size[labels.value], self.width)
             mixed, state = k.scratch(rows * panel, self.dtype), k.scratch(3 * panel, self.dtype)
             source = Strided(self.queries, self._corner(strides), [strides[labels.depth]])
@@ -207,10 +159,12 @@ class _Kernel:
 
     def _write(self, mixed: Memory, state: Memory) -> None:
         k, labels, width, result = self.k, self.labels, self.width, self.problem.mixing.result
-        tensors = [self._strides(result, x) for x in (*self.epilogue.strides, None)]
-        corners, size = [self._corner(x) for x in tensors], self.size[labels.value]
-        pitch, steps = round_up(size, width), [x[labels.value] for x in tensors]
-        rows = k.scratch(width * pitch, self.dtype)
+        size, strides = self.size[labels.value], row_major_strides([self.size[x] for x in result])
+        whole = Output.of(self.epilogue, self.output, strides)
+        output = whole.at(k, [self._place.get(label, 0) for label in result])
+        output = output.along(*((result.index(x), 1) for x in (labels.query, labels.value)))
+        pitch = round_up(size, width)
+        rows = Strided(k.scratch(width * pitch, self.dtype), 0, [pitch, 1])
         for vector in k.loop(ceil_div(self._count, width)):
             total = k.let(state.load(self.panel + vector * width, self.whole))
             # With no keys the sum is empty, and so zero.
@@ -223,14 +177,6 @@ class _Kernel:
                     zero = like(total, 0)
                     means = [tirx.Select(total > zero, mean, zero) for mean in means]
                 for n, row in enumerate(interleave(k, means)):
-                    rows[n * pitch + square * width] = row
-            for lane in k.loop(k.piece(self._count, width, vector * width)):
-                for at, lanes in k.vectors(size, width):
-                    place = [vector * width + lane, at]
-                    offsets = [
-                        c + dot(place, [x[labels.query], x[labels.value]])
-                        for c, x in zip(corners, tensors)
-                    ]
-                    value = rows.load(lane * pitch + at, self.whole)
-                    value = self.epilogue.apply(value, lanes, offsets[:-1], steps[:-1])
-                    self.output.store(offsets[-1], value, lanes, steps[-1])
+                    rows.memory[n * pitch + square * width] = row
+            extents = [k.piece(self._count, width, vector * width), size]
+            write(k, output.at(k, [vector * width]), rows, extents, width)

@@ -10,16 +10,13 @@ import math
 from tvm import te, tirx
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import LinearLoss, TensorSpec, nominal
+from tvm_ext.problems import LinearLoss, TensorSpec
 from tvm_ext.schedules.common.elementwise import Epilogue
 from tvm_ext.schedules.cpu.lookahead import Lookahead
 from tvm_ext.schedules.cpu.loss import PARTS, Targets
 from tvm_ext.schedules.cpu.micro import instructions
 from tvm_ext.schedules.cpu.micro.product import Source, Tile, spaced, tile_product
-from tvm_ext.schedules.cpu.micro.registers import full_tiles
-from tvm_ext.schedules.cpu.sinks.output import (
-    Strided,
-)
+from tvm_ext.schedules.cpu.sinks.output import Strided
 from tvm_ext.schedules.cpu.sinks.sums import Sums
 from tvm_ext.schedules.cpu.sources import panels
 from tvm_ext.schedules.dsl import vector_math
@@ -33,41 +30,8 @@ from tvm_ext.schedules.dsl.builder import (
     like,
     splat,
 )
-from tvm_ext.schedules.dsl.index import (
-    Expr,
-    Index,
-    as_expr,
-    ceil_div,
-    clamp,
-    minimum,
-    round_up,
-)
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, minimum, round_up
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
-
-# With fewer classes or rows the logits are small, and separate kernels use the lanes better.
-_MIN_CLASSES, _MIN_ROWS = 256, 48
-_MAX_DEPTH = 16_384
-_MAX_PANELS = 32
-
-
-def objection(problem: LinearLoss, machine: Machine) -> str | None:
-    rows, classes, depth = (nominal(problem.logits.sizes[x], _MIN_ROWS) for x in "rcd")
-    if problem.output.dtype not in ("float32", "float64"):
-        return "it takes float32 and float64"
-    if rows < _MIN_ROWS or not _MIN_CLASSES <= classes < 2**31 or not 0 < depth <= _MAX_DEPTH:
-        return f"it needs {_MIN_ROWS} rows, {_MIN_CLASSES} classes and a depth up to {_MAX_DEPTH}"
-    return None
-
-
-def choices(problem: LinearLoss, machine: Machine) -> list[Choice]:
-    """Narrow panels come first: they waste the fewest lanes, and share out most evenly."""
-    line = nominal(problem.logits.sizes["d"], 1) * machine.vector_bytes
-    found = {
-        (rows, vectors, clamp(int(machine.l2_bytes * share) // (line * vectors), 1, _MAX_PANELS)): 0
-        for rows, vectors in sorted(full_tiles(machine), key=lambda tile: abs(tile[1] - 2.1))
-        for share in (0.5, 0.35, 0.65, 0.2)
-    }
-    return [dict(zip(("rows", "vectors", "panels"), values)) for values in found]
 
 
 def build(problem: LinearLoss, machine: Machine, choice: Choice) -> Kernel:
@@ -95,10 +59,8 @@ class _Kernel:
         self.weights = k.parameter("weights", TensorSpec(shape, self.dtype))
         self.epilogue = Epilogue(k, logits.epilogue)
         targets, *self.class_weights = (k.parameter("input", x) for x in self.loss.inputs[1:])
-        self.targets, self.output = (
-            Targets(k, self.loss, targets),
-            k.parameter("output", problem.output),
-        )
+        self.targets = Targets(k, self.loss, targets)
+        self.output = k.parameter("output", problem.output)
 
     def build(self) -> tirx.PrimFunc:
         k, reduction = self.k, self.loss.reduction

@@ -21,13 +21,7 @@ from tvm_ext.schedules.dsl.builder import (
     splat,
     width_of,
 )
-from tvm_ext.schedules.dsl.index import (
-    Expr,
-    Index,
-    as_expr,
-    ceil_div,
-    product,
-)
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, ceil_div, product
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
 from tvm_ext.schedules.dsl.parts import shared
 
@@ -50,10 +44,8 @@ def build(problem: Normalisation, machine: Machine, choice: Choice) -> Kernel:
         _statistics(k, data, as_expr(start), length, found, problem.epsilon, width)
         mean, scale = (splat(k.let(found[n]), width) for n in range(2))
         for place in k.grid(io.extents(inner)):
-            first, target = (
-                k.let(start + io.offset(0, inner, place)),
-                io.locate([*outer, *inner], [*row, *place]),
-            )
+            first = k.let(start + io.offset(0, inner, place))
+            target = io.locate([*outer, *inner], [*row, *place])
             for at, lanes in k.vectors(io.extent(line), width):
                 data.prefetch(first + at + length, level=2)
                 io.write(target, line, at, (data.load(first + at, lanes) - mean) * scale, lanes)

@@ -1,26 +1,9 @@
-"""Work inside vector registers: the tiles that fit, and shuffles of lanes."""
+"""Moves and combines the lanes of vector registers."""
 
 from collections.abc import Callable, Sequence
 
-from tvm_ext.hardware.machine import Machine
 from tvm_ext.schedules.dsl.builder import Builder, shuffle, width_of
 from tvm_ext.schedules.dsl.index import Expr
-
-
-def tile_shapes(machine: Machine, max_rows: int, max_vectors: int) -> list[tuple[int, int]]:
-    """Every (rows, vectors) whose accumulators, held side and one streamed value fit."""
-    return [
-        (rows, vectors)
-        for rows in range(1, max_rows + 1)
-        for vectors in range(1, max_vectors + 1)
-        if rows * vectors + min(rows, vectors) + 1 <= machine.registers
-    ]
-
-
-def full_tiles(machine: Machine) -> list[tuple[int, int]]:
-    """Rows and vectors of the few register tiles that fill the registers."""
-    is_roomy = machine.registers >= 32
-    return [(6, 4), (8, 3), (12, 2), (12, 1)] if is_roomy else [(6, 2), (4, 3), (12, 1)]
 
 
 def interleave(k: Builder, vectors: Sequence[Expr]) -> list[Expr]:

@@ -191,10 +191,8 @@ def _einsum(graph: Graph, var: Var, call: Expr) -> Match | None:
 
 
 def _matmul(graph: Graph, var: Var, call: Expr) -> Match | None:
-    row, column = (
-        ("m" if call.args[0].ty.ndim > 1 else ""),
-        ("n" if call.args[1].ty.ndim > 1 else ""),
-    )
+    row = "m" if call.args[0].ty.ndim > 1 else ""
+    column = "n" if call.args[1].ty.ndim > 1 else ""
     return _contraction(graph, var, list(call.args), f"...{row}k,...k{column}->...{row}{column}")
 
 

@@ -135,10 +135,8 @@ class _Lowering:
 
     def _may_be_merged(self, node: str, problem: Problem, selection: table.Selection) -> bool:
         """Not what a user forced, tuned or registered, nor a product that repays its tiles."""
-        entry, is_forced = (
-            selection.implementation,
-            self._chooser.options.forced(node, problem.operator),
-        )
+        entry = selection.implementation
+        is_forced = self._chooser.options.forced(node, problem.operator)
         is_usual = (
             not is_forced and selection.choice is None and entry.priority < table.USERS_PRIORITY
         )

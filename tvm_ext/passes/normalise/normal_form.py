@@ -7,14 +7,7 @@ from tvm import relax
 
 from tvm_ext.errors import Error
 from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, emit_named, has_shape, is_static, reshape
-from tvm_ext.passes.graph import (
-    CONVOLUTIONS,
-    Graph,
-    Rewriter,
-    Var,
-    inputs_of,
-    rewrite_plainly,
-)
+from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, Var, inputs_of, rewrite_plainly
 from tvm_ext.passes.normalise import (
     broadcasts,
     flat_products,

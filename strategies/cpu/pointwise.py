@@ -2,9 +2,10 @@
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Contraction, Convolution, nominal
-from tvm_ext.schedules.cpu.einsum import gemm, gemm_cost
+from tvm_ext.schedules.cpu.einsum.gemm import build as build_product
 from tvm_ext.schedules.dsl.index import product
 from tvm_ext.schedules.dsl.kernel import Choice, Kernel
+from tvm_ext.strategies.cpu import gemm
 
 _FEWEST_CHANNELS, _FEWEST_VECTORS = 8, 4
 
@@ -33,8 +34,8 @@ def _as_product(problem: Convolution) -> Contraction:
 
 
 def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
-    return gemm_cost.estimates(_as_product(problem), machine)
+    return gemm.estimates(_as_product(problem), machine)
 
 
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
-    return gemm.build(_as_product(problem), machine, choice)
+    return build_product(_as_product(problem), machine, choice)

@@ -9,13 +9,11 @@ from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Convolution, accumulator_dtype, nominal
 from tvm_ext.schedules.common import winograd
 from tvm_ext.schedules.common.winograd import Axis
-from tvm_ext.schedules.cpu.conv import winograd_cost
 from tvm_ext.schedules.cpu.conv.winograd_plan import Plan, axes_of
-from tvm_ext.schedules.cpu.micro.registers import full_tiles
-from tvm_ext.schedules.dsl.index import (
-    balanced,
-)
+from tvm_ext.schedules.dsl.index import balanced
 from tvm_ext.schedules.dsl.kernel import Choice
+from tvm_ext.strategies.cpu import winograd_cost
+from tvm_ext.strategies.cpu.registers import full_tiles
 
 # How many times the direct sum's rounding error a form may have. The manual promises this.
 _MAX_GROWTH = 9.0

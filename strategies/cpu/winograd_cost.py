@@ -7,10 +7,7 @@ from tvm_ext.hardware.costs import Winograd
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.schedules.cpu import driver
 from tvm_ext.schedules.cpu.conv.winograd_plan import Plan
-from tvm_ext.schedules.dsl.index import (
-    ceil_div,
-    round_up,
-)
+from tvm_ext.schedules.dsl.index import ceil_div, round_up
 
 
 def cycles(plan: Plan, machine: Machine, batch: int, spans: Sequence[int]) -> float:

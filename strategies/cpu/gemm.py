@@ -7,12 +7,9 @@ from tvm_ext.problems import Contraction
 from tvm_ext.schedules.common.einsum_nest import Nest
 from tvm_ext.schedules.cpu import driver
 from tvm_ext.schedules.cpu.einsum.gemm_plan import WAITING_ROOM, Roles, sharing
-from tvm_ext.schedules.cpu.micro.registers import tile_shapes
-from tvm_ext.schedules.dsl.index import (
-    balanced,
-    ceil_div,
-)
+from tvm_ext.schedules.dsl.index import balanced, ceil_div
 from tvm_ext.schedules.dsl.kernel import Choice
+from tvm_ext.strategies.cpu.registers import tile_shapes
 
 # Each row of a register tile holds an address in a general register.
 _MAX_ROWS, _MAX_VECTORS = 8, 8
