@@ -11,6 +11,7 @@ from tvm_ext.schedules.portable import (
     boxes,
     determinant,
     extremes,
+    maps,
     noise,
     padding,
     scattering,
@@ -43,6 +44,7 @@ IMPLEMENTATIONS = [
     for operator, build in _KERNELS.items()
 ]
 IMPLEMENTATIONS += [
+    Implementation("concat", "rows", maps.concatenation, priority=10),
     Implementation("bounds", "serial", cpu_bounds.build, priority=10),
     Implementation("bounds", "block", gpu_bounds.build, target_kind="gpu", priority=10),
     Implementation(

@@ -1,17 +1,17 @@
 """The kernel for element-wise steps that no other kernel absorbs. Each value is computed once."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tvm import tirx
 
 from tvm_ext.hardware.costs import THREADING_CYCLES
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import Elementwise, Map, Size
+from tvm_ext.problems import Elementwise, Map, Primitive, Size, Step, View
 from tvm_ext.schedules.common import elementwise
 from tvm_ext.schedules.cpu.sinks.output import Strided
-from tvm_ext.schedules.dsl.builder import SCALAR, Builder, Lanes
+from tvm_ext.schedules.dsl.builder import SCALAR, Builder, Lanes, Worker
 from tvm_ext.schedules.dsl.index import (
     Expr,
     Index,
@@ -22,6 +22,7 @@ from tvm_ext.schedules.dsl.index import (
     product,
     row_major_strides,
 )
+from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.schedules.dsl.parts import shared
 from tvm_ext.schedules.gpu import wide
 from tvm_ext.schedules.gpu.builder import GpuBuilder, builder_for, within
@@ -49,23 +50,49 @@ def build(problem: Map, machine: Machine) -> tirx.PrimFunc:
     if isinstance(k, GpuBuilder):
         _on_gpu(k, problem, kernel)
         return k.finish()
-    *outer, length = kernel.extents
-    # Maps that differ only in these sizes share their loop.
-    is_short = isinstance(length, int) and (outer or length < _SHORT)
-    extents = [*map(as_expr, outer[:1]), *outer[1:], length if is_short else as_expr(length)]
-    tensors, total = kernel.tensors(), k.let(product([*outer, ceil_div(length, _CHUNK)]))
-    for threaded in k.branches(_is_worth_threads(k, problem)):
-        for number, count in k.workers(threaded):
-            share = [as_expr(total * (number + n) // count) for n in (0, 1)]
-            _chunks(
-                k,
-                Elementwise(problem.program.steps),
-                tensors,
-                extents,
-                share,
-                _width(problem, machine),
-            )
+    for worker in _workers(k, problem):
+        _share(k, worker, problem, kernel.tensors(), kernel.extents, machine)
     return k.finish()
+
+
+def concatenation(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
+    """For a CPU: a map of each input into its part of the output's rows."""
+    k, axis, spec = Builder(), problem["axis"], problem.output
+    inputs, output = [k.parameter("part", x) for x in problem.inputs], k.parameter("output", spec)
+    whole = View(spec.shape, spec.dtype, (), ())
+    copy = Map(Elementwise((Step("astype", (("operand", 0),), spec.dtype),), (whole,)), spec)
+    rows, pitch = (k.let(product(k.sizes(x))) for x in (spec.shape[:axis], spec.shape[axis:]))
+    for worker in _workers(k, copy):
+        start: Index = 0
+        for memory, part in zip(inputs, problem.inputs):
+            length = k.let(product(k.sizes(part.shape[axis:])))
+            tensors = [Strided(memory, 0, [length, 1]), Strided(output, start, [pitch, 1])]
+            _share(k, worker, copy, tensors, [rows, length], machine)
+            start = k.let(start + length)
+    return k.finish()
+
+
+def _workers(k: Builder, problem: Map) -> Iterator[Worker]:
+    for threaded in k.branches(_is_worth_threads(k, problem)):
+        yield from k.workers(threaded)
+
+
+def _share(
+    k: Builder,
+    worker: Worker,
+    problem: Map,
+    tensors: Sequence[Strided],
+    extents: Sequence[Index],
+    machine: Machine,
+) -> None:
+    """A worker's part of a grid. Maps that differ only in their long sizes share its loop."""
+    *outer, length = extents
+    is_short = isinstance(length, int) and (length < _SHORT or (len(outer) > 0 and length < _CHUNK))
+    extents = [*map(as_expr, outer[:1]), *outer[1:], length if is_short else as_expr(length)]
+    total = k.let(product([*outer, ceil_div(length, _CHUNK)]))
+    share = [as_expr(total * (worker.number + n) // worker.total) for n in (0, 1)]
+    program, tensors = Elementwise(problem.program.steps), [x.as_arguments() for x in tensors]
+    _chunks(k, program, tensors, extents, share, _width(problem, machine))
 
 
 @shared
@@ -169,10 +196,9 @@ class _Kernel:
             self._strides.append([k.let(strides[x.innermost]) for x in axes] or [0])
 
     def tensors(self) -> list[Strided]:
-        """The views and last the output, as the arguments of a shared part."""
+        """The views and last the output, on the grid of `extents`."""
         views = map(Strided, self._inputs, self._origins, self._strides)
-        output = Strided(self._output, 0, row_major_strides(self.extents))
-        return [tensor.as_arguments() for tensor in (*views, output)]
+        return [*views, Strided(self._output, 0, row_major_strides(self.extents))]
 
     def is_aligned(self, count: int) -> bool:
         """Whether each view is one value along the innermost axis, or lies like the output."""

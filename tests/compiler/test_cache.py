@@ -13,6 +13,8 @@ from processes import python
 import tvm_ext
 from tvm_ext.compiler.driver import Job
 from tvm_ext.compiler.protos import source_of
+from tvm_ext.hardware import host
+from tvm_ext.passes import pipeline
 from tvm_ext.schedules.common import naive
 
 
@@ -21,7 +23,7 @@ def builds(tmp_path, monkeypatch):
     """Gives the cache a folder of its own, and lists the compiles that miss it."""
     monkeypatch.setenv("TVM_EXT_CACHE", str(tmp_path))
     made, build = [], Job.build
-    monkeypatch.setattr(Job, "build", lambda job, *x: made.append(job) or build(job, *x))
+    monkeypatch.setattr(Job, "build", lambda job, *x, **y: made.append(job) or build(job, *x, **y))
     return made
 
 
@@ -32,7 +34,18 @@ def product(seed=0):
 
 
 def entries(folder):
-    return sorted((folder / "models").iterdir())
+    """Those of whole models."""
+    return sorted(
+        x for x in (folder / "models").glob("*.tvmx") if b"learned-" not in x.read_bytes()
+    )
+
+
+@pytest.fixture
+def passes(builds, monkeypatch):
+    """Lists the compiles that get as far as the passes."""
+    made, scheduled = [], pipeline.scheduled
+    monkeypatch.setattr(pipeline, "scheduled", lambda *x: made.append(x) or scheduled(*x))
+    return made
 
 
 def test_only_the_same_model_target_and_options_hit(builds, tmp_path):
@@ -77,7 +90,8 @@ def test_a_damaged_entry_is_replaced(builds, tmp_path):
 def test_the_least_recently_used_go_first_and_their_models_live_on(builds, tmp_path, monkeypatch):
     product(0).compile()
     (first,) = entries(tmp_path)
-    monkeypatch.setenv("TVM_EXT_CACHE_BYTES", str(first.stat().st_size * 5 // 2))
+    size = sum(x.stat().st_size for x in (tmp_path / "models").iterdir())
+    monkeypatch.setenv("TVM_EXT_CACHE_BYTES", str(size + first.stat().st_size * 3 // 2))
     evicted = product(1).compile()
     (second,) = set(entries(tmp_path)) - {first}
     os.utime(second, (0, 0))
@@ -111,6 +125,62 @@ def test_a_warning_is_repeated(builds):
     for _ in range(2):
         with pytest.warns(UserWarning, match="SAME padding"):
             g.compile()
+    assert len(builds) == 1
+
+
+def test_the_machines_memory_is_no_part_of_the_key(builds, monkeypatch):
+    product().verify()
+    monkeypatch.setattr(host, "memory", lambda: 1 << 30)
+    product().verify()
+    assert len(builds) == 1
+
+
+def network(seed):
+    """Its weights are packed, folded while importing, gathered from and shared."""
+    g = Graph(seed=seed)
+    x = g.Conv(g.input(g.normal(1, 16, 40), [1, 16, "n"]), g.normal(16, 16, 3) / 7, g.normal(16))
+    x = g.BatchNormalization(x, *(g.normal(16) ** 2 + 1 for _ in range(4)))
+    shared = g.Identity(g.normal(16, 16) / 4)
+    x = g.MatMul(shared, g.MatMul(shared, g.Mul(x, g.Exp(g.normal(16, 1)))))
+    g.Add(x, g.Gather(g.normal(9, 16, 1), g.input(np.array([3]))))
+    return g
+
+
+def test_other_weights_skip_the_passes(passes, tmp_path):
+    for seed in range(3):
+        network(seed).verify().save(tmp_path / "saved.tvmx")
+        loaded = tvm_ext.load(tmp_path / "saved.tvmx")
+        assert_agrees(loaded.run(network(seed).feeds), network(seed).expected())
+    assert len(passes) == 1
+
+
+def test_weights_that_a_pass_relied_on_are_compiled_again(passes):
+    """Small weights may use an instruction that large ones would saturate."""
+    for weight, compiles in ((3, 1), (-64, 1), (127, 2)):
+        g = Graph()
+        x = g.input(np.full((5, 256), 255, np.uint8))
+        g.MatMulInteger(x, np.full((256, 32), weight, np.int8))
+        assert_agrees(g.run(), [np.full((5, 32), 255 * 256 * weight, np.int32)])
+        assert len(passes) == compiles
+
+
+def test_a_single_number_is_no_weight(passes):
+    for factor in (2, 3):
+        g = product()
+        g.Mul(g.MatMul(g.input(g.normal(3, 4)), g.normal(4, 5)), np.float32(factor))
+        g.verify()
+    assert len(passes) == 2
+
+
+def test_every_kind_of_damaged_entry_is_rebuilt(passes, tmp_path):
+    network(0).verify()
+    for entry in (tmp_path / "models").iterdir():
+        data = entry.read_bytes()
+        entry.unlink()
+        entry.write_bytes(data[: len(data) // 2])
+    network(1).verify()
+    network(2).verify()
+    assert len(passes) == 2
 
 
 def test_editing_a_proto_changes_neither_its_model_nor_the_cache(builds):

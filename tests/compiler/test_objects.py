@@ -1,36 +1,49 @@
-"""Kernels are generated one by one, and shared between models through the cache."""
+"""Kernels' parts are generated apart, and shared between models through the cache."""
 
 import pytest
-import tvm
 import tvm_ffi
 from graphs import Graph
 
 from tvm_ext.compiler import objects
+from tvm_ext.schedules.dsl import parts
 
 
-def layers(seed):
-    g = Graph(seed=seed)
-    x = g.input(g.normal(3, 2), ["rows", 2])
-    for width in range(2, 16):
-        x = g.MatMul(x, g.normal(width, width + 1) / width, name=f"layer{seed}_{width}")
+def layers(channels, dilations):
+    g = Graph()
+    x = g.input(g.normal(1, channels, 300), [1, channels, "n"])
+    for dilation in dilations:
+        weights = g.normal(channels, channels, 3) / channels
+        x = g.Relu(g.Conv(x, weights, dilations=[dilation], pads=[dilation] * 2))
     return g
 
 
-def test_other_weights_reuse_the_kernels_unless_those_are_damaged(cache_folder, monkeypatch):
-    layers(0).verify()
-    generated, build = [], tvm.tirx.build
+def test_models_share_their_parts_unless_those_are_damaged(cache_folder, monkeypatch):
+    generated, generate = [], objects.generate
 
-    def counting(func, *args, **options):
-        generated.extend(x for x in [getattr(func, "attrs", None)] if "einsum" in str(x))
-        return build(func, *args, **options)
+    def counting(functions, *args, **options):
+        names = [x.name_hint for x in getattr(functions, "functions", ())]
+        generated.extend(filter(parts.is_part, names))
+        return generate(functions, *args, **options)
 
-    monkeypatch.setattr(tvm.tirx, "build", counting)
-    layers(1).verify()
-    assert not generated
+    monkeypatch.setattr(objects, "generate", counting)
+    force = {"conv": "winograd"}
+    layers(64, [1]).verify(force=force)
+    first = set(generated)
+    generated.clear()
+    layers(128, [1, 2, 3]).verify(force=force)
+    assert first.isdisjoint(generated) and len(generated) < len(first)
     for entry in (cache_folder / "models").glob("*.o"):
         entry.write_bytes(entry.read_bytes()[:-9])
-    layers(2).verify()
-    assert len(generated) == 14
+    layers(64, [1, 1]).verify(force=force)
+    assert first <= set(generated)
+
+
+def test_a_part_has_the_same_results_in_one_module_and_linked():
+    """A part's last branch once vanished only where it was generated apart."""
+    g = Graph()
+    g.Transpose(g.input(g.normal(2, 96, 7)), perm=[0, 2, 1])
+    for cache in (False, True):
+        g.verify(cache=cache)
 
 
 def test_layers_that_share_weights_share_the_packed_copy():

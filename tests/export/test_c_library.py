@@ -237,12 +237,13 @@ def test_a_stream_needs_the_flag(exported):
 def test_exporting_again_keeps_the_users_files_and_checks_sizes(tmp_path):
     g, outputs = mixed()
     Export(tmp_path, g.model(*outputs))
+    earlier = {x.name for x in (tmp_path / "out/model").glob("program-*")}
     (tmp_path / "out/mine.c").write_text("mine")
     g = Graph()
     g.Conv(g.input(g.normal(1, 1, 9), [1, 1, "n"], "x"), g.normal(1, 1, 5))
     again = Export(tmp_path, g.model())
     assert (tmp_path / "out/mine.c").read_text() == "mine"
-    assert len([*(tmp_path / "out/model").iterdir()]) == 2
+    assert not earlier & {x.name for x in (tmp_path / "out/model").glob("*-*")}
     assert_agrees(again.drive("run", g.feeds).outputs, g.expected())
     (error,) = again.drive("run", {"x": g.normal(1, 1, 2)}).errors
     assert error.startswith("2 cannot run on x: float32[1, 1, 2]: ")

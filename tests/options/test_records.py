@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 from graphs import Graph
 from hypothesis import given
@@ -62,6 +63,26 @@ def test_each_thread_count_has_its_own_records(chosen):
     assert chosen(text).parameters == chosen(text, threads=2).parameters == CHOICE
     assert chosen(text, threads=1).parameters == {"along_sum": 0}
     assert chosen(line(), threads=1).parameters == CHOICE
+
+
+def test_a_record_holds_wherever_kernels_see_the_same_machine(chosen):
+    assert chosen(line(target=TARGET | {"mattr": ["+sha"], "opt-level": 3})).parameters == CHOICE
+    with pytest.warns(UserWarning, match="another target"):
+        assert chosen(line(target=TARGET | {"mcpu": "haswell"})).parameters != CHOICE
+
+
+@pytest.mark.filterwarnings("error:.*tuning record")
+def test_a_released_record_of_a_layer_with_its_channels_last_is_migrated(tmp_path):
+    g = Graph()
+    g.MatMulInteger(g.input(np.ones((9, 64), np.uint8)), np.full((64, 64), 100, np.int8))
+    plain = {"transposed": True, "batch": 9, "in_channels": 64, "out_channels": 64, "groups": 1}
+    plain |= {x: [] for x in ("in_size", "out_size", "kernel", "strides", "dilations", "pads")}
+    levels = {"data": "uint8", "weights": "int8", "small_weights": False, "weights_offset": False}
+    problem = {"operator": "integer_product", "plain": plain | {"dtype": "float32"}}
+    choice = {"positions": 2, "vectors": 1, "window": 24, "fetch": 0}
+    problem |= {"dtype": "int32", "levels": levels}
+    (tmp_path / "r.jsonl").write_text(line(problem=problem, implementation="panels", choice=choice))
+    assert g.kernels(target=TARGET, records=tmp_path / "r.jsonl")[0].parameters == choice
 
 
 def test_stored_options_keep_the_records_that_decide(tmp_path):

@@ -45,9 +45,8 @@ def test_vector_width_and_registers_come_from_the_target(target, instruction):
     g, target = Graph(), tvm_ext.target({"kind": "llvm", **target})
     g.ConvTranspose(g.input(g.normal(1, 64, 32, 32)), g.normal(64, 64, 4, 4), strides=[2, 2])
     mod = tvm_ext.pipeline(target)(tvm_ext.from_onnx(g.model()))
-    (kernel,) = (func for func in mod.functions.values() if isinstance(func, tvm.tirx.PrimFunc))
-    built = tvm.compile(kernel.with_attr("global_symbol", "kernel"), target)
-    assert re.search(instruction, built.mod.inspect_source("asm"))
+    (kernels,) = tvm.compile(mod, target).mod.imports
+    assert re.search(instruction, kernels.inspect_source("asm"))
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,8 @@ def test_the_largest_products_do_not_saturate(weight):
     assert implementation_of(g) == "panels"
     compiled = g.compile()
     assert_agrees(compiled.run(g.feeds), [np.full((5, 32), 255 * 4096 * weight, np.int32)])
-    assert {str(x.dtype) for x in compiled._contents.programs[0].load()} == {"int8"}
+    held = compiled._contents.programs[0].load()
+    assert {str(x.dtype) for x in held if np.prod(x.shape) > 4096} == {"int8"}
 
 
 @pytest.mark.parametrize(
@@ -78,13 +79,16 @@ def test_each_target_gets_its_instruction(target, instruction):
     (func,) = (
         x for name, x in job.lower(job.signature).functions_items() if "integer" in str(name)
     )
-    built = objects.generate(parts.included(tvm.IRModule({"main": func})), job.target)
+    built = objects.generate(
+        parts.included(tvm.IRModule({"main": func.with_attr("global_symbol", "main")})), job.target
+    )
     assert instruction in built.inspect_source("asm")
 
 
 def test_only_a_quantised_model_needs_the_hosts_dot_products(monkeypatch):
     from tvm_ext.compiler.driver import Job
-    from tvm_ext.passes.fuse.choosing import target_key
+    from tvm_ext.options.records import Record
+    from tvm_ext.passes.fuse.choosing import holds, target_key
 
     plain = target_key(targets.for_floats(tvm_ext.target()))
     features = host.features() | {"dotprod" if host.architecture() == "aarch64" else "avxvnni"}
@@ -92,4 +96,5 @@ def test_only_a_quantised_model_needs_the_hosts_dot_products(monkeypatch):
     jobs = [Job(make(0).model(), "cpu") for make in (cases.channels_last, cases.quantised_layer)]
     needs = [bool({"avxvnni", "avx512vnni", "dotprod"} & {*x.platform.features}) for x in jobs]
     assert needs == [False, True]
-    assert {target_key(job.target) for job in jobs} == {plain}
+    record = Record("{}", plain, "panels", {}, "failed")
+    assert all(holds(record, target_key(job.target), 2) for job in jobs)

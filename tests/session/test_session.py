@@ -2,8 +2,10 @@
 
 import os
 import pty
+import re
 import subprocess
 import sys
+import termios
 
 import numpy as np
 import onnx
@@ -166,9 +168,12 @@ def test_bad_arguments(arguments, options, message):
 
 def test_progress_shows_on_a_terminal(tmp_path):
     onnx.save(example()[0], tmp_path / "m.onnx")
-    code = "import sys, tvm_ext; sys.modules['torch'] = None; tvm_ext.InferenceSession('m.onnx')"
+    code = """import tvm_ext.support.progress as progress, tvm_ext
+progress._QUIET_SECONDS = 0
+tvm_ext.InferenceSession('m.onnx')"""
     screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 100))
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, stderr=terminal, check=True)
     os.close(terminal)
     with open(screen, "rb", buffering=0) as shown:
-        assert b"s] choosing and scheduling kernels" in shown.read(4096)
+        assert re.search(rb"\d+%.*\d\d:\d\d left", shown.read(4096))

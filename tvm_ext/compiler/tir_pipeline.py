@@ -41,28 +41,30 @@ def _short() -> tvm.transform.Pass:
     )
 
 
-def _with_one_check(statement: tirx.Stmt, sizes: list[tirx.Expr]) -> tirx.Stmt:
+def _with_one_check(body: tirx.Stmt) -> tirx.Stmt:
     """A packed function's entry, with a single test of its tensors' sizes and no other.
 
     TVM's ten tests of each argument are most of a small kernel's code. All else that they test
     is settled when the model is compiled, or when its inputs are taken.
     """
-    if isinstance(statement, tirx.SeqStmt):
-        kept = [_with_one_check(x, sizes) for x in statement.seq]
-        return tirx.SeqStmt([x for x in kept if x is not None] + [tirx.Evaluate(0)])
-    if isinstance(statement, tirx.AssertStmt):
-        if any(".shape[" in part.value for part in statement.message_parts):
-            sizes.append(statement.condition)
-        return None
-    if not isinstance(statement, tirx.AttrStmt):
-        return None if isinstance(statement, tirx.IfThenElse) else statement  # a test of strides
-    if statement.attr_key != "compute_scope":
-        body = _with_one_check(statement.body, sizes)
-        return tirx.AttrStmt(statement.node, statement.attr_key, statement.value, body)
-    if not sizes:
-        return statement
-    misfits = tirx.Not(functools.reduce(operator.and_, sizes))
-    return tirx.SeqStmt([tirx.IfThenElse(misfits, failure.raising(_MISFIT), None), statement])
+    pending, kept, sizes = [body], list[tirx.Stmt](), list[tirx.Expr]()
+    while pending:
+        statement = pending.pop()
+        key = statement.attr_key if isinstance(statement, tirx.AttrStmt) else None
+        if isinstance(statement, tirx.SeqStmt):
+            pending += reversed(list(statement.seq))
+        elif isinstance(statement, tirx.AssertStmt):
+            sizes += [statement.condition] * any(
+                ".shape[" in x.value for x in statement.message_parts
+            )
+        elif key == "storage_alignment":  # which is only that of an element
+            pending.append(statement.body)
+        elif not isinstance(statement, tirx.IfThenElse):  # a test of strides
+            if key == "compute_scope" and sizes:
+                misfits = tirx.Not(functools.reduce(operator.and_, sizes))
+                kept.append(tirx.IfThenElse(misfits, failure.raising(_MISFIT), None))
+            kept.append(statement)
+    return tirx.SeqStmt(kept)
 
 
 def describe() -> str:
@@ -81,9 +83,7 @@ def _pipeline() -> tuple[Any, ...]:
             if functions:
                 for name, func in passes(tvm.IRModule(functions, mod.attrs)).functions_items():
                     is_packed = str(func.attrs.get("global_symbol")).startswith(_PACKED)
-                    result[name] = (
-                        func.with_body(_with_one_check(func.body, [])) if is_packed else func
-                    )
+                    result[name] = func.with_body(_with_one_check(func.body)) if is_packed else func
         return result
 
     return tvm.transform.module_pass(transform, opt_level=0, name=_NAME), *finishing

@@ -42,7 +42,8 @@ def groups(graph: Graph, chooser: Chooser) -> dict[Var, Group]:
 
 def _has_kernel(chooser: Chooser, problem: Problem) -> bool:
     """A primitive has no other way to be computed, so choosing for it must say what is missing."""
-    return isinstance(problem, Primitive) or chooser.covers(problem.operator)
+    is_only_way = isinstance(problem, Primitive) and problem.operator != "concat"
+    return is_only_way or chooser.covers(problem.operator)
 
 
 def _group(graph: Graph, chooser: Chooser, var: Var, found: Match, claimed: set[Var]) -> Group:

@@ -141,6 +141,17 @@ def _primitive(graph: Graph, var: Var, call: Expr) -> Match | None:
     return Match(names, tensors, [(problem, range(len(tensors)))])
 
 
+def _concat(graph: Graph, var: Var, call: Expr) -> Match | None:
+    """TVM's own tests every input for every element."""
+    if not isinstance(call.args[0], relax.Tuple) or call.attrs.axis is None:
+        return None
+    names, tensors = SizeNames(), inputs_of(call)
+    specs, constant = tuple(map(names.spec, tensors)), tuple(map(graph.is_constant, tensors))
+    axis = (("axis", int(call.attrs.axis) % var.ty.ndim),)
+    problem = Primitive("concat", axis, specs, constant, names.spec(var))
+    return Match(names, tensors, [(problem, range(len(tensors)))])
+
+
 def permutation(call: Expr) -> list[int]:
     rank = call.args[0].ty.ndim
     axes = call.attrs.axes
@@ -232,6 +243,7 @@ def _permute(graph: Graph, var: Var, call: Expr) -> Match | None:
 _MATCHERS: dict[str, Callable[[Graph, Var, Expr], Match | None]] = {
     **dict.fromkeys(CONVOLUTIONS, _convolution),
     "call_pure_packed": _primitive,
+    "concat": _concat,
     "divide": _normalisation,
     "einsum": _einsum,
     "matmul": _matmul,

@@ -159,7 +159,7 @@ class _Folding:
         for var, operands in self._operands.items():
             call = self._graph.value(var)
             note = notes.attached(self._mod[call.args[0]]) if op_name(call) == "call_tir" else None
-            is_safe = note is None or note.operator in ("other", "einsum")
+            is_safe = note is None or note.operator in ("other", "einsum", "concat")
             is_learned = any(x in chosen or _is_unknown(x) for x in operands)
             if is_safe and (is_learned or (_is_large(var) and any(map(_is_large, operands)))):
                 chosen.add(var)

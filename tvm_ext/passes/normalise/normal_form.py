@@ -19,6 +19,8 @@ from tvm_ext.passes.normalise import (
     turned_products,
 )
 
+_MOST_JOINED = 32
+
 
 def to_normal_form(mod: tvm.IRModule, is_gpu: bool = False) -> tvm.IRModule:
     recovering, hoisting = stock_einsum.recover(mod), slices.hoist(mod)
@@ -108,6 +110,20 @@ def _matmul(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:
     return tvm.ir.Call(call.op, [_in_type_of(bb, arg, var) for arg in call.args], call.attrs)
 
 
+def _concat(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:
+    """A kernel's time in TVM and in LLVM grows faster than the number of its parameters."""
+    call = graph.value(var)
+    parts = inputs_of(call)
+    if len(parts) <= _MOST_JOINED or not isinstance(call.args[0], relax.Tuple):
+        return None
+    while len(parts) > _MOST_JOINED:
+        runs = (parts[n : n + _MOST_JOINED] for n in range(0, len(parts), _MOST_JOINED))
+        parts = [
+            emit_named(bb, relax.op.concat(x, call.attrs.axis), graph.names[var]) for x in runs
+        ]
+    return relax.op.concat(parts, call.attrs.axis)
+
+
 def _loss(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:
     """One sample's scores become a batch of one."""
     call = graph.value(var)
@@ -126,6 +142,7 @@ def _loss(graph: Graph, bb: relax.BlockBuilder, var: Var) -> Expr | None:
 
 _RULES: dict[str, Callable[[Graph, relax.BlockBuilder, Var], Expr | None]] = {
     **dict.fromkeys(CONVOLUTIONS, _convolution),
+    "concat": _concat,
     "matmul": _matmul,
     "nn.nll_loss": _loss,
 }
