@@ -18,6 +18,7 @@ from tvm_ext.schedules.dsl.builder import PARTS, Builder, Memory
 
 Emitter = TypeVar("Emitter", bound=Callable[..., None])
 
+ONLY_CALLS = "tvm_ext.only_calls"  # marks a kernel that has no loop of its own
 # A name is made from the function's contents, so it means the same in every model.
 _BY_NAME: dict[str, tirx.PrimFunc] = {}
 _LOWERED = 1  # a calling convention to which TVM adds no packed entry

@@ -23,7 +23,7 @@ from tvm_ext.schedules.dsl.index import (
     row_major_strides,
 )
 from tvm_ext.schedules.dsl.kernel import Choice
-from tvm_ext.schedules.dsl.parts import shared
+from tvm_ext.schedules.dsl.parts import ONLY_CALLS, shared
 from tvm_ext.schedules.gpu import wide
 from tvm_ext.schedules.gpu.builder import GpuBuilder, builder_for, within
 from tvm_ext.schedules.portable.map_steps import Steps
@@ -52,7 +52,7 @@ def build(problem: Map, machine: Machine) -> tirx.PrimFunc:
         return k.finish()
     for worker in _workers(k, problem):
         _share(k, worker, problem, kernel.tensors(), kernel.extents, machine)
-    return k.finish()
+    return k.finish().with_attr(ONLY_CALLS, True)
 
 
 def concatenation(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
@@ -69,7 +69,7 @@ def concatenation(problem: Primitive, machine: Machine, choice: Choice) -> tirx.
             tensors = [Strided(memory, 0, [length, 1]), Strided(output, start, [pitch, 1])]
             _share(k, worker, copy, tensors, [rows, length], machine)
             start = k.let(start + length)
-    return k.finish()
+    return k.finish().with_attr(ONLY_CALLS, True)
 
 
 def _workers(k: Builder, problem: Map) -> Iterator[Worker]:

@@ -1,11 +1,15 @@
 """Kernels' parts are generated apart, and shared between models through the cache."""
 
+import numpy as np
 import pytest
 import tvm_ffi
 from graphs import Graph
 
+import tvm_ext
 from tvm_ext.compiler import objects
+from tvm_ext.problems import TensorSpec
 from tvm_ext.schedules.dsl import parts
+from tvm_ext.schedules.dsl.builder import Builder
 
 
 def layers(channels, dilations):
@@ -36,6 +40,17 @@ def test_models_share_their_parts_unless_those_are_damaged(cache_folder, monkeyp
         entry.write_bytes(entry.read_bytes()[:-9])
     layers(64, [1, 1]).verify(force=force)
     assert first <= set(generated)
+
+
+def test_a_kernel_tests_its_sizes_and_nothing_else():
+    k, spec = Builder(), TensorSpec(("n", 3), "float32")
+    data, output = k.parameter("data", spec), k.parameter("output", spec)
+    output[0] = data[0]
+    module = objects.generate(k.finish().with_attr("global_symbol", "main"), tvm_ext.target())
+    assert "Mismatched" not in module.inspect_source("ll")
+    for shape in [(4, 3), (2, 2)]:
+        with pytest.raises(ValueError, match="sizes do not fit"):
+            module["main"](np.zeros((2, 3), "float32"), np.zeros(shape, "float32"))
 
 
 def test_a_part_has_the_same_results_in_one_module_and_linked():

@@ -1,6 +1,7 @@
 """Generates machine code in many object files: side by side, early, and once for all models."""
 
 import json
+import math
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -26,6 +27,7 @@ FREE_BYTES = 8 << 20
 _LEVEL = 2
 # An object file costs as much time as a small kernel does, so this many kernels share one.
 _BATCH = 8
+_FEW_WEIGHTS = 1 << 15  # which are packed in under a millisecond even without optimisation
 
 Named = dict[str, tirx.PrimFunc]
 
@@ -39,8 +41,12 @@ def generate(
 
 
 def _level_of(func: tirx.PrimFunc) -> int:
-    """A function of sizes runs for nanoseconds, and takes four times as long to optimise."""
-    return 0 if "tirx.is_host_func" in func.attrs else 1 if ONCE in func.attrs else _LEVEL
+    """Optimising is three quarters of the time, which a function of little work never repays."""
+    if "tirx.is_host_func" in func.attrs or parts.ONLY_CALLS in func.attrs:
+        return 0
+    if ONCE not in func.attrs:
+        return _LEVEL
+    return int(math.prod(map(int, func.params[-1].shape)) > _FEW_WEIGHTS)
 
 
 class Objects:

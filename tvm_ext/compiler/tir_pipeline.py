@@ -48,6 +48,7 @@ def _with_one_check(body: tirx.Stmt) -> tirx.Stmt:
     is settled when the model is compiled, or when its inputs are taken.
     """
     pending, kept, sizes = [body], list[tirx.Stmt](), list[tirx.Expr]()
+    scopes: list[tirx.AttrStmt] = []
     while pending:
         statement = pending.pop()
         key = statement.attr_key if isinstance(statement, tirx.AttrStmt) else None
@@ -57,19 +58,22 @@ def _with_one_check(body: tirx.Stmt) -> tirx.Stmt:
             sizes += [statement.condition] * any(
                 ".shape[" in x.value for x in statement.message_parts
             )
-        elif key == "storage_alignment":  # which is only that of an element
+        elif key not in (None, "compute_scope"):
             pending.append(statement.body)
+            scopes += [statement] * (key != "storage_alignment")  # which is only that of an element
         elif not isinstance(statement, tirx.IfThenElse):  # a test of strides
             if key == "compute_scope" and sizes:
                 misfits = tirx.Not(functools.reduce(operator.and_, sizes))
                 kept.append(tirx.IfThenElse(misfits, failure.raising(_MISFIT), None))
+            for scope in scopes[::-1] if key else ():
+                statement = tirx.AttrStmt(scope.node, scope.attr_key, scope.value, statement)
             kept.append(statement)
     return tirx.SeqStmt(kept)
 
 
 def describe() -> str:
     """Part of the key under which a kernel's machine code is cached."""
-    return " ".join([*(step.info.name for step in _short().passes), _PACKED, _MISFIT])
+    return " ".join([*(step.info.name for step in _short().passes), _MISFIT, _PACKED])
 
 
 def _pipeline() -> tuple[Any, ...]:
