@@ -34,6 +34,10 @@ class NeedsStaticSizes(Error):
     """The model may well be valid, but cannot be compiled while these sizes are symbolic."""
 
 
+class Unreadable(Error):
+    """The bytes of a model cannot be parsed."""
+
+
 class InternalError(Error):
     """A fault of tvm-ext or of a plugin, not of the input."""
 

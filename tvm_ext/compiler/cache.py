@@ -52,15 +52,30 @@ def entry(*parts: object) -> Path:
     """Where the program is kept that this compiler on this machine makes of `parts`."""
     machine = (host.cpu_name(), sorted(host.features()), host.l2_bytes(), host.default_threads())
     settings = [os.environ.get(name) for name in _SETTINGS]
-    key = repr((_compiler_digest(), machine, settings, *parts))
-    return _folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.tvmx"
+    # Code for a stated level runs on any such machine, whichever one it was planned for.
+    place = (host.architecture(), level) if (level := host.stated_level()) else (machine, settings)
+    return _path(".tvmx", _compiler_digest(), place, *parts)
 
 
-def fetch(path: Path) -> artifact.Contents | None:
-    """A damaged entry, or one that another process evicts meanwhile, is a miss."""
-    try:
+def fact_entry(*parts: object) -> Path:
+    """Where something is kept that was learned from a model's file."""
+    return _path(".fact", _compiler_digest(), *parts)
+
+
+def _path(suffix: str, *key: object) -> Path:
+    return _folder() / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:40]}{suffix}"
+
+
+def _note_use(path: Path) -> None:
+    with contextlib.suppress(OSError):  # a read-only cache evicts nothing
         os.utime(path)
-        return artifact.read(path, lambda platform: None)
+
+
+def fetch(path: Path, loads: artifact.Accept = lambda platform: False) -> artifact.Contents | None:
+    """A damaged entry, or one that another process evicts meanwhile, is a miss."""
+    _note_use(path)
+    try:
+        return artifact.read(path, loads)
     except (OSError, Error):
         return None
 
@@ -72,25 +87,26 @@ def store(path: Path, contents: artifact.Contents) -> None:
     size = sum(len(x.binary()) for x in contents.programs)
     size += sum(y.size for x in contents.programs for y in x.weights.entries if y.blob)
     try:
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(_folder_mode(), parents=True, exist_ok=True)
         if size < capacity():
-            artifact.write(contents, path, with_source=False)
+            artifact.write(contents, path, with_source=True)
         evict()
     except (OSError, Error) as error:
         if reason := lack_of_space(error):
             _log.warning("the compile cache in %s was not written: %s", path.parent, reason)
+        elif host.stated_level() and contents.source:
+            _log.warning("the compile cache in %s lacks this model, and is read-only", path.parent)
 
 
 def kernel_entry(target: str, digest: str) -> Path:
     """Where a kernel's machine code is kept. It follows from the kernel, whatever made that."""
-    key = repr((_tvm_versions(), target, digest))
-    return _folder() / f"{hashlib.sha256(key.encode()).hexdigest()[:40]}.o"
+    return _path(".o", _tvm_versions(), target, digest)
 
 
-def fetch_kernel(path: Path) -> bytes | None:
-    """An entry starts with the digest of its code, and a damaged one is a miss."""
+def fetch_bytes(path: Path) -> bytes | None:
+    """An entry starts with the digest of the rest, and a damaged one is a miss."""
+    _note_use(path)
     try:
-        os.utime(path)
         stored = path.read_bytes()
     except OSError:
         return None
@@ -98,9 +114,9 @@ def fetch_kernel(path: Path) -> bytes | None:
     return code if hashlib.sha256(code).digest() == digest else None
 
 
-def store_kernel(path: Path, code: bytes) -> None:
+def store_bytes(path: Path, code: bytes) -> None:
     with contextlib.suppress(OSError, Error):
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        path.parent.mkdir(_folder_mode(), parents=True, exist_ok=True)
         with atomic(path) as temporary:
             Path(temporary).write_bytes(hashlib.sha256(code).digest() + code)
 
@@ -114,6 +130,11 @@ def _folder() -> Path:
     return building.cache_folder() / "models"
 
 
+def _folder_mode() -> int:
+    """The entries hold users' weights. Only a cache that is made to be shipped is for others."""
+    return 0o755 if host.stated_level() else 0o700
+
+
 def evict() -> None:
     """The least recently used go first. A reader's open file outlives its name."""
     found = []
@@ -122,7 +143,7 @@ def evict() -> None:
             found.append((path.stat().st_mtime, path.stat().st_size, path))
     total = 0
     for used, size, path in sorted(found, reverse=True):
-        if path.suffix in (".tvmx", ".o"):
+        if path.suffix in (".tvmx", ".o", ".fact"):
             total += size
             if total > capacity():
                 path.unlink(missing_ok=True)

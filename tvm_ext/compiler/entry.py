@@ -9,24 +9,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tvm_ext.compiler import cache as disk
-from tvm_ext.compiler import protos
+from tvm_ext.compiler.origin import Origin
 from tvm_ext.errors import Error, NeedsStaticSizes, noting_warnings, warn
-from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.frontend.streaming import splitting
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Shapes, Signature
 from tvm_ext.options import Options
 from tvm_ext.options.records import Sources
 from tvm_ext.runtime import gpus
-from tvm_ext.runtime.artifact import Contents, Source
+from tvm_ext.runtime.artifact import Contents
 from tvm_ext.runtime.executor import Executor, InProcess
+from tvm_ext.runtime.failures import SizeError
 from tvm_ext.runtime.model import Model, Streaming
+from tvm_ext.runtime.program import Platform, Program
 from tvm_ext.support import interrupts, progress, starting
 
 if TYPE_CHECKING:
     import tvm
 
     from tvm_ext.compiler.driver import Job
+    from tvm_ext.frontend.onnx import onnx_file
     from tvm_ext.hardware.targets import TargetLike
 
 _SMALLEST_GROUP = 64
@@ -67,7 +68,10 @@ def compile(
 
 
 class Order:
-    """A model and its options, with the compiler loaded only when the cache lacks a program."""
+    """A model and its options. ONNX and the compiler are loaded only if the cache lacks something.
+
+    `model` may also be an `Origin`. `loosen` changes the sizes that the model's inputs declare.
+    """
 
     def __init__(
         self,
@@ -78,56 +82,68 @@ class Order:
         memory_limit: int | None,
         linker: Sequence[str],
         cache: bool,
+        loosen: Callable[[Signature], Signature] = lambda signature: signature,
     ) -> None:
-        is_relax = type(model).__name__ == "IRModule"
-        self._model = model if is_relax else onnx_file.read(model, shapes)
-        if self._model is model:
-            # Other sizes are compiled later, and the source saved, whatever the caller edits.
-            self._model = model.clone() if is_relax else copy.deepcopy(model)
+        self._is_cached = cache and disk.capacity() > 0
+        self._origin: Origin | None = None
+        self._is_local = False
+        if type(model).__name__ == "IRModule":
+            self._module = model.clone()  # other sizes are compiled later, whatever is edited
+        else:
+            self._origin = model if isinstance(model, Origin) else Origin(model, shapes, cache)
         self._memory_limit = host.chosen_memory_limit(memory_limit)
         self._shapes = copy.deepcopy(shapes or {})
-        self._caches_kernels = cache and disk.capacity() > 0
         self._arguments = (target, options, host.memory_limit(memory_limit), tuple(linker))
         self._limits = gpus.local_limits(target)
-        self._source: Callable[[], Source] | None = None
-        self._signature = self._job.signature if is_relax else onnx_file.signature(self._model)
-        if not is_relax:
-            self._source = functools.partial(protos.stored, self._model)
         # The machine's own memory is no part of it: a program is given its limit in each run.
         self._settings = (str(target), options.key(), self._memory_limit, tuple(linker))
-        self._digest = protos.digest(self._model) if self._caches_kernels and not is_relax else None
+        self._signature = loosen(self._origin.signature if self._origin else self._job.signature)
+        self._digest = self._origin.digest if self._origin and self._is_cached else None
 
     @functools.cached_property
     def _job(self) -> "Job":
+        model = self._origin.proto() if self._origin else self._module
         starting.import_without_torch("tvm")
         from tvm_ext.compiler.driver import Job
 
-        return Job(self._model, *self._arguments, cached=self._caches_kernels, limits=self._limits)
+        return Job(model, *self._arguments, cached=self._is_cached, limits=self._limits)
 
     @interrupts.honoured()
     def model(self, threads: int | None, executor: Executor) -> Model:
-        signature = self._signature.pin(self._shapes)
-        contents = self._with_source(self._contents(signature))
-        if isinstance(executor, InProcess):
-            _load_if_for_here(contents)
-        specialise = None if signature.is_static else lambda x: self._contents(x).programs[0]
-        streaming = functools.partial(self.streaming, executor) if self._source else None
+        self._is_local = isinstance(executor, InProcess)
+        contents = self._first_contents()
+        for program in contents.programs if self._loads(contents.platform) else ():
+            if program.weights.arguments:
+                program.load()
+        streaming = functools.partial(self.streaming, executor) if self._origin else None
         limit = self._memory_limit
-        return Model(contents, executor, threads, limit, specialise, self._shrunk, streaming)
+        return Model(contents, executor, threads, limit, self._program, self._shrunk, streaming)
 
     def streaming(self, executor: Executor, allows_front: bool) -> Streaming:
         """The parts are compiled like the model, but with every size symbolic."""
-        front, step, plan = splitting.parts_of(self._model, allows_front)
+        from tvm_ext.frontend.streaming import splitting
+
+        assert self._origin
+        whole = self._origin.proto()
+        front, step, plan = splitting.parts_of(whole, allows_front)
         target, options, _, linker = self._arguments
 
         def compiled(part: Any) -> Model:
             own = copy.copy(options)
-            elsewhere = _node_names(self._model) - _node_names(part)
+            elsewhere = _node_names(whole) - _node_names(part)
             own.force = {key: name for key, name in options.force.items() if key not in elsewhere}
-            order = Order(part, None, target, own, self._memory_limit, linker, self._caches_kernels)
+            order = Order(part, None, target, own, self._memory_limit, linker, self._is_cached)
             return order.model(None, executor)
 
         return Streaming(compiled(front) if front else None, compiled(step), plan)
+
+    def _loads(self, platform: Platform) -> bool:
+        """At once, so that the first run is quick, and a server's forks share the weights."""
+        if self._is_local and platform.device == "cpu":
+            with contextlib.suppress(Error):
+                platform.check()
+                return True
+        return False
 
     def _shrunk(self) -> Contents | None:
         """The model with the smallest work-groups that we write, unless it has those already."""
@@ -135,18 +151,31 @@ class Order:
             return None
         self._limits = self._limits | {"max_num_threads": _SMALLEST_GROUP}
         vars(self).pop("_job", None)
-        return self._with_source(self._contents(self._signature.pin(self._shapes)))
+        return self._first_contents()
 
-    def _with_source(self, contents: Contents) -> Contents:
-        contents.source, contents.options = self._source, self._arguments[1].stored()
-        contents.interface = self._source and functools.partial(protos.described, self._model)
+    def _first_contents(self) -> Contents:
+        contents = self._contents(self._signature.pin(self._shapes))
+        contents.options = self._arguments[1].stored()
+        if origin := self._origin:
+            if contents.source:
+                origin.rely_on(contents.source)
+                vars(self).pop("_job", None)
+            contents.source, contents.interface = origin.source, origin.interface
         return contents
 
+    def _program(self, signature: Signature) -> Program:
+        for program in self._contents(signature).programs:
+            return program
+        raise SizeError("a tensor's rank depends on them")
+
     def _contents(self, signature: Signature) -> Contents:
-        """It holds no program if the model has to be compiled for each size."""
+        """It holds no program if the model has to be compiled for each size.
+
+        It has a source only if it came from the cache.
+        """
         is_cached = self._digest is not None and disk.is_usable()
         entry = functools.partial(disk.entry, self._settings, self._limits, signature)
-        if is_cached and (found := disk.fetch(entry(self._digest))):
+        if is_cached and (found := disk.fetch(entry(self._digest), self._loads)):
             for message in found.notes.pop("warnings", ()):
                 warn(message)
             return found
@@ -159,23 +188,16 @@ class Order:
                 if signature.is_static:
                     raise
                 warn(f"the model is compiled again for each input size: {error}")
-            if is_cached:
-                noted = dataclasses.replace(contents, notes={"warnings": warned})
-                disk.store(entry(self._digest), noted)
+            if is_cached and self._origin:
+                source, notes = self._origin.source, {"warnings": warned}
+                whole = dataclasses.replace(contents, source=source, notes=notes)
+                disk.store(entry(self._digest), whole)
                 # Running what was linked saves generating the machine code a second time.
-                contents = disk.fetch(entry(self._digest)) or contents
+                contents = disk.fetch(entry(self._digest), self._loads) or contents
         return dataclasses.replace(contents, notes={})
 
 
 def _node_names(model: Any) -> set[str]:
+    from tvm_ext.frontend.onnx import onnx_file
+
     return set(map(onnx_file.node_name, onnx_file.all_nodes(model.graph)))
-
-
-def _load_if_for_here(contents: Contents) -> None:
-    """So that the first run is quick, and that a server's forks share the packed weights."""
-    with contextlib.suppress(Error):
-        if contents.platform.device == "cpu":
-            contents.platform.check()
-            for program in contents.programs:
-                if program.weights.arguments:
-                    program.load()

@@ -126,12 +126,12 @@ class Objects:
         if self.is_cached:
             digests = [x if parts.is_part(x) else parts.digest(y) for x, y in functions.items()]
             entry = cache.kernel_entry(f"{self._described} {level}", " ".join(digests))
-        if entry and (code := cache.fetch_kernel(entry)):
+        if entry and (code := cache.fetch_bytes(entry)):
             return code
         module = generate(tvm.IRModule(functions), self._target, level)
         with files.temporary_folder(FREE_BYTES) as folder:
             module.write_to_file(str(folder / "kernels.o"))
             code = (folder / "kernels.o").read_bytes()
         if entry:
-            cache.store_kernel(entry, code)
+            cache.store_bytes(entry, code)
         return code

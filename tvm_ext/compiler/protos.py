@@ -69,14 +69,14 @@ def _is_large(tensor: onnx.TensorProto) -> bool:
 
 def stored(model: onnx.ModelProto) -> Source:
     """The model with its large tensors apart, so that a file can share them with its programs."""
-    bare, blobs = copy.deepcopy(model), []
-    for tensor, place in zip(_tensors(model.graph), _tensors(bare.graph)):
+    light, blobs = copy.deepcopy(model), []
+    for tensor, place in zip(_tensors(model.graph), _tensors(light.graph)):
         if _is_large(tensor):
             blobs.append(Blob.of_array(functools.partial(onnx.numpy_helper.to_array, tensor)))
             kept = {"name": tensor.name, "dims": tensor.dims, "data_type": tensor.data_type}
             place.CopyFrom(onnx.TensorProto(**kept, data_location=onnx.TensorProto.EXTERNAL))
             place.external_data.add(key="location", value=member(blobs[-1]))
-    return Source(bare.SerializeToString(), blobs)
+    return Source(light.SerializeToString(), blobs)
 
 
 def source_of(model: Model) -> onnx.ModelProto | None:
@@ -87,10 +87,15 @@ def source_of(model: Model) -> onnx.ModelProto | None:
 
 def described(model: onnx.ModelProto) -> bytes:
     """What a saved model keeps even without its source."""
-    bare = interface.declared(model)
-    del bare.graph.output[:]
-    bare.graph.output.extend(interface.inferred_outputs(interface.outline(model)))
-    return bare.SerializeToString()
+    light = interface.declared(model)
+    del light.graph.output[:]
+    light.graph.output.extend(interface.inferred_outputs(interface.outline(model)))
+    return light.SerializeToString()
+
+
+def bare(source: Source) -> onnx.ModelProto:
+    """The model without its large tensors' values."""
+    return onnx.load_from_string(source.model)
 
 
 def interface_of(model: Model) -> onnx.ModelProto | None:
@@ -98,7 +103,7 @@ def interface_of(model: Model) -> onnx.ModelProto | None:
     contents = contents_of(model)
     try:
         if contents.source:
-            return onnx.load_from_string(contents.source().model)
+            return bare(contents.source())
         return onnx.load_from_string(contents.interface()) if contents.interface else None
     except (zipfile.BadZipFile, DecodeError) as error:
         raise Error(f"the saved model's ONNX source is damaged: {cause(error)}") from None
@@ -107,7 +112,7 @@ def interface_of(model: Model) -> onnx.ModelProto | None:
 def restored(read: Callable[[], Source]) -> onnx.ModelProto:
     try:
         source = read()
-        proto, blobs = onnx.load_from_string(source.model), {member(x): x for x in source.tensors}
+        proto, blobs = bare(source), {member(x): x for x in source.tensors}
         for tensor in _tensors(proto.graph):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
                 tensor.raw_data = b"".join(blobs[tensor.external_data[0].value].chunks())

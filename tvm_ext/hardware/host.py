@@ -44,6 +44,11 @@ def architecture() -> str:
     return normal_architecture(platform.machine())
 
 
+def stated_level() -> str | None:
+    """TVM_EXT_CPU: the kind of CPU that the target "cpu" stands for, in place of this one."""
+    return os.environ.get("TVM_EXT_CPU") or None
+
+
 def cpu_name() -> str:
     named = re.search(r"^model name\s*: (.*)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
     return named[1] if named else architecture()

@@ -131,7 +131,7 @@ def machine(resolved: Target) -> Machine:
         vector_bytes, l2_bytes = 16, 512 << 10
         registers = 32 if architecture(resolved) == "aarch64" else 16
     is_amd = str(resolved.attrs.get("mcpu")).startswith("znver")
-    if _is_host(resolved):
+    if _is_host(resolved) and not host.stated_level():
         l2_bytes, is_amd = host.l2_bytes() or l2_bytes, "AMD" in host.cpu_name()
     cores = int(resolved.attrs.get("num-cores", host.default_threads()))
     fast_gather = vector_bytes == 64 and not is_amd
@@ -166,8 +166,22 @@ def _is_host(resolved: Target) -> bool:
     return any(str(resolved) == str(_host_target(x)) for x in (True, False))
 
 
+def _stated_target(level: str, options: dict[str, Any]) -> Target:
+    """`level` is LLVM's name for a CPU, perhaps with features, as in "x86-64-v4+avx512vnni"."""
+    name, *extras = level.split("+")
+    if not codegen.llvm_is_valid_cpu(name, codegen.llvm_get_system_triple()):
+        known = choices(name, _X86_LEVELS if host.architecture() == "x86_64" else ["generic"])
+        raise Error(f"TVM_EXT_CPU names no CPU that LLVM knows: {name!r}: {known}")
+    for extra in (x for x in extras if x not in host.FEATURES):
+        raise Error(f"TVM_EXT_CPU names no feature: {extra!r}: {choices(extra, host.FEATURES)}")
+    wide = ["-prefer-256-bit"] * (host.architecture() == "x86_64")
+    return Target(options | {"mcpu": name, "mattr": [*wide, *(f"+{x}" for x in extras)]})
+
+
 def _host_target(with_dot_products: bool = True) -> Target:
     options: dict[str, Any] = {"kind": "llvm", "num-cores": host.default_threads()}
+    if level := host.stated_level():
+        return _stated_target(level, options)
     if host.architecture() == "x86_64":
         options["mcpu"] = next(
             cpu for cpu, needs in _X86_LEVELS.items() if needs <= host.features()

@@ -47,6 +47,20 @@ class Port:
 class Signature:
     inputs: tuple[Port, ...]
     outputs: tuple[str, ...]
+    # The guesses that a program makes the other way round: see `ir.guesses`.
+    reversed: tuple[str, ...] = ()
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any]) -> "Signature":
+        """From its fields as JSON holds them."""
+        inputs = tuple(
+            Port(x["name"], x["dtype"], None if x["shape"] is None else tuple(x["shape"]))
+            for x in stored["inputs"]
+        )
+        return cls(inputs, tuple(stored["outputs"]), tuple(stored.get("reversed", ())))
+
+    def reversing(self, guess: str) -> "Signature":
+        return dataclasses.replace(self, reversed=tuple(sorted({*self.reversed} ^ {guess})))
 
     @property
     def is_static(self) -> bool:

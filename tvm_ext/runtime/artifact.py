@@ -16,7 +16,7 @@ import tvm_ffi
 
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import host
-from tvm_ext.ir.signature import Port, Signature
+from tvm_ext.ir.signature import Signature
 from tvm_ext.runtime import pool
 from tvm_ext.runtime.program import Part, Platform, Program
 from tvm_ext.runtime.weights import Blob, Entry, Weights
@@ -42,6 +42,9 @@ _DAMAGE = (
     RuntimeError,
     MemoryError,
 )
+
+
+Accept = Callable[[Platform], bool | None]
 
 
 class Source(NamedTuple):
@@ -146,8 +149,8 @@ def _described(entry: Entry) -> dict[str, Any]:
     )
 
 
-def read(source: PathLike, accept: Callable[[Platform], None] | None = None) -> Contents:
-    """With `accept`, which judges its platform, the code is for a device and is not loaded."""
+def read(source: PathLike, accept: Accept | None = None) -> Contents:
+    """With `accept`, which judges its platform, the code is loaded only if that gives True."""
     path = existing_file(source)
     if not zipfile.is_zipfile(path):
         hint = ": compile it first" if path.suffix == ".onnx" else ", or is cut short"
@@ -161,7 +164,7 @@ def read(source: PathLike, accept: Callable[[Platform], None] | None = None) -> 
         raise Error(f"{path}: is damaged: {cause(error)}") from None
 
 
-def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | None) -> Contents:
+def _contents(archive: zipfile.ZipFile, accept: Accept | None) -> Contents:
     names = archive.namelist()
     if _MANIFEST not in names or archive.getinfo(_MANIFEST).file_size > _MAX_MANIFEST_BYTES:
         raise Error("is not a compiled tvm-ext model")
@@ -180,12 +183,14 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
         )
     needs = manifest["platform"]
     platform = Platform(needs["architecture"], tuple(needs["features"]), needs["device"])
-    (accept or Platform.check)(platform)
-    if not accept and pool.file_name() in names:
+    is_loaded = accept(platform) if accept else True
+    if not accept:
+        platform.check()
+    if is_loaded and pool.file_name() in names:
         pool.install(archive.read(pool.file_name()))
     programs = [
         Program(
-            _signature(entry["signature"]),
+            Signature.restored(entry["signature"]),
             platform.device,
             tuple(entry["copied_outputs"]),
             tuple(entry["checked_nodes"]),
@@ -200,7 +205,7 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
         for n, entry in enumerate(manifest["programs"])
     ]
     for program in programs:
-        (_verify if accept else Program.load)(program)
+        (Program.load if is_loaded else _verify)(program)
     tensors = [_blob(archive, digest) for digest in manifest.get("source_tensors", ())]
     used = {
         x.blob.digest for y in programs for x in y.weights.entries if x.blob and not y.weights.held
@@ -211,17 +216,9 @@ def _contents(archive: zipfile.ZipFile, accept: Callable[[Platform], None] | Non
         _read_through(Blob.of_file(functools.partial(archive.open, _SOURCE), ""))
     source = (lambda: Source(archive.read(_SOURCE), tensors)) if _SOURCE in names else None
     interface = functools.partial(bytes, archive.read(_INTERFACE)) if _INTERFACE in names else None
-    signature = _signature(manifest["signature"])
+    signature = Signature.restored(manifest["signature"])
     extras = (dict(json.loads(archive.read(x))) if x in names else {} for x in (_OPTIONS, _NOTES))
     return Contents(signature, platform, manifest["target"], programs, source, interface, *extras)
-
-
-def _signature(entry: dict[str, Any]) -> Signature:
-    inputs = tuple(
-        Port(port["name"], port["dtype"], None if port["shape"] is None else tuple(port["shape"]))
-        for port in entry["inputs"]
-    )
-    return Signature(inputs, tuple(entry["outputs"]))
 
 
 def _part(entry: dict[str, Any]) -> Part:

@@ -1,5 +1,6 @@
 """A compiled model."""
 
+import dataclasses
 import functools
 import threading
 import warnings
@@ -11,12 +12,14 @@ import numpy as np
 
 from tvm_ext.errors import Error
 from tvm_ext.hardware import host
+from tvm_ext.ir import guesses
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.ir.streams import Plan
 from tvm_ext.runtime import artifact, device_tensors, forks, gpu_queue
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused, SizeError
 from tvm_ext.runtime.program import Program
+from tvm_ext.runtime.programs import Programs
 from tvm_ext.runtime.stream import Stepper, Stream, pieces
 from tvm_ext.support.files import PathLike
 
@@ -50,6 +53,7 @@ class Model:
         self._compile_streaming, self._streaming = streaming, list[Streaming]()
         self._contents, self._executor, self._specialise = contents, executor, specialise
         self._shrink = shrink
+        self._programs = Programs(contents.signature, contents.programs, specialise)
         self._memory_limit = host.chosen_memory_limit(memory_limit)
         self._by_shapes: dict[tuple[tuple[int, ...], ...], Program] = {}
         self._lock, self._has_warned = threading.Lock(), False
@@ -164,27 +168,15 @@ class Model:
         kept: Mapping[str, Any] | None = None,
     ) -> Result:
         arrays = self._contents.signature.arrays(inputs, kept)
-
-        def attempt(exact: bool) -> Result:
-            with forks.postponed():
-                while True:
-                    contents, program = self._contents, self._program(arrays, exact)
-                    arguments = program.with_settings(arrays, self._limit(program), seed)
-                    try:
-                        return action(program, arguments, self._threads)
-                    except GroupTooLarge:
-                        if not self._replace(contents):
-                            raise
-
         try:
             try:
-                return attempt(exact=False)
+                return self._attempt(arrays, action, seed, exact=False)
             except SizeError as error:
-                if self._specialise is None:
+                if self._specialise is None or self._contents.signature.is_static:
                     raise
                 misfit = error
             # Sizes that were assumed equal differ, as when one of them is 1 and broadcasts.
-            result = attempt(exact=True)
+            result = self._attempt(arrays, action, seed, exact=True)
             if not self._has_warned:
                 self._has_warned = True
                 message = f"the model is compiled again for each such input size, since {misfit}"
@@ -194,17 +186,40 @@ class Model:
             pinned = self._contents.signature.pin(self._shapes(arrays))
             raise InputsRefused(f"cannot run on {pinned.describe()}: {error}") from None
 
+    def _attempt(
+        self, arrays: list[np.ndarray], action: Callable[..., Result], seed: int | None, exact: bool
+    ) -> Result:
+        """Goes on to another program after a wrong guess, or work-groups that were too large."""
+        tried: list[Signature] = []
+        with forks.postponed():
+            contents, program = self._contents, self._program(arrays, exact)
+            while True:
+                arguments = program.with_settings(arrays, self._limit(program), seed)
+                try:
+                    return action(program, arguments, self._threads)
+                except GroupTooLarge:
+                    if not self._replace(contents):
+                        raise
+                    contents, program = self._contents, self._program(arrays, exact)
+                except Error as error:
+                    tried.append(program.signature)
+                    guess = guesses.found_wrong(error)
+                    if not guess or (other := program.signature.reversing(guess)) in tried:
+                        raise
+                    program = self._program(arrays, exact, other)
+
     def save(self, path: PathLike, *, source: bool = True) -> None:
         """Writes the model atomically. `source=False` leaves out the ONNX that it came from."""
-        programs = self._contents.programs
+        with self._lock:
+            programs, held = self._programs.everything(), self._programs.describe()
         if all(program.signature != self._contents.signature for program in programs):
             if not programs:
                 raise Error(
                     "this model is compiled for each input size on first use and holds none yet: "
                     "run it at the sizes you need before saving, or pin them"
                 )
-            warnings.warn(f"{path} holds only these input sizes: {self._held()}", stacklevel=2)
-        artifact.write(self._contents, path, source)
+            warnings.warn(f"{path} holds only these input sizes: {held}", stacklevel=2)
+        artifact.write(dataclasses.replace(self._contents, programs=programs), path, source)
 
     def __repr__(self) -> str:
         return (
@@ -214,36 +229,20 @@ class Model:
     def _shapes(self, arrays: list[np.ndarray]) -> dict[str, tuple[int, ...]]:
         return {port.name: array.shape for port, array in zip(self.inputs, arrays)}
 
-    def _program(self, arrays: list[np.ndarray], exact: bool = False) -> Program:
-        key = tuple(array.shape for array in arrays)
-        program = None if exact else self._by_shapes.get(key)
-        if program is None:
-            with self._lock:
-                program = self._find(self._shapes(arrays), exact)
-                if len(self._by_shapes) >= _MAX_REMEMBERED_SIZES:
-                    self._by_shapes.clear()
-                self._by_shapes[key] = program
-        return program
-
-    def _find(self, shapes: dict[str, tuple[int, ...]], exact: bool) -> Program:
-        general, programs = self._contents.signature, self._contents.programs
-        pinned = general.pin(shapes)
-        wanted = [pinned] if exact else [pinned, general]
-        program = next(
-            (x for signature in wanted for x in programs if x.signature == signature), None
-        )
-        if program is None:
-            if self._specialise is None:
-                raise SizeError(
-                    f"the model holds only these input sizes: {self._held()}; compile it for others"
-                )
-            try:
-                program = self._specialise(pinned)
-            except Error as error:
-                raise InputsRefused(f"cannot run on {pinned.describe()}: {error}") from None
-            programs.append(program)
-        self._executor.accept(self._contents.platform)
-        program.admit(shapes, self._limit(program), self._executor.footprint)
+    def _program(
+        self, arrays: list[np.ndarray], exact: bool, wanted: Signature | None = None
+    ) -> Program:
+        key = tuple([array.shape for array in arrays])
+        if not (exact or wanted) and (program := self._by_shapes.get(key)):
+            return program
+        with self._lock:
+            shapes, programs = self._shapes(arrays), self._programs
+            program = programs.having(wanted) if wanted else programs.find(shapes, exact)
+            self._executor.accept(self._contents.platform)
+            known = self._by_shapes.items() if len(self._by_shapes) < _MAX_REMEMBERED_SIZES else ()
+            self._by_shapes = {sizes: x for sizes, x in known if x in programs.held}
+            program.admit(shapes, self._limit(program), self._executor.footprint)
+            self._by_shapes[key] = program
         return program
 
     def _replace(self, refused: artifact.Contents) -> bool:
@@ -251,6 +250,7 @@ class Model:
         with self._lock:
             if self._contents is refused and self._shrink and (smaller := self._shrink()):
                 self._contents, self._by_shapes = smaller, {}
+                self._programs = Programs(smaller.signature, smaller.programs, self._specialise)
             return self._contents is not refused
 
     def _limit(self, program: Program) -> int:
@@ -258,9 +258,6 @@ class Model:
         if self._memory_limit is None:
             self._memory_limit = self._executor.memory(program)
         return self._memory_limit
-
-    def _held(self) -> str:
-        return "; ".join(program.signature.describe() for program in self._contents.programs)
 
 
 def is_built(model: Model) -> bool:

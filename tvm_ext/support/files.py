@@ -122,3 +122,17 @@ def check_destination(path: PathLike, sources: Iterable[PathLike]) -> None:
         raise Error(f"{final}: cannot be written: the folder {final.parent} does not exist")
     if any(final.resolve() == Path(source).resolve() for source in sources):
         raise Error(f"{final}: is one of the files being read: write to another")
+
+
+def beside(model: Path, location: str) -> Path:
+    """The file that a model refers to, by ONNX Runtime's rule.
+
+    Once links are followed, it must lie in the model's folder, or in that of the file which the
+    model is a link to. Hugging Face's cache links both into one folder.
+    """
+    if os.path.isabs(location):
+        raise Error(f"{location!r} is an absolute path")
+    found = (model.parent / location).resolve()
+    if not any(map(found.is_relative_to, (model.parent.resolve(), model.resolve().parent))):
+        raise Error(f"{location!r} leads outside the model's folder")
+    return existing_file(found)

@@ -9,21 +9,24 @@ from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx.node import Node
 from tvm_ext.ir import computed
 from tvm_ext.ir.compute import compute
-from tvm_ext.ir.tensors import (
-    Dim,
-    Expr,
-    as_expr,
-    describe,
-    dims_of,
-    is_number,
-    is_static,
-    same_dim,
-)
+from tvm_ext.ir.ordering import viewed
+from tvm_ext.ir.tensors import Dim, Expr, as_expr, describe, dims_of, is_number, is_static, same_dim
 
 
 def simplest(dims: Sequence[Dim]) -> Dim:
     """Of sizes that are taken to be equal, the one to go on with."""
     return min(dims, key=lambda dim: 0 if isinstance(dim, int) else len(str(dim)))
+
+
+def operands(node: Node) -> list[Expr]:
+    """Before operator set 7, `axis` said where in the first the second one's axes begin."""
+    tensors = node.tensors()
+    if "axis" not in node.attributes or len(tensors) != 2:
+        return tensors
+    (first, second), axis = tensors, node.axis(0, tensors[0].ty.ndim)
+    if (spare := first.ty.ndim - axis - second.ty.ndim) < 0:
+        raise Error(f"its second input has too many axes to begin at axis {axis}")
+    return [first, viewed(node.builder, second, [*dims_of(second), *[1] * spare])]
 
 
 def aligned(node: Node, tensors: Sequence[Expr]) -> list[Expr]:

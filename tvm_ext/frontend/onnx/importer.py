@@ -8,7 +8,7 @@ import tvm
 from tvm import relax, tirx
 
 from tvm_ext.errors import Error, NeedsStaticSizes
-from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.frontend.onnx import onnx_file, support
 from tvm_ext.frontend.onnx.functions import building
 from tvm_ext.frontend.onnx.node import Incomplete
 from tvm_ext.frontend.onnx.refusals import Refusals
@@ -19,7 +19,10 @@ from tvm_ext.ir.tensors import Expr
 
 
 def convert(
-    model: onnx.ModelProto, signature: Signature, memory_limit: float, narrow_products: bool = True
+    model: onnx.ModelProto,
+    signature: Signature,
+    memory_limit: float,
+    narrow_products: bool = True,
 ) -> tvm.IRModule:
     """`main` takes the inputs in order and then, if the model draws random numbers, a seed.
 
@@ -29,7 +32,14 @@ def convert(
     used = onnx_file.used_names(model.graph)
     has_graphs = any(x.HasField("g") for node in model.graph.node for x in node.attribute)
     conversion = Conversion(
-        model.graph, builder, memory_limit, used, refusals, has_graphs, narrow_products
+        model.graph,
+        builder,
+        memory_limit,
+        used,
+        refusals,
+        has_graphs,
+        narrow_products,
+        signature.reversed,
     )
     inputs, seed = _inputs(signature, refusals), None
     params = list(inputs.values())
@@ -39,7 +49,12 @@ def convert(
         values = Scope(conversion, model.graph, inputs, seed, onnx_file.opset(model)).convert()
         outputs = [_tensor(builder, *pair) for pair in zip(signature.outputs, values)]
         main = finish(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
-    refusals.raise_if_any()
+    try:
+        refusals.raise_if_any()
+    except Error as error:
+        if conversion.has_guessed_sizes and not support.obstacles(model):
+            raise NeedsStaticSizes(f"a tensor's rank depends on the sizes: {error}") from None
+        raise
     if seed is not None and not any(map(seed.same_as, relax.analysis.free_vars(main.body))):
         params.pop()
         main = relax.Function(params, main.body, main.ret_ty)

@@ -16,8 +16,9 @@ from tvm_ext.frontend.onnx.joining import joined
 from tvm_ext.frontend.onnx.node import Node
 from tvm_ext.frontend.onnx.routines import Form, Routine, Values
 from tvm_ext.frontend.onnx.sizes import Sizes
+from tvm_ext.ir import computed
 from tvm_ext.ir.ordering import viewed
-from tvm_ext.ir.tensors import Dim, Expr, as_expr, constant, dims_of
+from tvm_ext.ir.tensors import Dim, Expr, as_expr, constant, dims_of, dtype_of
 
 
 class Turn(NamedTuple):
@@ -54,6 +55,37 @@ def loop(node: Node, trips: Dim, starts: Any, fixed: Values, states: Values, ste
     return results[:count] + stacks
 
 
+def peeled(
+    node: Node, trips: Dim, starts: Any, fixed: Values, states: Values, step: Step
+) -> Values:
+    """As `loop`, where the first iteration changes a state's rank, as when a sum starts from 0."""
+    runs = computed.choose(as_expr(trips) > 0, 1, 0)
+    if routines.truth(starts) is not True:
+        runs = computed.smaller(runs, as_fact(node, starts))
+    is_entered, first = node.guess(runs, True, node.proto.output[0]), step(0, fixed, states)
+    rows = [_row(node, x) for x in first.collected]
+    if not is_entered:
+        return [*states, *(_nothing(node, Form(dtype_of(x), (0, *dims_of(x)[1:]))) for x in rows)]
+
+    def later(number: Dim, inside: Values, values: Values) -> Turn:
+        return step(number + 1, inside, values)
+
+    left, count = node.as_size(computed.larger(trips - 1, 0)), len(states)
+    rest = loop(node, left, first.goes_on, fixed, first.states, later)
+    return [*rest[:count], *(joined(node, pair, 0) for pair in zip(rows, rest[count:]))]
+
+
+def as_fact(node: Node, condition: Any) -> Dim:
+    """A boolean of one element, as the size 0 or 1."""
+    flag = node.cast(viewed(node.builder, _flag(node, condition), [1]), "int64")
+    return computed.read_counts(node.builder, flag)[0]
+
+
+def _row(node: Node, value: Any) -> Expr:
+    tensor = _tensor(node, value, "a scan output")
+    return viewed(node.builder, tensor, [1, *dims_of(tensor)])
+
+
 def _tensor(node: Node, value: Any, role: str) -> Expr:
     if Form.of(value).is_sequence:
         raise Error(f"{role} must be a tensor")
@@ -80,8 +112,7 @@ class _Body:
         def body(counters: list[Dim], inside: Values, values: Values) -> Values:
             turn = step(counters[0], inside, values)
             self.may_stop = routines.truth(turn.goes_on) is not True
-            tensors = [_tensor(node, x, "a scan output") for x in turn.collected]
-            rows = [viewed(node.builder, x, [1, *dims_of(x)]) for x in tensors]
+            rows = [_row(node, x) for x in turn.collected]
             return [_flag(node, turn.goes_on), *turn.states, *rows]
 
         while True:

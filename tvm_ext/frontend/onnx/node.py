@@ -12,7 +12,7 @@ from tvm import relax
 
 from tvm_ext.errors import Error, NeedsStaticSizes, choices
 from tvm_ext.frontend.onnx.sizes import Sizes, known
-from tvm_ext.ir import computed
+from tvm_ext.ir import computed, guesses
 from tvm_ext.ir.compute import compute
 from tvm_ext.ir.signature import DTYPES, dtype_called
 from tvm_ext.ir.tensors import (
@@ -47,6 +47,12 @@ class Surroundings(Protocol):
 
     def is_from_data(self, name: str) -> bool:
         """Whether a tensor depends on inputs' values, and not only on their sizes."""
+
+    def filling(self, name: str) -> int | None:
+        """The integer that a ConstantOfShape has filled a tensor with, if one has."""
+
+    def guess(self, tag: str, likely: bool, is_from_data: bool) -> bool:
+        """What this program takes a fact to be. See `ir.guesses`."""
 
     def seed(self) -> Expr:
         """The run's seed, an int64 vector of one element."""
@@ -232,6 +238,18 @@ class Node:
     def require(self, excess: Dim, cause: str) -> None:
         """It is an error, now or at run time, if `excess` is above zero. See `tensors.require`."""
         require(self.builder, computed.larger(excess, 0), self.name, cause)
+
+    def guess(self, fact: Dim, likely: bool, subject: str) -> bool:
+        """Whether `fact`, which is 0 or 1, is taken to be 1. The run checks that.
+
+        Guesses about one `subject` are made alike.
+        """
+        if isinstance(fact, int):
+            return bool(fact)
+        tag = guesses.tag(subject)
+        taken = self.around.guess(tag, likely, computed.is_from_data(fact))
+        self.require(1 - fact if taken else fact, guesses.complaint(tag))
+        return taken
 
     def conform(self, tensor: Expr, dims: Sequence[Dim], role: str) -> Expr:
         """`tensor` with the shape `dims`. What cannot be settled now is checked at run time."""

@@ -6,14 +6,16 @@ import heapq
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
 
-from tvm_ext.errors import Error, cause
+from tvm_ext.errors import Error, Unreadable, cause
 from tvm_ext.frontend.mxnet.checkpoint import is_checkpoint
 from tvm_ext.frontend.mxnet.convert import from_mxnet
+from tvm_ext.frontend.onnx import stored_tensors
 from tvm_ext.ir.signature import DTYPES, Port, Shapes, Signature
 from tvm_ext.support.files import PathLike, existing_file
 
@@ -27,17 +29,22 @@ MOVES |= {"Identity", "Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose
 
 
 def read(source: Source, shapes: Shapes | None = None) -> onnx.ModelProto:
-    """The model, with its external data loaded, its local functions inlined and its nodes sorted.
+    """The model, with all its tensors loaded, its local functions inlined and its nodes sorted.
 
     An MXNet checkpoint is converted, for `shapes` if given: some graphs cannot be without them.
     """
     if isinstance(source, onnx.ModelProto):
         model, name = source, "the model"
     elif isinstance(source, str | os.PathLike):
-        model = from_mxnet(source, shapes=shapes) if is_checkpoint(source) else _parse(source)
+        model = from_mxnet(source, shapes=shapes) if is_checkpoint(source) else _whole(source)
         name = str(source)
     else:
         raise Error(f"expected a path or an onnx.ModelProto, not {type(source).__name__}")
+    return prepared(model, name, is_shared=model is source)
+
+
+def prepared(model: onnx.ModelProto, name: str, is_shared: bool = False) -> onnx.ModelProto:
+    """The rest of `read`. A model that `is_shared` with the caller is never changed."""
     if not model.graph.output:
         raise Error(f"{name}: is not an ONNX model, or is cut short: it has no graph with outputs")
     if not model.opset_import:
@@ -52,9 +59,10 @@ def read(source: Source, shapes: Shapes | None = None) -> onnx.ModelProto:
             model = onnx.inliner.inline_local_functions(model, convert_version=True)
         except (RuntimeError, onnx.checker.ValidationError) as error:
             raise Error(f"{name}: its local functions cannot be inlined: {cause(error)}") from None
-    if any(_order(graph) for graph in _all_graphs(model.graph)):
-        model = copy.deepcopy(model) if model is source else model
+    if any(_order(x) or x.sparse_initializer for x in _all_graphs(model.graph)):
+        model = copy.deepcopy(model) if is_shared else model
         for graph in reversed(_all_graphs(model.graph)):
+            stored_tensors.densify(graph)
             if order := _order(graph):
                 ordered = onnx.GraphProto(node=[graph.node[n] for n in order])
                 graph.ClearField("node")
@@ -90,19 +98,26 @@ def _order(graph: onnx.GraphProto) -> list[int]:
     return order
 
 
-def _parse(source: PathLike) -> onnx.ModelProto:
+def parsed(source: PathLike | bytes) -> onnx.ModelProto:
+    """The model as it is written, without its external data."""
+    if isinstance(source, bytes):
+        try:
+            return onnx.load_from_string(source)
+        except DecodeError:
+            raise Unreadable("the bytes are not an ONNX model, or are cut short") from None
     path = existing_file(source)
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        return onnx.load(path, format="protobuf", load_external_data=False)
     except DecodeError:
         if path.suffix == ".tvmx":
             raise Error(f"{path}: looks like a compiled model: give the ONNX file") from None
-        raise Error(f"{path}: is not an ONNX model, or is cut short") from None
-    try:
-        # This refuses locations that are absolute, are links or leave the folder.
-        onnx.load_external_data_for_model(model, str(path.absolute().parent))
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
-        raise Error(f"{path}: its external data cannot be read: {cause(error)}") from None
+        raise Unreadable(f"{path}: is not an ONNX model, or is cut short") from None
+
+
+def _whole(path: PathLike) -> onnx.ModelProto:
+    model = parsed(path)
+    for tensor in stored_tensors.external(model.graph):
+        stored_tensors.load(tensor, Path(path))
     return model
 
 

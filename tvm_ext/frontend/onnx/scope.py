@@ -58,6 +58,9 @@ class Conversion:
     refusals: Refusals
     has_bodies: bool
     narrow_products: bool
+    reversed: Sequence[str]
+    guessed: dict[str, bool] = field(default_factory=dict)
+    has_guessed_sizes: bool = False  # of the inputs
     # Tensors that would be constants if the inputs' sizes were pinned.
     from_sizes: set[str] = field(default_factory=set)
 
@@ -116,6 +119,20 @@ class Scope:
 
     def is_from_data(self, name: str) -> bool:
         return name not in self._conversion.from_sizes and not is_constant(self._values[name])
+
+    def filling(self, name: str) -> int | None:
+        node = self._producers.get(name)
+        while node is not None and node.op_type in ("Identity", "Reshape", "Squeeze", "Unsqueeze"):
+            node = self._producers.get(node.input[0])
+        if node is None or node.op_type != "ConstantOfShape" or not node.attribute:
+            return None
+        value = onnx.numpy_helper.to_array(node.attribute[0].t).item()
+        return value if isinstance(value, int) else None
+
+    def guess(self, tag: str, likely: bool, is_from_data: bool) -> bool:
+        conversion = self._conversion
+        conversion.has_guessed_sizes |= not is_from_data
+        return conversion.guessed.setdefault(tag, likely != (tag in conversion.reversed))
 
     def seed(self) -> Expr:
         return self._seed
@@ -281,7 +298,7 @@ class Scope:
                     proto.input[position], self.is_from_data(proto.input[position])
                 )
         if entry.broadcasts:
-            node = replace(node, inputs=broadcasting.aligned(node, node.tensors()))
+            node = replace(node, inputs=broadcasting.aligned(node, broadcasting.operands(node)))
         results = entry.convert(node)
         results = list(results) if isinstance(results, list | relax.Tuple) else [results]
         if self._conversion.used.intersection(proto.output[len(results) :]):

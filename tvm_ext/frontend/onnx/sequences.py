@@ -56,9 +56,13 @@ class Optional:
     content: object | None
 
 
+class RanksDiffer(Error):
+    """Values that one variable must hold in turn."""
+
+
 def common(a: Sequence[Dim | None], b: Sequence[Dim | None], what: str) -> Shared:
     if len(a) != len(b):
-        raise Error(f"{what} must have one rank, not {len(a)} and {len(b)}")
+        raise RanksDiffer(f"{what} must have one rank, not {len(a)} and {len(b)}")
     return tuple(
         x if x is not None and y is not None and same_dim(x, y) else None for x, y in zip(a, b)
     )

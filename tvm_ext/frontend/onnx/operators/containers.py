@@ -186,6 +186,11 @@ def split(node: Node) -> Listed | Ragged:
     if given is not None and given.ty.ndim:
         if is_static(count := dims_of(given)[0]) and count <= _MAX_LISTED:
             return Listed(tuple(slicing.parts(node, data, axis, node.sizes(1))), dtype_of(data))
+        if node.around.filling(node.proto.input[1]) == 1:
+            node.require(
+                larger(count - size, size - count), "its lengths do not add up to the axis"
+            )
+            return _single_steps(node, data, axis, drops_axis=False)
         lengths = node.cast(given, "int64")
         require_within(node, lengths, size, "a length is negative or reaches past the tensor")
         (total,) = computed.read(node.builder, node.emit(relax.op.sum(lengths)))
@@ -201,17 +206,23 @@ def split(node: Node) -> Listed | Ragged:
         )
         items = [viewed(node.builder, x, others) if drops_axis else x for x in items]
         return Listed(tuple(items), dtype_of(data))
-    if given is None:
-        order = [axis, *range(axis), *range(axis + 1, len(dims))]
-        flat = viewed(node.builder, relax.op.permute_dims(data, order), [math.prod(dims)])
-        shared = others if drops_axis else [*dims[:axis], 1, *dims[axis + 1 :]]
-        row = Sizes(objects([math.prod(shared), *shared]), "int64").tensor(node.builder)
-        table = node.emit(relax.op.broadcast_to(row, [count, 1 + len(shared)]))
-        return Ragged(flat, table, tuple(shared))
+    if is_static(chunk) and chunk == 1:
+        return _single_steps(node, data, axis, drops_axis)
     lengths = node.compute(
         [count], lambda at, n: tirx.min(n[0], n[1] - at[0] * n[0]), [chunk, size]
     )
     return _cut(node, data, axis, lengths)
+
+
+def _single_steps(node: Node, data: Expr, axis: int, drops_axis: bool) -> Ragged:
+    """Parts of the length 1, whose sizes all stay known."""
+    dims = dims_of(data)
+    order = [axis, *range(axis), *range(axis + 1, len(dims))]
+    flat = viewed(node.builder, relax.op.permute_dims(data, order), [math.prod(dims)])
+    shared = [*dims[:axis], *[1] * (not drops_axis), *dims[axis + 1 :]]
+    row = Sizes(objects([math.prod(shared), *shared]), "int64").tensor(node.builder)
+    table = node.emit(relax.op.broadcast_to(row, [dims[axis], 1 + len(shared)]))
+    return Ragged(flat, table, tuple(shared))
 
 
 def _cut(node: Node, data: Expr, axis: int, lengths: Expr) -> Ragged:

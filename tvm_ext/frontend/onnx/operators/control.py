@@ -13,6 +13,7 @@ from tvm_ext.frontend.onnx.node import Incomplete, Node
 from tvm_ext.frontend.onnx.operators.slicing import part
 from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.frontend.onnx.routines import Routine, Values
+from tvm_ext.frontend.onnx.sequences import RanksDiffer
 from tvm_ext.ir import computed
 from tvm_ext.ir.ordering import viewed
 from tvm_ext.ir.tensors import Dim, Expr, constant, dims_of, is_static, require_equal
@@ -57,7 +58,7 @@ def _next_seed(index: Sequence[Expr], seed: Expr, iteration: list[Expr]) -> Expr
     return (wide * tirx.const(_SEED_STEP, "uint64") + step).astype("int64")
 
 
-@operator("If", folds=False, limits="The branches must agree in rank, unless sizes decide.")
+@operator("If", folds=False)
 def if_(node: Node) -> Values:
     nested = Nested(node, "then_branch", "else_branch")
     bodies = [lambda fixed, n=n: nested.evaluate(fixed, graph=n) for n in (0, 1)]
@@ -74,8 +75,7 @@ def if_(node: Node) -> Values:
         taken = attempts.index(branches[0])
         cause = f"the branch that it takes cannot run: {attempts[1 - taken]}"
         warn(f"node {node.name!r} (If): one branch cannot run: {attempts[1 - taken]}")
-        flag = node.cast(viewed(node.builder, condition, [1]), "int64")
-        (value,) = computed.read_counts(node.builder, flag)
+        value = looping.as_fact(node, condition)
         node.require(value if taken else 1 - value, cause.rstrip("- "))
         return bodies[taken](nested.fixed)
     ranks = [[len(form.dims or ()) for form in x.results if not form.is_sequence] for x in branches]
@@ -83,6 +83,9 @@ def if_(node: Node) -> Values:
         # PyTorch guards a squeeze so. The size is taken to be 1, as when the model was exported.
         require_equal(node.builder, [test.values.item()], [1], node.name)
         return bodies[0](nested.fixed)
+    if ranks[0] != ranks[1]:
+        is_true = node.guess(looping.as_fact(node, condition), True, node.proto.input[0])
+        return bodies[0 if is_true else 1](nested.fixed)
     return routines.either(node, condition, nested.fixed, branches)
 
 
@@ -97,7 +100,7 @@ def _attempt(node: Node, fixed: Values, body: Callable[[Values], Values]) -> Rou
     return faults[0] if faults else routine
 
 
-@operator("Loop", folds=False, limits="A state may change its sizes, but not its rank.")
+@operator("Loop", folds=False, limits="Only the first iteration may change a state's rank.")
 def loop(node: Node) -> Values:
     nested, states = Nested(node, "body"), list(node.inputs[2:])
     if any(state is None for state in states) or len(nested.graphs[0].output) <= len(states):
@@ -112,7 +115,10 @@ def loop(node: Node) -> Values:
         return Turn(goes_on, results[: len(states)], results[len(states) :])
 
     count = node.as_size(computed.larger(trips, 0))
-    return looping.loop(node, count, starts, nested.fixed, states, step)
+    try:
+        return looping.loop(node, count, starts, nested.fixed, states, step)
+    except RanksDiffer:
+        return looping.peeled(node, count, starts, nested.fixed, states, step)
 
 
 def _row(node: Node, data: Expr, axis: int, position: Dim) -> Expr:

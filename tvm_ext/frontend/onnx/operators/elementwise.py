@@ -70,8 +70,7 @@ def _pair(node: Node, dtypes: tuple[str, ...]) -> list[Expr]:
     return list(node.inputs)
 
 
-# Before operator set 7, `axis` moved the second input.
-@operator(*_BINARY, broadcasts=True, ignored=["axis"])
+@operator(*_BINARY, broadcasts=True)
 def binary(node: Node) -> Expr:
     function, dtypes = _BINARY[node.op_type]
     return function(*_pair(node, dtypes))
@@ -97,7 +96,7 @@ def shift(node: Node) -> Expr:
     return (op.left_shift if is_left else op.right_shift)(*_pair(node, INTEGERS))
 
 
-@operator("Pow", broadcasts=True, ignored=["axis"])
+@operator("Pow", broadcasts=True)
 def power(node: Node) -> Expr:
     base, exponent = node.required(0, "base"), node.required(1, "exponent")
     dtype, value = common_dtype([base], _NUMBERS), value_of(exponent)
@@ -219,9 +218,9 @@ class _Formula:
             is_tiny, self.x, op.where(op.less(op.abs(self.x), self.number(1)), near, far)
         )
 
-    def softplus(self) -> Expr:
+    def softplus(self, of: Expr = None) -> Expr:
         # Beyond the threshold the result is x, which at 40 is exact in float64 too.
-        return op.nn.softplus(self.x, threshold=40.0)
+        return op.nn.softplus(self.x if of is None else of, threshold=40.0)
 
 
 _SELU_ALPHA, _SELU_GAMMA = 1.67326319217681884765625, 1.05070102214813232421875
@@ -239,6 +238,14 @@ _ACTIVATIONS: dict[str, Callable[[_Formula], Expr]] = {
         f.attribute("gamma", _SELU_GAMMA),
     ),
     "Softplus": lambda f: f.softplus(),
+    # ONNX has dropped these three.
+    "Affine": lambda f: op.add(op.multiply(f.x, f.attribute("alpha", 1)), f.attribute("beta", 0)),
+    "ParametricSoftplus": lambda f: op.multiply(
+        f.softplus(op.multiply(f.x, f.attribute("beta", 1))), f.attribute("alpha", 1)
+    ),
+    "ScaledTanh": lambda f: op.multiply(
+        op.tanh(op.multiply(f.x, f.attribute("beta", 1))), f.attribute("alpha", 1)
+    ),
     "Softsign": lambda f: op.divide(f.x, op.add(op.abs(f.x), f.number(1))),
     "Swish": lambda f: op.multiply(f.x, op.sigmoid(op.multiply(f.x, f.attribute("alpha", 1)))),
     "ThresholdedRelu": lambda f: op.where(

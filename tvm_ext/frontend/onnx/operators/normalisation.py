@@ -1,5 +1,7 @@
 """Normalisations, spelt out in the form that the fused kernel recognises."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -127,8 +129,17 @@ def group_norm(node: Node) -> Expr:
     return reshape(_affine(node, result, *(reshape(x, shape) for x in vectors)), dims_of(data))
 
 
-@operator("BatchNormalization", folds=False, ignored=["spatial"])
+@operator("BatchNormalization", folds=False)
 def batch_norm(node: Node) -> list[Expr]:
+    if not node.integer("spatial", 1) and node.required(1, "scale").ty.ndim > 1:
+        # Each position has statistics of its own, as if it were a channel.
+        data, *vectors = node.tensors()
+        batch, *dims = dims_of(data)
+        flat = [node.conform(x, dims, "statistics") for x in vectors]
+        flat = [viewed(node.builder, x, [math.prod(dims)]) for x in flat]
+        rows = viewed(node.builder, data, [batch, math.prod(dims)])
+        (result,) = batch_norm(dataclasses.replace(node, inputs=[rows, *flat]))
+        return [viewed(node.builder, result, [batch, *dims])]
     data, epsilon = _data(node, 1), node.real("epsilon", 1e-5)
     rank, dtype = data.ty.ndim, dtype_of(data)
     axis, channels = min(1, rank - 1), dims_of(data)[1] if rank > 1 else 1

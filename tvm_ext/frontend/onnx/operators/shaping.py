@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from tvm import relax, tirx
 
-from tvm_ext.errors import Error, NeedsStaticSizes
-from tvm_ext.frontend.onnx import broadcasting, folding, sizes
+from tvm_ext.errors import Error
+from tvm_ext.frontend.onnx import broadcasting, folding, sizes, stored_tensors
 from tvm_ext.frontend.onnx.axes import Chosen
 from tvm_ext.frontend.onnx.joining import joined
 from tvm_ext.frontend.onnx.node import Node, common_dtype, supported
@@ -56,22 +56,10 @@ def constant_(node: Node) -> Expr:
     if name == "value":
         array = onnx.numpy_helper.to_array(value)
     elif name == "sparse_value":
-        array = _dense(value)
+        array = stored_tensors.dense(value)
     else:
         array = np.array(value, {"int": "int64", "flo": "float32"}.get(name[6:9], "object"))
     return constant(array, supported(array.dtype.name))
-
-
-def _dense(sparse: onnx.SparseTensorProto) -> np.ndarray:
-    values, indices = map(onnx.numpy_helper.to_array, (sparse.values, sparse.indices))
-    array = np.zeros(tuple(sparse.dims), values.dtype)
-    try:
-        (array.reshape(-1) if indices.ndim == 1 else array)[tuple(np.atleast_2d(indices.T))] = (
-            values
-        )
-    except (IndexError, ValueError):
-        raise Error("the indices of its sparse value do not fit its shape") from None
-    return array
 
 
 @operator("Shape", "Size", folds=False)
@@ -170,19 +158,23 @@ def squeeze(node: Node) -> Expr:
     data, axes = node.required(0, "data"), node.sizes(1, "axes")
     dims = dims_of(data)
     if not axes:
-        if not is_static(*dims) and not any(map(computed.is_from_data, dims)):
-            raise NeedsStaticSizes("without axes, its result's rank depends on the sizes")
-        for dim in dims:
-            if not is_static(dim):
-                cause = "without axes, a computed size of 1 would change its result's rank"
-                node.require(choose(tirx.EQ(dim, as_expr(1)), 1, 0), cause)
-        axes = [n for n, dim in enumerate(dims) if is_number(dim, 1)]
+        axes = [n for n, dim in enumerate(dims) if _is_one(node, dim, n)]
     if not is_static(*axes):
         kept = Chosen(node, axes, len(dims)).without(dims)
         return reshaped(node, data, [node.as_size(dim) for dim in kept])
     axes = node.axes(axes, len(dims))
     single = node.conform(data, [1 if n in axes else dim for n, dim in enumerate(dims)], "data")
     return relax.op.squeeze(single, axes) if axes else data
+
+
+def _is_one(node: Node, dim: Dim, axis: int) -> bool:
+    """A batch usually is, in a model that squeezes it. A length usually is not."""
+    if is_static(dim):
+        return bool(dim == 1)
+    is_computed = computed.is_from_data(dim)
+    subject = f"{node.proto.output[0]} {axis}" if is_computed else str(dim)
+    is_batch = axis == 0 and isinstance(dim, tirx.Var) and not is_computed
+    return node.guess(choose(tirx.EQ(dim, as_expr(1)), 1, 0), is_batch, subject)
 
 
 @operator("Unsqueeze")

@@ -1,0 +1,133 @@
+"""The ONNX model behind a compile, which is parsed only if the cache cannot do without it."""
+
+import copy
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tvm_ext.compiler import cache
+from tvm_ext.errors import Error
+from tvm_ext.frontend.mxnet.checkpoint import is_checkpoint
+from tvm_ext.ir.signature import Shapes, Signature
+from tvm_ext.runtime.artifact import Source
+from tvm_ext.support import files
+
+if TYPE_CHECKING:
+    import onnx
+
+_CHUNK_BYTES = 1 << 20
+
+
+class Origin:
+    """`given` is a path, a file's bytes or a ModelProto. `shapes` are for an MXNet checkpoint."""
+
+    def __init__(self, given: Any, shapes: Shapes | None = None, cached: bool = True) -> None:
+        self._given, self._shapes = given, shapes
+        self._proto: onnx.ModelProto | None = None
+        self._stored: Callable[[], Source] | None = None
+        self._stamps: dict[Path, tuple[int, ...]] = {}
+        self._key: str | None = None
+        is_file = isinstance(given, str | os.PathLike) and not is_checkpoint(given)
+        if cached and cache.capacity() and (is_file or isinstance(given, bytes)):
+            self._key = self._digest_of_files()
+        else:
+            self.proto()  # now, whatever the caller later does to it
+
+    def proto(self) -> "onnx.ModelProto":
+        from tvm_ext.compiler import protos
+
+        if self._proto is None and self._stored:
+            return protos.restored(self._stored)
+        if self._proto is None:
+            self._proto, self._given = self._read(), None
+        return self._proto
+
+    def fact(self, name: str, find: Callable[[], Any]) -> Any:
+        """What `find` learns from the model, as JSON holds it. The cache remembers it."""
+        entry = cache.fact_entry(self._key, name) if self._key and cache.is_usable() else None
+        stored = entry and cache.fetch_bytes(entry)
+        if not stored:
+            stored = json.dumps(find()).encode()
+            if entry:
+                cache.store_bytes(entry, stored)
+        return json.loads(stored)
+
+    @functools.cached_property
+    def signature(self) -> Signature:
+        def find() -> dict[str, Any]:
+            from tvm_ext.frontend.onnx import onnx_file
+
+            return dataclasses.asdict(onnx_file.signature(self.proto()))
+
+        return Signature.restored(self.fact("signature", find))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """It is the same however the model was given."""
+
+        def find() -> str:
+            from tvm_ext.compiler import protos
+
+            return protos.digest(self.proto())
+
+        return str(self.fact("digest", find))
+
+    def rely_on(self, stored: Callable[[], Source]) -> None:
+        """Lets go of the model. Its own file may change, but an open cache entry does not."""
+        self._stored, self._proto, self._given = stored, None, None
+
+    def source(self) -> Source:
+        from tvm_ext.compiler import protos
+
+        return self._stored() if self._stored else protos.stored(self.proto())
+
+    def interface(self) -> bytes:
+        from tvm_ext.compiler import protos
+
+        return protos.described(self._proto or protos.bare(self.source()))
+
+    def _read(self) -> "onnx.ModelProto":
+        from tvm_ext.frontend.onnx import onnx_file
+
+        given = self._given
+        if isinstance(given, bytes):
+            return onnx_file.prepared(onnx_file.parsed(given), "the model")
+        model = onnx_file.read(given, self._shapes)
+        for path in (x for x, stamp in self._stamps.items() if _stamp(x) != stamp):
+            raise Error(f"{path}: changed while it was being read")
+        return copy.deepcopy(model) if model is given else model
+
+    def _digest_of_files(self) -> str | None:
+        if isinstance(self._given, bytes):
+            return hashlib.sha256(self._given).hexdigest()
+        path = files.existing_file(self._given)
+        self._key = self._digest(path)
+        try:
+            others = [files.beside(path, x) for x in self.fact("locations", self._locations)]
+        except Error:
+            self.proto()  # which names the tensor too
+            raise
+        return " ".join([self._key, *map(self._digest, others)])
+
+    def _locations(self) -> list[str]:
+        from tvm_ext.frontend.onnx import onnx_file, stored_tensors
+
+        tensors = stored_tensors.external(onnx_file.parsed(self._given).graph)
+        return sorted(set(map(stored_tensors.location, tensors)))
+
+    def _digest(self, path: Path) -> str:
+        self._stamps[path], digest = _stamp(path), hashlib.sha256()
+        with path.open("rb") as file:
+            for chunk in iter(functools.partial(file.read, _CHUNK_BYTES), b""):
+                digest.update(chunk)
+        return digest.hexdigest()
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = files.existing_file(path).stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
