@@ -48,7 +48,7 @@ def test_spellings_of_a_layer_norm(spelling):
     g.verify()
 
 
-def test_a_filter_of_symbolic_size_is_compiled_once():
+def test_a_filter_of_symbolic_size_is_compiled_once(fenced):
     length, taps = tvm.tirx.Var("n", "int64"), tvm.tirx.Var("taps", "int64")
     x = relax.Var("x", relax.TensorType([1, 2, length], "float32"))
     w = relax.Var("w", relax.TensorType([3, 2, taps], "float32"))
