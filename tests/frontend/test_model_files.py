@@ -1,5 +1,7 @@
 """Opening ONNX files: the forms that exporters write, and the ones that are broken."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -102,6 +104,37 @@ def test_external_data_cannot_leave_the_folder(g, tmp_path, way_out):
     path.write_bytes(model.SerializeToString())
     with pytest.raises(tvm_ext.Error, match="external data cannot be read"):
         tvm_ext.compile(path)
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_model_and_its_data_may_be_links_into_one_folder(g, tmp_path, link):
+    path = save_external(g, tmp_path / "blobs")
+    (tmp_path / "snapshot").mkdir()
+    for name in (path.name, "weights.bin"):
+        link(path.with_name(name), tmp_path / "snapshot" / name)
+    verify(tmp_path / "snapshot" / path.name, g)
+
+
+def test_new_external_data_is_not_mistaken_for_the_old(g, tmp_path):
+    path = save_external(g, tmp_path / "model")
+    first, data = tvm_ext.compile(path), path.with_name("weights.bin")
+    (-np.fromfile(data, np.float32)).tofile(data)
+    assert_agrees(tvm_ext.compile(path).run(g.feeds), tvm_ext.compile(onnx.load(path)).run(g.feeds))
+    path.write_bytes(b"overwritten")
+    first.save(tmp_path / "first.tvmx")
+    assert_agrees(tvm_ext.load(tmp_path / "first.tvmx").run(g.feeds), g.expected())
+
+
+@pytest.mark.parametrize("indices", [[1, 5], [[0, 1], [1, 2]]])
+def test_a_sparse_initializer(indices):
+    g = Graph()
+    g.Add(g.input(g.normal(2, 3)), "w")
+    model, values = g.model(), onnx.numpy_helper.from_array(np.float32([5, 7]), "w")
+    places = onnx.numpy_helper.from_array(np.array(indices))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(values, places, [2, 3]))
+    expected = g.feeds["x0"] + np.float32([[0, 5, 0], [0, 0, 7]])
+    assert_agrees(tvm_ext.compile(model).run(g.feeds), [expected])
+    assert model.graph.sparse_initializer
 
 
 def test_initializers_listed_as_inputs_are_constants(g):

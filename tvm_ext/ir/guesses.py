@@ -18,7 +18,7 @@ def complaint(tag: str) -> str:
     return f"its result has another rank than the program was compiled for (guess {tag})"
 
 
-def found_wrong(error: Exception) -> str | None:
+def found_wrong(error: Exception | str) -> str | None:
     """The tag in a run's error. Its text is all that comes back from a remote device."""
     found = _WRONG.search(str(error))
     return found[1] if found else None

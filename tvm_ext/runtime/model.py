@@ -25,6 +25,8 @@ from tvm_ext.support.files import PathLike
 
 Result = TypeVar("Result")
 
+_Sizes = tuple[tuple[int, ...], ...]  # each input's shape
+
 _MAX_REMEMBERED_SIZES = 256
 
 
@@ -55,7 +57,7 @@ class Model:
         self._shrink = shrink
         self._programs = Programs(contents.signature, contents.programs, specialise)
         self._memory_limit = host.chosen_memory_limit(memory_limit)
-        self._by_shapes: dict[tuple[tuple[int, ...], ...], Program] = {}
+        self._by_shapes: dict[_Sizes, Program] = {}
         self._lock, self._has_warned = threading.Lock(), False
         self._threads = executor.threads(threads)
 
@@ -190,23 +192,26 @@ class Model:
         self, arrays: list[np.ndarray], action: Callable[..., Result], seed: int | None, exact: bool
     ) -> Result:
         """Goes on to another program after a wrong guess, or work-groups that were too large."""
-        tried: list[Signature] = []
+        sizes, tried, wanted = tuple([array.shape for array in arrays]), [], None
         with forks.postponed():
-            contents, program = self._contents, self._program(arrays, exact)
             while True:
-                arguments = program.with_settings(arrays, self._limit(program), seed)
+                contents, program = self._contents, None if exact else self._by_shapes.get(sizes)
+                is_admitted = program is not None and wanted is None
+                if program is None or wanted:
+                    program = self._program(arrays, exact, wanted)
                 try:
+                    if not is_admitted:
+                        self._admit(program, arrays, sizes)
+                    arguments = program.with_settings(arrays, self._limit(program), seed)
                     return action(program, arguments, self._threads)
                 except GroupTooLarge:
                     if not self._replace(contents):
                         raise
-                    contents, program = self._contents, self._program(arrays, exact)
                 except Error as error:
                     tried.append(program.signature)
                     guess = guesses.found_wrong(error)
-                    if not guess or (other := program.signature.reversing(guess)) in tried:
+                    if not guess or (wanted := program.signature.reversing(guess)) in tried:
                         raise
-                    program = self._program(arrays, exact, other)
 
     def save(self, path: PathLike, *, source: bool = True) -> None:
         """Writes the model atomically. `source=False` leaves out the ONNX that it came from."""
@@ -229,21 +234,21 @@ class Model:
     def _shapes(self, arrays: list[np.ndarray]) -> dict[str, tuple[int, ...]]:
         return {port.name: array.shape for port, array in zip(self.inputs, arrays)}
 
-    def _program(
-        self, arrays: list[np.ndarray], exact: bool, wanted: Signature | None = None
-    ) -> Program:
-        key = tuple([array.shape for array in arrays])
-        if not (exact or wanted) and (program := self._by_shapes.get(key)):
-            return program
+    def _program(self, arrays: list[np.ndarray], exact: bool, wanted: Signature | None) -> Program:
         with self._lock:
-            shapes, programs = self._shapes(arrays), self._programs
-            program = programs.having(wanted) if wanted else programs.find(shapes, exact)
-            self._executor.accept(self._contents.platform)
+            programs = self._programs
+            program = (
+                programs.having(wanted) if wanted else programs.find(self._shapes(arrays), exact)
+            )
             known = self._by_shapes.items() if len(self._by_shapes) < _MAX_REMEMBERED_SIZES else ()
             self._by_shapes = {sizes: x for sizes, x in known if x in programs.held}
-            program.admit(shapes, self._limit(program), self._executor.footprint)
-            self._by_shapes[key] = program
         return program
+
+    def _admit(self, program: Program, arrays: list[np.ndarray], sizes: _Sizes) -> None:
+        with self._lock:
+            self._executor.accept(self._contents.platform)
+            program.admit(self._shapes(arrays), self._limit(program), self._executor.footprint)
+            self._by_shapes[sizes] = program
 
     def _replace(self, refused: artifact.Contents) -> bool:
         """Whether there are now kernels with smaller work-groups than those that were refused."""

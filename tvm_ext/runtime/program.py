@@ -12,7 +12,7 @@ import tvm_ffi
 
 from tvm_ext.errors import Error, amount
 from tvm_ext.hardware import host
-from tvm_ext.ir import faults
+from tvm_ext.ir import faults, guesses
 from tvm_ext.ir.signature import FAULTS, MEMORY_LIMIT, SEED, Shapes, Signature
 from tvm_ext.runtime import arrays, failures, gpus, memory, vm
 from tvm_ext.runtime.failures import SizeError
@@ -111,6 +111,8 @@ class Program:
         """
         sizes = np.array([*self.signature.bind(shapes).values(), 0], np.int64)
         result = footprint(self, sizes)
+        if result[2] >= 0 and guesses.found_wrong(node := self.checked[int(result[2])]):
+            raise Error(f"node {node}")
         if result[0] < 0:
             raise SizeError(
                 "the inputs are too small: a tensor in the model would have a negative size"

@@ -12,7 +12,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tvm_ext.ir import computed
+from tvm_ext.ir import computed, guesses
 from tvm_ext.ir.tensors import Expr, Requirement, constant, dims_of, shows_excess
 from tvm_ext.passes.graph import content_name
 from tvm_ext.passes.lower.usage import ENTRY, GPU_CLASS_BITS, Total, Usage
@@ -49,7 +49,10 @@ def insert(lowered: tvm.IRModule, memory_limit: int, is_gpu: bool) -> Guarded:
         if name.name_hint == "main":
             # Sizes that were taken to be equal and are not may suit a program of their own.
             found = usage.requirements.items()
-            upfront = {n: x for n, (x, stage) in found if stage == ENTRY and not x.cause}
+            known = {n: x for n, (x, stage) in found if stage == ENTRY}
+            upfront = {
+                n: x for n, x in known.items() if guesses.found_wrong(x.cause) or not x.cause
+            }
             footprint, checked = _footprint(func, usage, [*upfront.values()]), upfront.values()
         guarded = _Guarding(builder, usage, limit, is_gpu).apply(
             func, upfront, name.name_hint == "main"
@@ -57,7 +60,9 @@ def insert(lowered: tvm.IRModule, memory_limit: int, is_gpu: bool) -> Guarded:
         builder.update_func(name, guarded)
     mod = builder.get()
     mod[FOOTPRINT] = footprint.with_attrs({"global_symbol": FOOTPRINT, **_HOST})
-    return Guarded(mod, limit, tuple(check.node for check in checked))
+    return Guarded(
+        mod, limit, tuple(f"{x.node}: {x.cause}" if x.cause else x.node for x in checked)
+    )
 
 
 class _Evaluator:
