@@ -34,6 +34,10 @@ class NeedsStaticSizes(Error):
     """The model may well be valid, but cannot be compiled while these sizes are symbolic."""
 
 
+class NoSuchFile(Error):
+    """A path leads nowhere."""
+
+
 class Unreadable(Error):
     """The bytes of a model cannot be parsed."""
 

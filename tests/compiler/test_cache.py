@@ -61,6 +61,17 @@ def test_only_the_same_model_target_and_options_hit(builds, tmp_path):
     assert tvm_ext.check(tvm_ext.load(tmp_path / "again.tvmx"))
 
 
+def test_a_session_on_a_cached_file_needs_neither_onnx_nor_the_compiler(builds, tmp_path):
+    onnx.save(product().model(), tmp_path / "m.onnx")
+    code = """
+        import numpy, onnxruntime, tvm_ext
+        session = tvm_ext.InferenceSession(sys.argv[1], onnxruntime.SessionOptions())
+        session.run(None, {session.get_inputs()[0].name: numpy.ones((2, 4), "float32")})
+        print("onnx" in sys.modules, "tvm" in sys.modules)
+    """
+    assert [python(code, tmp_path / "m.onnx") for _ in range(2)] == ["True True\n", "False False\n"]
+
+
 def test_processes_share_it_and_a_hit_never_loads_the_compiler(builds, tmp_path):
     onnx.save(samples.conv_transpose().model(), tmp_path / "m.onnx")
     code = """

@@ -84,7 +84,7 @@ def test_sizes_that_must_agree_are_refused_without_a_compile(monkeypatch):
     g = Graph()
     g.Add(g.input(g.normal(3), ["n"], "a"), g.input(g.normal(4), ["n"], "b"))
     session = tvm_ext.InferenceSession(g.model().SerializeToString())
-    monkeypatch.setattr(tvm_ext, "compile", None, raising=False)
+    monkeypatch.setattr(session._engine, "_compiled", None)
     with pytest.raises(tvm_ext.Error, match=r"input 'b' has shape \[4\].* 3 in input 'a'"):
         session.run(None, g.feeds)
 
@@ -123,23 +123,10 @@ def test_options(kind):
     options.intra_op_num_threads = 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    assert tvm_ext.InferenceSession(data, options)._model.threads == 1
+    assert tvm_ext.InferenceSession(data, options)._engine.model.threads == 1
     options.add_session_config_entry("session.set_denormal_as_zero", "1")
     with pytest.raises(tvm_ext.Error, match="set_denormal_as_zero"):
         tvm_ext.InferenceSession(data, sess_options=options)
-
-
-@pytest.mark.parametrize("name", ["c0", "c1"])
-def test_weights_that_the_options_replace_are_refused(name):
-    model, _ = example()
-    (tensor,) = (x for x in model.graph.initializer if x.name == name)
-    value = onnxruntime.OrtValue.ortvalue_from_numpy(onnx.numpy_helper.to_array(tensor).copy())
-    shared, external = onnxruntime.SessionOptions(), onnxruntime.SessionOptions()
-    shared.add_initializer(name, value)
-    external.add_external_initializers([name], [value])
-    for options, message in ((shared, f"add_initializer.'{name}"), (external, "add_external")):
-        with pytest.raises(tvm_ext.Error, match=message):
-            tvm_ext.InferenceSession(model.SerializeToString(), options)
 
 
 def test_a_provider_that_cannot_be_used_is_skipped_with_a_warning():
@@ -158,7 +145,7 @@ def test_a_provider_that_cannot_be_used_is_skipped_with_a_warning():
         ([3], {}, "path or bytes"),
         ([b"", {}], {}, "must be a SessionOptions"),
         ([b""], {"providers": "CPUExecutionProvider"}, "must be a list"),
-        ([b""], {"read_config_from_model": 1}, "'read_config_from_model' is not supported"),
+        ([b""], {"recods": 1}, "'recods' is not supported"),
     ],
 )
 def test_bad_arguments(arguments, options, message):

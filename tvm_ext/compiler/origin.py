@@ -24,7 +24,10 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Origin:
-    """`given` is a path, a file's bytes or a ModelProto. `shapes` are for an MXNet checkpoint."""
+    """`given` is a path, a file's bytes, a ModelProto or a saved model's source.
+
+    `shapes` are for an MXNet checkpoint.
+    """
 
     def __init__(self, given: Any, shapes: Shapes | None = None, cached: bool = True) -> None:
         self._given, self._shapes = given, shapes
@@ -33,7 +36,9 @@ class Origin:
         self._stamps: dict[Path, tuple[int, ...]] = {}
         self._key: str | None = None
         is_file = isinstance(given, str | os.PathLike) and not is_checkpoint(given)
-        if cached and cache.capacity() and (is_file or isinstance(given, bytes)):
+        if callable(given):
+            self.rely_on(given)
+        elif cached and cache.capacity() and (is_file or isinstance(given, bytes)):
             self._key = self._digest_of_files()
         else:
             self.proto()  # now, whatever the caller later does to it
@@ -86,10 +91,16 @@ class Origin:
 
         return self._stored() if self._stored else protos.stored(self.proto())
 
+    def outline(self) -> "onnx.ModelProto":
+        from tvm_ext.compiler import protos
+        from tvm_ext.frontend.onnx import interface
+
+        return interface.outline(protos.bare(self._stored()) if self._stored else self.proto())
+
     def interface(self) -> bytes:
         from tvm_ext.compiler import protos
 
-        return protos.described(self._proto or protos.bare(self.source()))
+        return protos.described(protos.bare(self._stored()) if self._stored else self.proto())
 
     def _read(self) -> "onnx.ModelProto":
         from tvm_ext.frontend.onnx import onnx_file

@@ -30,6 +30,10 @@ class GroupTooLarge(Error):
     """The OpenCL device cannot run a kernel's work-groups, though it might run smaller ones."""
 
 
+class Stopped(Error):
+    """The caller asked for the run to end."""
+
+
 class OutOfGpuMemory(Error):
     """An allocation on a CUDA device failed."""
 
@@ -45,6 +49,7 @@ class Kind(enum.Enum):
     NOT_A_SERVER = enum.auto()
     SESSION_EXPIRED = enum.auto()
     SESSION_CLOSED = enum.auto()
+    STOPPED = enum.auto()
     OTHER = enum.auto()
 
 
@@ -52,6 +57,7 @@ class Kind(enum.Enum):
 # before the message, and a driver its build log after it.
 _PATTERNS = {
     Kind.KERNEL: r"\bnode ['\"].*",
+    Kind.STOPPED: r"the run was stopped",
     Kind.WORK_GROUP: r"OpenCL: .*work-groups.*|.*CL_INVALID_WORK_GROUP_SIZE.*",
     Kind.GPU_MEMORY: r"cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY",
     Kind.NO_CODE: r"CUDA_ERROR_NO_BINARY_FOR_GPU",
@@ -94,6 +100,8 @@ def of_local_run(error: Exception) -> Error:
     failure = read(error, remote=False)
     if failure.kind is Kind.WORK_GROUP:
         return GroupTooLarge(failure.message)
+    if failure.kind is Kind.STOPPED:
+        return Stopped(failure.message)
     if failure.kind is Kind.GPU_MEMORY:
         return OutOfGpuMemory(failure.message)
     is_of_sizes = failure.kind is Kind.OTHER or failure.message.endswith(MISFIT)

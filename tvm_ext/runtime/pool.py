@@ -7,11 +7,11 @@ import logging
 import os
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import host
@@ -31,6 +31,7 @@ class _Native:
     binary: bytes
     enter: Callable[[int], None]
     leave: Callable[[], None]
+    stop_when: Callable[[Any], None]
 
 
 class _Process:
@@ -98,8 +99,10 @@ def _load(path: Path) -> _Native:
     code, loaded = path.read_bytes(), ctypes.PyDLL(str(path))
     if loaded.tvm_ext_pool_install(host.usable_threads(None)):
         raise Error("TVM refused the thread pool")
-    loaded.tvm_ext_pool_enter.restype = loaded.tvm_ext_pool_leave.restype = None
-    return _Native(code, loaded.tvm_ext_pool_enter, loaded.tvm_ext_pool_leave)
+    functions = [getattr(loaded, f"tvm_ext_pool_{x}") for x in ("enter", "leave", "stop_when")]
+    for function in functions:
+        function.restype = None
+    return _Native(code, *functions)
 
 
 def with_threads(threads: int, call: Callable[[], Result]) -> Result:
@@ -112,6 +115,18 @@ def with_threads(threads: int, call: Callable[[], Result]) -> Result:
         return call()
     finally:
         native.leave()
+
+
+@contextlib.contextmanager
+def stopping_when(is_stopped: Callable[[], bool]) -> Iterator[None]:
+    """Within, this thread's runs ask every 20 ms, and raise `Stopped` on a yes."""
+    stop_when = _Process.native.stop_when if _Process.native else lambda test: None
+    stop_when(test := ctypes.CFUNCTYPE(ctypes.c_int)(is_stopped))
+    try:
+        yield
+    finally:
+        stop_when(None)
+        del test
 
 
 def dedicate(threads: int) -> None:

@@ -59,3 +59,16 @@ def download(tensors: list[tvm_ffi.Tensor], stream: int) -> list[np.ndarray]:
             )
     cuda.call("cudaStreamSynchronize", stream)
     return arrays
+
+
+def read_settled(address: int, array: np.ndarray) -> None:
+    """Fills a dense array from memory that any stream may still be writing."""
+    cuda.call("cudaDeviceSynchronize")
+    cuda.call("cudaMemcpyAsync", array.ctypes.data, address, array.nbytes, _TO_HOST, 0)
+    cuda.call("cudaDeviceSynchronize")
+
+
+def write_settled(array: np.ndarray, address: int) -> None:
+    """Copies an array to memory that any stream may then read."""
+    write(array, address, array.nbytes, 0)
+    cuda.call("cudaDeviceSynchronize")

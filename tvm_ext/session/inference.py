@@ -1,29 +1,33 @@
 """`InferenceSession`."""
 
+import contextlib
+import functools
+import logging
 import os
-import threading
 import warnings
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
-
-import tvm_ext
-from tvm_ext.compiler import protos
-from tvm_ext.errors import Error, cause, choices
-from tvm_ext.frontend.onnx import interface, onnx_file, ports
-from tvm_ext.ir.signature import Shapes
-from tvm_ext.runtime.model import Model, contents_of
-from tvm_ext.session import describing, settings
+from tvm_ext.errors import Error, choices
+from tvm_ext.runtime import pool
+from tvm_ext.runtime.failures import Stopped
+from tvm_ext.session import errors, opening, settings, values
+from tvm_ext.session.binding import IOBinding
 from tvm_ext.session.describing import ModelMetadata, NodeArg
-from tvm_ext.support import files
+from tvm_ext.session.engine import Engine, WrongInput
+from tvm_ext.session.errors import BadArgument
+from tvm_ext.session.profiling import Profile
 
-_ZIP = b"PK\x03\x04"
+_log = logging.getLogger(__name__)
+
 _COMPILING = ("shapes", "force", "records", "winograd", "precision", "memory_limit", "cache")
-_WITHOUT_EFFECT = ("disabled_optimizers", "enable_fallback")
+_WITHOUT_EFFECT = ("disabled_optimizers", "enable_fallback", "read_config_from_model")
+
+Providers = Sequence[Any] | None
+ProviderOptions = Sequence[Mapping[str, Any]] | None
+Names = Sequence[str] | None
+Run = Callable[[Mapping[str, Any]], list[Any]]
 
 
 class InferenceSession:
@@ -37,181 +41,269 @@ class InferenceSession:
         **kwargs: Keywords of `tvm_ext.compile`, such as `records`.
     """
 
+    # Under the patch: gives the run of a session of ONNX Runtime's, for inputs that we refuse.
+    _substitute: Callable[[Error, Mapping[str, Any]], tuple[Run, list[Any]]] | None = None
+
     def __init__(
         self,
-        path_or_bytes: files.PathLike | bytes,
+        path_or_bytes: opening.Given,
         sess_options: Any = None,
-        providers: Sequence[Any] | None = None,
-        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        providers: Providers = None,
+        provider_options: ProviderOptions = None,
         **kwargs: Any,
     ) -> None:
         if not isinstance(path_or_bytes, str | os.PathLike | bytes):
-            raise Error(f"expected a model's path or bytes, not a {type(path_or_bytes).__name__}")
+            kind = type(path_or_bytes).__name__
+            raise BadArgument(f"expected a model's path or bytes, not a {kind}")
         for name in kwargs.keys() - {*_COMPILING, *_WITHOUT_EFFECT}:
-            raise Error(f"the option {name!r} is not supported: {choices(name, _COMPILING)}")
-        # Programs read this attribute of ONNX Runtime's sessions.
+            raise BadArgument(f"the option {name!r} is not supported: {choices(name, _COMPILING)}")
+        # Programs read ONNX Runtime's private attributes of these names.
+        self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
-        self._sess_options = settings.SessionOptions() if sess_options is None else sess_options
-        gpu = settings.gpu_of(providers, provider_options)
-        self._compiling: dict[str, Any] = {
-            **{name: kwargs[name] for name in _COMPILING if name in kwargs},
-            "threads": settings.threads_of(self._sess_options),
-            "target": "cpu" if gpu is None else "cuda",
-            "gpu": gpu or 0,
-        }
-        self._variants: dict[tuple[frozenset[str], bool], Model] = {}
-        self._lock = threading.Lock()
-        self._model: Any = self._open(path_or_bytes)
-        infos = (*self._described.inputs, *self._described.overridable)
-        self._types = {info.name: info.type for info in infos}
-        self._places = {info.name: n for n, info in enumerate(self._described.outputs)}
+        self._sess_options = settings.defaults() if sess_options is None else sess_options
+        self._profile = None
+        if getattr(sess_options, "enable_profiling", False):
+            prefix = getattr(sess_options, "profile_file_prefix", "onnxruntime_profile_")
+            self._profile = Profile(prefix)
+        self._profiling_start_time_ns = self._profile.start if self._profile else 0
+        self._compiling = {name: kwargs[name] for name in _COMPILING if name in kwargs}
+        try:
+            self._compiling["threads"] = settings.threads_of(self._sess_options)
+            self._compiling |= settings.place_of(providers, provider_options)
+            with self._event("session_initialization"):
+                self._opened = opening.opened(path_or_bytes, sess_options, self._compiling)
+                self._start()
+        except Error as error:
+            raise errors.of_loading(error).with_traceback(error.__traceback__) from None
+        described = self._opened.described
+        self._inputs_meta, self._outputs_meta = described.inputs, described.outputs
+        self._overridable_initializers, self._model_meta = described.overridable, described.metadata
+        self._places = {port.name: n for n, port in enumerate(described.outputs)}
 
-    def _open(self, given: files.PathLike | bytes) -> Any:
-        if _is_saved_model(given):
-            model = self._load(given)
-            contents = contents_of(model)
-            self._compiling["target"] = contents.platform.device
-            self._describe(protos.interface_of(model) or describing.stand_in(contents.signature))
-            return model
-        proto = onnx_file.read(_parsed(given) if isinstance(given, bytes) else given)
-        self._describe(proto)
-        if ports.has_containers(proto):
-            return tvm_ext.backend.prepare(proto, **self._compiling)
-        return tvm_ext.compile(proto, **self._compiling)
+    def _start(self) -> None:
+        self._engine = Engine(self._opened, self._compiling)
+        self._run: Run = self._engine.run
+        self._provider_options: dict[str, dict[str, str]] = {settings.CPU: {}}
+        if self._engine.target == "cuda":
+            own = {"device_id": str(self._compiling["gpu"])}
+            self._provider_options = {settings.CUDA: own} | self._provider_options
+        self._providers = list(self._provider_options)
 
-    def _load(self, given: files.PathLike | bytes) -> Model:
-        taken = ("threads", "memory_limit", "gpu")
-        for name in self._compiling.keys() - {"target", *taken}:
-            raise Error(f"the model is compiled already, so {name} does not apply")
-        options = {name: self._compiling[name] for name in taken if name in self._compiling}
-        if not isinstance(given, bytes):
-            return tvm_ext.load(given, **options)
-        with files.temporary_folder() as folder:
-            (folder / "model.tvmx").write_bytes(given)
-            return tvm_ext.load(folder / "model.tvmx", **options)
-
-    def _describe(self, proto: onnx.ModelProto) -> None:
-        settings.refuse_replaced_weights(self._sess_options, proto)
-        self._described = describing.Description(proto)
+    def _event(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self._profile.event(name) if self._profile else contextlib.nullcontext()
 
     def run(
-        self,
-        output_names: Sequence[str] | None,
-        input_feed: Mapping[str, Any],
-        run_options: Any = None,
+        self, output_names: Names, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
         """The outputs of these names, or all of them."""
-        if isinstance(output_names, str | Mapping):
-            raise Error(f"output_names must be a list or None, not a {type(output_names).__name__}")
-        for name in (x for x in output_names or () if x not in self._places):
-            known = choices(str(name), self._places)
-            raise Error(f"the model has no output called {name!r}: {known}")
-        if not isinstance(input_feed, Mapping):
-            raise Error(f"inputs go in a dict by name, not a {type(input_feed).__name__}")
-        if getattr(run_options, "terminate", False):
-            raise Error("the run was not started, since run_options.terminate is set")
-        feeds = {name: self._converted(name, value) for name, value in input_feed.items()}
-        outputs = self._run(feeds)
-        return [outputs[self._places[name]] for name in output_names] if output_names else outputs
-
-    def _converted(self, name: str, value: Any) -> Any:
-        """As in ONNX Runtime, a list takes the input's type, and an array must have it."""
-        if type(value).__name__ == "OrtValue":
-            return value.numpy()
-        code = name in self._types and self._types[name].tensor_type.elem_type
-        if not code or not isinstance(value, list | tuple):
-            return value
         try:
-            return np.array(value, onnx.helper.tensor_dtype_to_np_dtype(code))
-        except (ValueError, TypeError, OverflowError) as error:
-            raise Error(f"input {name!r} is not an array: {cause(error)}") from None
-
-    def _run(self, feeds: dict[str, Any]) -> list[Any]:
-        if not isinstance(self._model, Model):
-            optional = [name for name, ty in self._types.items() if ty.HasField("optional_type")]
-            return list(self._model.run(dict.fromkeys(optional) | feeds))
-        overridden = frozenset(x.name for x in self._described.overridable if x.name in feeds)
-        model = self._variant(overridden, untied=False) if overridden else self._model
-        try:
-            return model.run(feeds)
+            places = self._places_of(output_names) if output_names else None
+            try:
+                if run_options is None and self._profile is None:
+                    outputs = self._run(input_feed)
+                else:
+                    outputs = self._watched_run(input_feed, run_options)
+            except Error as error:
+                if not self._substitute or isinstance(error, BadArgument | WrongInput | Stopped):
+                    raise
+                self._run, outputs = self._substitute(error, input_feed)
         except Error as error:
-            if not self._only_names_conflict(model, feeds):
-                raise
-            conflict = error
-        try:
-            return self._variant(overridden, untied=True).run(feeds)
-        except Error:
-            raise conflict from None
+            raise errors.of_running(error).with_traceback(error.__traceback__) from None
+        return [outputs[n] for n in places] if places else outputs
 
-    def _only_names_conflict(self, model: Model, feeds: Mapping[str, Any]) -> bool:
-        """ONNX Runtime lets sizes of one name differ, and some exporters rely on that."""
-        signature = contents_of(model).signature
-        arrays = signature.arrays(feeds)
-        shapes: Shapes = {port.name: array.shape for port, array in zip(model.inputs, arrays)}
-        signature.untied().bind(shapes)
+    def _places_of(self, names: Sequence[str]) -> list[int]:
+        if type(names) is not list and isinstance(names, str | Mapping):
+            raise BadArgument(f"output_names must be a list or None, not a {type(names).__name__}")
         try:
-            signature.bind(shapes)
-        except Error:
-            is_known = any(untied for _, untied in self._variants)
-            return is_known or interface.may_fit(self._described.outline, shapes)
-        return False
+            return [self._places[name] for name in names]
+        except KeyError as error:
+            (name,) = error.args
+            known = choices(str(name), self._places)
+            raise Error(f"the model has no output called {name!r}: {known}") from None
 
-    def _variant(self, overridden: frozenset[str], untied: bool) -> Model:
-        """The model with these initializers as inputs, and perhaps with a name for every size."""
-        with self._lock:
-            if (overridden, untied) not in self._variants:
-                reason = "sizes of one name differ" if untied else f"{min(overridden)!r} is given"
-                proto = protos.source_of(self._model)
-                if proto is None:
-                    raise Error(f"{reason}, and the model was saved without its source")
-                _loosen(proto.graph, overridden, untied)
-                warnings.warn(f"the model is compiled once more, since {reason}", stacklevel=4)
-                self._variants[overridden, untied] = tvm_ext.compile(proto, **self._compiling)
-            return self._variants[overridden, untied]
+    def _watched_run(self, feeds: Mapping[str, Any], run_options: Any) -> list[Any]:
+        def is_terminated() -> bool:
+            return bool(getattr(run_options, "terminate", False))
+
+        if not is_terminated():
+            stopping = pool.stopping_when(is_terminated)
+            with contextlib.suppress(Stopped), self._event("model_run"), stopping:
+                return self._run(feeds)
+        raise Stopped("the run was ended, since run_options.terminate is set")
+
+    def run_async(
+        self,
+        output_names: Names,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], None],
+        user_data: Any,
+        run_options: Any = None,
+    ) -> None:
+        """Another thread calls `callback` with the outputs, `user_data` and any error's text."""
+        feeds = dict(input_feed)
+
+        def work() -> None:
+            try:
+                outputs, message = self.run(output_names, feeds, run_options), ""
+            except Exception as error:
+                outputs, message = [], str(error)
+            try:
+                callback(outputs, user_data, message)
+            except Exception:
+                _log.exception("the callback of run_async failed")
+
+        _background().submit(work)
+
+    def run_with_ort_values(
+        self, output_names: Names, input_dict_ort_values: Mapping[str, Any], run_options: Any = None
+    ) -> list[Any]:
+        """As `run`, with OrtValues for arrays."""
+        outputs = self.run(output_names, input_dict_ort_values, run_options)
+        return list(map(values.ort_value, outputs))
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: Any,
+        feed_names: Sequence[str],
+        feeds: Any,
+        fetch_names: Sequence[str],
+        fetches: Any,
+        fetch_devices: Any,
+    ) -> None:
+        """Appends the outputs to `fetches`, on the CPU."""
+        from onnxruntime import OrtValue
+
+        given = {name: OrtValue(feeds[n]) for n, name in enumerate(feed_names)}
+        for value in self.run_with_ort_values(fetch_names, given, run_options):
+            fetches.push_back(value._get_c_value())
+
+    def io_binding(self) -> IOBinding:
+        """Ties memory to inputs and outputs, for `run_with_iobinding`."""
+        return IOBinding(self._opened.described, self._compiling["gpu"])
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
+        """Runs on what is bound."""
+        if getattr(iobinding, "described", None) is not self._opened.described:
+            raise BadArgument("the binding must come from this session's io_binding()")
+        try:
+            iobinding._run(functools.partial(self.run, run_options=run_options))
+        except Error as error:
+            raise errors.of_running(error).with_traceback(error.__traceback__) from None
+
+    def create_ortvalue_from_shape_and_type(self, *arguments: Any, **keywords: Any) -> Any:
+        """As `OrtValue.ortvalue_from_shape_and_type`."""
+        from onnxruntime import OrtValue
+
+        return OrtValue.ortvalue_from_shape_and_type(*arguments, **keywords)
 
     def get_inputs(self) -> list[NodeArg]:
         """Each input's `name`, `type` and `shape`."""
-        return list(map(NodeArg.of, self._described.inputs))
+        return list(self._inputs_meta)
 
     def get_outputs(self) -> list[NodeArg]:
         """Each output's `name`, `type` and `shape`."""
-        return list(map(NodeArg.of, self._described.outputs))
+        return list(self._outputs_meta)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default."""
-        return list(map(NodeArg.of, self._described.overridable))
+        return list(self._overridable_initializers)
 
     def get_modelmeta(self) -> ModelMetadata:
         """The model's names, descriptions, version and `custom_metadata_map`."""
-        return self._described.metadata
-
-    def get_providers(self) -> list[str]:
-        """The provider in use comes first, and the CPU's is always listed."""
-        return [settings.CUDA] * (self._compiling["target"] == "cuda") + [settings.CPU]
+        return self._model_meta
 
     def get_session_options(self) -> Any:
         """Those that the session was made with."""
         return self._sess_options
 
+    def get_providers(self) -> list[str]:
+        """The provider in use comes first, and the CPU's is always listed."""
+        return self._providers
 
-def _is_saved_model(given: files.PathLike | bytes) -> bool:
-    if isinstance(given, bytes):
-        return given.startswith(_ZIP)
-    with files.existing_file(given).open("rb") as file:
-        return Path(given).suffix == ".tvmx" or file.read(len(_ZIP)) == _ZIP
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        """For each provider, the options that have an effect."""
+        return self._provider_options
+
+    def set_providers(
+        self, providers: Providers = None, provider_options: ProviderOptions = None
+    ) -> None:
+        """Compiles the model for the first that can be used, unless it runs there already."""
+        before, place = self._compiling, settings.place_of(providers, provider_options)
+        if before | place == before:
+            return
+        if self._opened.loaded:
+            warnings.warn("a saved model stays where it was compiled for", stacklevel=2)
+            return
+        try:
+            self._compiling = before | place
+            self._start()
+        except Error as error:
+            self._compiling = before
+            raise errors.of_loading(error) from None
+
+    def get_input_memory_infos(self) -> list[Any]:
+        """Inputs are taken from the CPU's memory."""
+        return [_cpu_memory() for _ in self._inputs_meta]
+
+    def get_output_memory_infos(self) -> list[Any]:
+        """Outputs are given in the CPU's memory."""
+        return [_cpu_memory() for _ in self._outputs_meta]
+
+    def get_input_epdevices(self) -> list[Any]:
+        """The CPU, for each input."""
+        import onnxruntime
+
+        cpu = next((x for x in onnxruntime.get_ep_devices() if x.ep_name == settings.CPU), None)
+        return [cpu] * len(self._inputs_meta)
+
+    def get_profiling_start_time_ns(self) -> int:
+        """0 without `enable_profiling`."""
+        return self._profiling_start_time_ns
+
+    def end_profiling(self) -> str:
+        """Writes the trace that `enable_profiling` asked for, and gives its path."""
+        profile, self._profile = self._profile, None
+        return profile.write() if profile else ""
+
+    def get_provider_graph_assignment_info(self) -> list[Any]:
+        """No node is assigned to a provider of ONNX Runtime's."""
+        return []
+
+    def get_tuning_results(self) -> list[Any]:
+        """None of ONNX Runtime's kind. Ours are the `records` of `tvm_ext.tune`."""
+        return []
+
+    def set_tuning_results(self, results: Sequence[Any], *, error_on_invalid: bool = False) -> None:
+        """They are about ONNX Runtime's kernels, so none is valid here."""
+        if results and error_on_invalid:
+            raise errors.of_running(
+                Error("ONNX Runtime's tuning results do not apply: pass records")
+            )
+
+    def set_ep_dynamic_options(self, options: Mapping[str, str]) -> None:
+        """Without effect, as for ONNX Runtime's CPU provider."""
+
+    def release_captured_graph(self, graph_annotation_id: int = 0) -> None:
+        """Without effect: our CUDA graphs never hold the caller's memory."""
+
+    def enable_fallback(self) -> None:
+        """Without effect: a run never moves to another provider."""
+
+    def disable_fallback(self) -> None:
+        """Without effect: a run never moves to another provider."""
 
 
-def _parsed(data: bytes) -> onnx.ModelProto:
-    try:
-        return onnx.load_from_string(data)
-    except DecodeError:
-        raise Error("the bytes are not an ONNX model, or are cut short") from None
+@functools.cache
+def _background() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(thread_name_prefix="tvm_ext.run_async")
 
 
-def _loosen(graph: onnx.GraphProto, overridden: frozenset[str], untied: bool) -> None:
-    for n in reversed(range(len(graph.initializer))):
-        if graph.initializer[n].name in overridden:
-            del graph.initializer[n]
-    for info in graph.input if untied else ():
-        for dim in info.type.tensor_type.shape.dim:
-            dim.ClearField("dim_param")
+os.register_at_fork(after_in_child=_background.cache_clear)
+
+
+def _cpu_memory() -> Any:
+    import onnxruntime
+
+    arena = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR
+    default = onnxruntime.OrtMemType.DEFAULT
+    return onnxruntime.OrtMemoryInfo("Cpu", arena, 0, default)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from tvm_ext.errors import Error
+from tvm_ext.errors import Error, NoSuchFile
 
 PathLike = str | os.PathLike[str]
 
@@ -22,7 +22,7 @@ def existing_file(path: PathLike) -> Path:
     if found.is_dir():
         raise Error(f"{found}: is a folder, not a file")
     if not found.exists():
-        raise Error(f"{found}: no such file")
+        raise NoSuchFile(f"{found}: no such file")
     if not os.access(found, os.R_OK):
         raise Error(f"{found}: no permission to read it")
     return found

@@ -176,6 +176,7 @@ struct Caller {
   int cpus;     // in `affinity`, or 0 until this run's first parallel loop
   int tasks;    // that the next loop was told to expect, or 0
   int64_t signals_due;  // when to look for them next, or 0 at the start of a run
+  int (*is_stopped)();  // the caller's own test, or null
   Affinity affinity;
   Grain grain;
 };
@@ -307,11 +308,16 @@ int Barrier(int task, TVMParallelGroupEnv* group) {
 bool IsInterrupted() {
   Caller& self = caller;
   int64_t now = Now();
-  if (!self.signals_due) self.signals_due = now + kSignalInterval;
+  int64_t interval = self.is_stopped ? kSignalInterval / 10 : kSignalInterval;
+  if (!self.signals_due) self.signals_due = now + interval;
   if (now < self.signals_due) return false;
-  self.signals_due = now + kSignalInterval;
-  if (syscall(SYS_gettid) != getpid() || !TVMFFIEnvCheckSignals()) return false;
-  TVMFFIErrorSetRaisedFromCStr("EnvErrorAlreadySet", "");
+  self.signals_due = now + interval;
+  if (syscall(SYS_gettid) == getpid() && TVMFFIEnvCheckSignals()) {
+    TVMFFIErrorSetRaisedFromCStr("EnvErrorAlreadySet", "");
+    return true;
+  }
+  if (!self.is_stopped || !self.is_stopped()) return false;
+  TVMFFIErrorSetRaisedFromCStr("RuntimeError", "the run was stopped");
   return true;
 }
 
@@ -367,6 +373,9 @@ EXPORTED void tvm_ext_pool_enter(int threads) {
   self.cpus = self.tasks = 0;
   self.signals_due = 0;
 }
+
+// This thread's runs end with an error once `is_stopped` says so. Null takes the test away.
+EXPORTED void tvm_ext_pool_stop_when(int (*is_stopped)()) { caller.is_stopped = is_stopped; }
 
 EXPORTED void tvm_ext_pool_leave() {
   if (!--caller.depth) --callers;

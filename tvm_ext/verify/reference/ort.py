@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tvm_ext.support import real_onnxruntime
 from tvm_ext.verify.reference import Runner
 
 # By default it quantises more than the file says, and lets sums of bytes saturate on AVX2.
@@ -27,5 +28,5 @@ def _session(model: Path | bytes, threads: int, *settings: str) -> Runner:
     options.log_severity_level = 4  # it raises whatever it would log
     for setting in settings:
         options.add_session_config_entry(setting, "1")
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    session = real_onnxruntime.session(model, options, providers=["CPUExecutionProvider"])
     return lambda inputs: list(session.run(None, inputs))
