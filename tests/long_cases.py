@@ -22,6 +22,7 @@ PATTERNS = [
     r"test_package.py::test_install_runs_outside_the_checkout\[git",
     r"test_package.py::test_the_lowest_declared",
     r"test_op_db.py::test_all",
+    r"test_packages.py::",
     r"test_one_meaning.py::test_(?!float_corners).*opencl",
     r"test_(large_attributes|long_sums).py::.*opencl",
     r"test_long_sums.py::test_(positions|more_equal)",

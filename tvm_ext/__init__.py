@@ -33,6 +33,7 @@ __all__ = [
     "load",
     "load_ndarray_file",
     "memory_scopes",
+    "patch_onnxruntime",
     "pipeline",
     "register",
     "relay",
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from tvm_ext.runtime.model import Model
     from tvm_ext.runtime.stream import Stream
     from tvm_ext.session.inference import InferenceSession
+    from tvm_ext.session.patching import patch_onnxruntime
     from tvm_ext.session.settings import SessionOptions
     from tvm_ext.strategies import Implementation, register
     from tvm_ext.tuning.tuner import tune
@@ -79,6 +81,7 @@ _HOMES = {
     "load": "compiler.loading",
     "load_ndarray_file": "frontend.mxnet.params",
     "memory_scopes": "explain.explaining",
+    "patch_onnxruntime": "session.patching",
     "pipeline": "passes.pipeline",
     "register": "strategies",
     "target": "hardware.targets",

@@ -1,0 +1,1 @@
+"""`tvm-ext python` puts this folder on PYTHONPATH, where Python finds its `sitecustomize`."""
