@@ -23,6 +23,13 @@ def test_an_experimental_operator(name, attributes):
     g.verify_with_peer()
 
 
+@pytest.mark.parametrize("opset", [9, 15])
+def test_the_reference_takes_the_stored_statistics(opset):
+    g = Graph(opset=opset)
+    g.BatchNormalization(g.input(g.normal(2, 3, 4)), *abs(g.normal(4, 3)), momentum=0.5)
+    assert_agrees(g.expected(), g.peer())
+
+
 def test_dynamic_slice():
     g = Graph(opset=9)
     g.DynamicSlice(g.input(g.normal(4, 6)), g.input(np.array([1])), np.array([-1]), np.array([1]))

@@ -13,7 +13,9 @@ from tvm_ext.verify.reference.widening import widened
 
 def evaluator(model: onnx.ModelProto) -> Runner:
     ours = [ConvTranspose, Einsum, LogSoftmax, NegativeLogLikelihoodLoss, SoftmaxCrossEntropyLoss]
-    session = ReferenceEvaluator(widened(model), new_ops=[*ours, Hardmax, Softmax])
+    session = ReferenceEvaluator(
+        widened(model), new_ops=[*ours, BatchNormalization, Hardmax, Softmax]
+    )
 
     def run(inputs: Inputs) -> list[np.ndarray]:
         with np.errstate(all="ignore"):
@@ -33,6 +35,26 @@ class _Float64Operator(OpRun):
 
     def compute(self, *inputs: Any, **attributes: Any) -> list[np.ndarray]:
         raise NotImplementedError
+
+
+class BatchNormalization(_Float64Operator):
+    """Before operator set 14, ONNX's own mixes the batch's statistics into the stored ones."""
+
+    def compute(self, *inputs: Any, **attributes: Any) -> list[np.ndarray]:
+        x, *vectors = (np.asarray(x, np.float64) for x in inputs)
+        scale, bias, mean, variance = (
+            v.reshape(*v.shape, *[1] * (x.ndim - 1 - v.ndim)) for v in vectors
+        )
+        running, share = [], attributes.get("momentum", 0.9)
+        if attributes.get("training_mode"):
+            axes = (0, *range(2, x.ndim))
+            found = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
+            running = [
+                a.ravel() * share + b.ravel() * (1 - share) for a, b in zip((mean, variance), found)
+            ]
+            mean, variance = found
+        deviation = np.sqrt(variance + attributes.get("epsilon", 1e-5))
+        return [(x - mean) / deviation * scale + bias, *running]
 
 
 class ConvTranspose(_Float64Operator):
