@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import host
-from tvm_ext.runtime import building, library
+from tvm_ext.runtime import building, library, pool
 from tvm_ext.support import files
 
 _log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ def _downloaded(architecture: str) -> Path:
 
 def built_library(architecture: str, compiler: Sequence[str], runtime: Sequence[Path]) -> Path:
     """It is the same for every model, so it is kept in the cache."""
-    sources = [*_NATIVE.iterdir(), PROJECT / "tvmx.h", building.SOURCES / "pool.cc"]
+    sources = [*_NATIVE.iterdir(), PROJECT / "tvmx.h", *pool.SOURCES]
     definitions = [f'-DTVMX_ARCHITECTURE="{architecture}"', f'-DTVMX_TVM="{tvm_series()}"']
     options = [*definitions, *(f"-L{path.parent}" for path in runtime), *_OPTIONS]
     command = shlex.join([*(compiler or [building.compiler() or ""]), *options])

@@ -20,6 +20,7 @@ from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused, SizeError
 from tvm_ext.runtime.program import Program
 from tvm_ext.runtime.programs import Programs
+from tvm_ext.runtime.reruns import Reruns
 from tvm_ext.runtime.stream import Stepper, Stream, pieces
 from tvm_ext.support.files import PathLike
 
@@ -60,6 +61,8 @@ class Model:
         self._by_shapes: dict[_Sizes, Program] = {}
         self._lock, self._has_warned = threading.Lock(), False
         self._threads = executor.threads(threads)
+        is_here = isinstance(executor, InProcess) and contents.platform.device == "cpu"
+        self._reruns = Reruns([port.name for port in self.inputs]) if is_here else None
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -90,6 +93,9 @@ class Model:
         If an input is a DLPack tensor on the model's CUDA device, the outputs are such tensors too,
         and the work is queued on `stream`: by default PyTorch's current one, or CUDA's default.
         """
+        reruns = self._reruns
+        if reruns and seed is stream is None and (outputs := reruns.rerun(inputs, self._threads)):
+            return outputs
         if seed is not None and not (isinstance(seed, Integral) and -(2**63) <= seed < 2**64):
             raise Error(f"seed must be an integer of 64 bits, not {seed!r}")
         seed = None if seed is None else int(seed)
@@ -99,7 +105,7 @@ class Model:
                 return self._run_in_place(self._executor, inputs, there, seed, stream)
         if stream is not None:
             raise Error("a stream needs a model for cuda, and an input that is on its device")
-        return self._execute(inputs, self._executor.run, seed)
+        return self._execute(inputs, reruns.run if reruns else self._executor.run, seed)
 
     def _run_in_place(
         self,

@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 _log = logging.getLogger(__name__)
 
 _SOURCE = building.SOURCES / "pool.cc"
+SOURCES = (_SOURCE, building.SOURCES / "rerun.h")
 _OPTIONS = ("-O2", "-pthread", "-fno-exceptions", "-Wl,--as-needed")
 _SHARE_ALL_CORES = -3  # TVM's affinity mode
 
@@ -52,7 +53,7 @@ os.register_at_fork(after_in_child=_after_fork)
 @functools.cache
 def file_name() -> str:
     """That of the pool's library, in the cache and in a saved model."""
-    return building.library_name("pool", [_SOURCE])
+    return building.library_name("pool", SOURCES)
 
 
 def install(carried: bytes | None = None) -> bool:

@@ -135,7 +135,9 @@ class Program:
         """Without a seed, each run gets another."""
         if not self.settings:
             return inputs
-        values = {SEED: secrets.randbits(64) if seed is None else seed, MEMORY_LIMIT: memory_limit}
+        values = {MEMORY_LIMIT: memory_limit}
+        if SEED in self.settings:
+            values[SEED] = secrets.randbits(64) if seed is None else seed
         words = (
             np.array([values[name] % 2**64], np.uint64) for name in self.settings if name != FAULTS
         )

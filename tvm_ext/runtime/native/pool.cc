@@ -22,6 +22,8 @@
 
 #include <atomic>
 
+#include "rerun.h"
+
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
 namespace {
@@ -356,7 +358,7 @@ int Replace(const char* text, TVMFFISafeCallType ours) {
 EXPORTED int tvm_ext_pool_install(int threads) {
   capacity = threads;
   pthread_atfork(nullptr, nullptr, ForgetOtherThreads);
-  bool failed = Replace("runtime.NumThreads", NumThreads) ||
+  bool failed = rerun::Register() || Replace("runtime.NumThreads", NumThreads) ||
                 Replace("vm.builtin.read_if_cond", ReadCondition) ||
                 TVMFFIEnvModRegisterContextSymbol("__TVMBackendParallelLaunch",
                                                   reinterpret_cast<void*>(Launch)) ||
