@@ -18,7 +18,10 @@ OURS = "tvm-ext"
 
 
 def _ours(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
-    return tvm_ext.load(path, threads=threads).run
+    if path.suffix == ".tvmx":
+        return tvm_ext.load(path, threads=threads).run
+    session = tvm_ext.InferenceSession(path, tvm_ext.SessionOptions(threads))
+    return lambda inputs: list(session.run(None, inputs))  # as ONNX Runtime's is called
 
 
 def _onnx_runtime(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:

@@ -43,6 +43,7 @@ class Settings:
     target: str = "cpu"
     choosing: Mapping[str, Any] = field(default_factory=dict)  # keywords of `compile`
     callers: int = 1
+    as_session: bool = False  # we open the ONNX file, with a warm cache, as a package would
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Figures:
     ms: float | None = None
     rounds_ms: list[float] = field(default_factory=list)
     compile_seconds: float = 0.0
+    load_seconds: float = 0.0  # the last part of that
     peak_bytes: int = 0
     file_bytes: int = 0
     fault: str = ""
@@ -104,12 +106,14 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
             return figures
         checked, rtol = compiled.run(inputs), default_rtol(onnx_file.element_types(model))
         is_repeatable = not (report.sections or noise.is_random(model) or cuts.is_quantised(model))
+        if settings.as_session:
+            tvm_ext.InferenceSession(paths["m.onnx"]).run(None, inputs)
         workers = {name: running.enter_context(worker(name)) for name in figures}
         for name, engine in workers.items():
             with recording_fault(figures[name]):
-                opened = paths["m.tvmx" if name == OURS else "m.onnx"]
+                opened = paths["m.tvmx" if name == OURS and not settings.as_session else "m.onnx"]
                 figures[name].file_bytes = Path(opened).stat().st_size
-                figures[name].compile_seconds += engine.ask(
+                figures[name].load_seconds = engine.ask(
                     "open",
                     model=opened,
                     inputs=paths["in.npz"],
@@ -117,6 +121,7 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
                     threads=settings.threads,
                     target=settings.target,
                 )["seconds"]
+                figures[name].compile_seconds += figures[name].load_seconds
                 if is_repeatable:
                     require_agreement(paths["out.npz"], checked, min(0.1, rtol * _PEER_SLACK))
                 else:

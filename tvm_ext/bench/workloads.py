@@ -12,11 +12,11 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from tvm_ext.bench import models, random_shapes
-from tvm_ext.bench.published import files
+from tvm_ext.bench.published import files, packaged
 from tvm_ext.bench.published.table import MODELS
 from tvm_ext.errors import Error, choices
 
-SUITES = ("standard", "varied", "random", "models", "published")
+SUITES = ("standard", "varied", "random", "models", "published", "packaged")
 
 Entry = dict[str, Any]
 
@@ -33,6 +33,8 @@ class Workload:
 
     def inputs(self) -> dict[str, np.ndarray]:
         """Those that the workload prescribes. The others are generated."""
+        if self.suite == "packaged":
+            return dict(self.entry["model"].inputs())
         return dict(MODELS[self.name].inputs()) if self.family == "published" else {}
 
 
@@ -56,6 +58,9 @@ def _entries(suite: str, seed: int) -> dict[str, list[Entry]]:
         return random_shapes.draw(seed)
     if suite == "published":
         return {"published": [{"name": name} for name in MODELS]}
+    if suite == "packaged":
+        listed = packaged.FAMILIES.items()
+        return {x: [{"name": name, "model": y} for name, y in own.items()] for x, own in listed}
     return json.loads(resources.files(__package__).joinpath(f"{suite}.json").read_text())
 
 
@@ -130,4 +135,5 @@ _FAMILIES: dict[str, Callable[[Entry], onnx.ModelProto]] = {
     "einsum": _einsum,
     "model": _whole,
     "published": lambda entry: onnx.load(files.path(entry["name"])),
+    **dict.fromkeys(packaged.FAMILIES, lambda entry: onnx.load(entry["model"].path())),
 }

@@ -15,10 +15,11 @@ from tvm_ext.errors import Error, choices
 from tvm_ext.support.text import milliseconds, table
 
 _log = logging.getLogger(__name__)
-_WHOLE_MODELS = ("models", "published")
+_WHOLE_MODELS = ("models", "published", "packaged")
 # The columns after the times: each one's key, its unit and its decimals.
 _COSTS = {
     "compile s": ("compile_seconds", 1, 1),
+    "load s": ("load_seconds", 1, 2),
     "peak MB": ("peak_bytes", 1e6, 0),
     "file MB": ("file_bytes", 1e6, 1),
 }
@@ -31,10 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     suite = parser.add_mutually_exclusive_group()
     suite.add_argument(
         "--suite",
-        choices=["standard", "varied", "random", "models", "published", "torch"],
+        choices=["standard", "varied", "random", "models", "published", "packaged", "torch"],
         default="standard",
         help="random draws 30 shapes a family, from --seed; published downloads or exports; "
-        "torch times torch.compile",
+        "packaged fetches wheels with pip; torch times torch.compile",
     )
     suite.add_argument(
         "--models", dest="suite", action="store_const", const="models", help="time whole models"
@@ -78,6 +79,8 @@ def execute(args: argparse.Namespace) -> Outcome:
         return bench_stream.execute(args)
     if args.frames:
         raise Error("--frames needs --stream")
+    if args.suite == "packaged" and (args.target or args.force or args.records or args.no_winograd):
+        raise Error("--suite packaged times a session with its defaults: leave out the options")
     remote = options.remote(args)
     if remote and args.peers:
         raise Error("peers run only on this machine, so --peers cannot go with --device")
@@ -92,6 +95,7 @@ def execute(args: argparse.Namespace) -> Outcome:
         args.target or "cpu",
         options.choosing(args),
         args.callers,
+        as_session=args.suite == "packaged" and not args.model,
     )
     options.load_plugins(args)
     results: list[Result] = []
