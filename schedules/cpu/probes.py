@@ -28,7 +28,7 @@ def multiply_add(machine: Machine, dtype: str) -> tuple[tirx.PrimFunc, int]:
                 chain.set(chain.value * factor + factor)
         total = functools.reduce(operator.add, (chain.value for chain in chains))
         data[part] = across_lanes(k, total, operator.add)
-    return _entry(k), 2 * PARTS * _STEPS * _CHAINS * width
+    return k.finish().with_attr("global_symbol", "main"), 2 * PARTS * _STEPS * _CHAINS * width
 
 
 def read(machine: Machine) -> tirx.PrimFunc:
@@ -45,8 +45,4 @@ def read(machine: Machine) -> tirx.PrimFunc:
                 chain.add(data.load(vector * width, Lanes(width)))
         total = functools.reduce(operator.add, (chain.value for chain in chains))
         sums[worker.number % PARTS] = across_lanes(k, total, operator.add)
-    return _entry(k)
-
-
-def _entry(k: Builder) -> tirx.PrimFunc:
     return k.finish().with_attr("global_symbol", "main")

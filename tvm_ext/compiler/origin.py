@@ -6,13 +6,15 @@ import functools
 import hashlib
 import json
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tvm_ext.compiler import cache
 from tvm_ext.errors import Error
 from tvm_ext.frontend.mxnet.checkpoint import is_checkpoint
+from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Shapes, Signature
 from tvm_ext.runtime.artifact import Source
 from tvm_ext.support import files
@@ -21,6 +23,15 @@ if TYPE_CHECKING:
     import onnx
 
 _CHUNK_BYTES = 1 << 20
+# File systems keep coarse times, so a younger file might change again under the same one.
+_SETTLING_NANOSECONDS = 3 * 10**9
+
+
+class _Stamp(NamedTuple):
+    device: int
+    inode: int
+    size: int
+    changed: int  # unlike the time of modification, no program can set it
 
 
 class Origin:
@@ -33,7 +44,7 @@ class Origin:
         self._given, self._shapes = given, shapes
         self._proto: onnx.ModelProto | None = None
         self._stored: Callable[[], Source] | None = None
-        self._stamps: dict[Path, tuple[int, ...]] = {}
+        self._stamps: dict[Path, _Stamp] = {}
         self._key: str | None = None
         is_file = isinstance(given, str | os.PathLike) and not is_checkpoint(given)
         if callable(given):
@@ -132,13 +143,23 @@ class Origin:
         return sorted(set(map(stored_tensors.location, tensors)))
 
     def _digest(self, path: Path) -> str:
-        self._stamps[path], digest = _stamp(path), hashlib.sha256()
+        """A file that nothing has touched since it was last hashed is not read again."""
+        stamp = self._stamps[path] = _stamp(path)
+        is_settled = time.time_ns() - stamp.changed > _SETTLING_NANOSECONDS
+        entry = cache.fact_entry(str(path.resolve()), stamp)
+        # Files in an image may all have one time, whatever a later image holds in their place.
+        is_settled &= not host.stated_level()
+        if known := is_settled and cache.fetch_bytes(entry):
+            return known.decode()
+        digest = hashlib.sha256()
         with path.open("rb") as file:
             for chunk in iter(functools.partial(file.read, _CHUNK_BYTES), b""):
                 digest.update(chunk)
+        if is_settled and _stamp(path) == stamp:
+            cache.store_bytes(entry, digest.hexdigest().encode())
         return digest.hexdigest()
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
+def _stamp(path: Path) -> _Stamp:
     status = files.existing_file(path).stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns
+    return _Stamp(status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)

@@ -9,11 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tvm_ext.errors import Error, warn
-from tvm_ext.problems import Problem
 from tvm_ext.support import files
+
+if TYPE_CHECKING:
+    from tvm_ext.problems import Problem
 
 VERSION = 1
 # A `timed` candidate was right. A `confirmed` one is the baseline, or beat it in a second timing.
@@ -29,7 +31,7 @@ def canonical(data: Any) -> str:
     return json.dumps(data, sort_keys=True)
 
 
-def problem_key(problem: Problem) -> str:
+def problem_key(problem: "Problem") -> str:
     return canonical({"operator": problem.operator, **_plain(problem)})
 
 
@@ -94,7 +96,7 @@ class Records:
     def __iter__(self) -> Iterator[Record]:
         return iter(self._all)
 
-    def trials(self, problem: Problem) -> list[Record]:
+    def trials(self, problem: "Problem") -> list[Record]:
         return self._by_problem.get(problem_key(problem), [])
 
     def decisive(self) -> list[Record]:

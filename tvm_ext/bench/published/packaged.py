@@ -50,12 +50,20 @@ class Packaged(NamedTuple):
         return path
 
 
+def _page(height: int, width: int) -> np.ndarray:
+    """Lines of dark strokes on white. In plain noise a detector's every output is all but zero."""
+    cells = np.random.default_rng(0).random((height // 4, width // 4)) < 0.4
+    is_line = np.arange(height // 4)[:, None] % 16 < 6
+    image = np.where(cells & is_line, -1, 1).astype(np.float32).repeat(4, 0).repeat(4, 1)
+    return np.tile(image, (1, 3, 1, 1))
+
+
 _OCR = "rapidocr-onnxruntime==1.4.4"
 
 # By family. The small ones are called every few milliseconds, usually on one thread.
 FAMILIES = {
     "packaged": {
-        "ocr-detect": Packaged(_OCR, "ch_PP-OCRv4_det_infer.onnx", {"x": (1, 3, 768, 992)}),
+        "ocr-detect": Packaged(_OCR, "ch_PP-OCRv4_det_infer.onnx", {"x": _page(768, 992)}),
         "ocr-turn": Packaged(_OCR, "ch_ppocr_mobile_v2.0_cls_infer.onnx", {"x": (6, 3, 48, 192)}),
         "ocr-read": Packaged(_OCR, "ch_PP-OCRv4_rec_infer.onnx", {"x": (6, 3, 48, 634)}),
         "whisper-vad": Packaged(
