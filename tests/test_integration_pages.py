@@ -7,12 +7,15 @@ import wave
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
+from graphs import Graph, assert_agrees
 from processes import BLOCK, ROOT, execute
 
 import tvm_ext
 from tvm_ext.bench.published import files
+from tvm_ext.hardware import host
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -82,6 +85,35 @@ def test_streaming():
 def shell(code, folder):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     execute("sh", "-ec", code, cwd=folder, env=os.environ | {"PATH": path}, timeout=900)
+
+
+APP = """
+import os, sys, numpy, onnxruntime
+from tvm_ext.hardware import host
+if "OTHER_MACHINE" in os.environ:
+    host.cpu_name, host.l2_bytes = lambda: "another", lambda: 1 << 18
+session = onnxruntime.InferenceSession("m.onnx", onnxruntime.SessionOptions())
+numpy.save("y.npy", session.run(None, {"x0": numpy.load("x.npy")})[0])
+open("compiled.txt", "w").write(str("tvm" in sys.modules))
+"""
+
+
+@pytest.mark.skipif("avx2" not in host.features(), reason="the page's level is x86-64-v3")
+def test_a_cache_ships_in_an_image(tmp_path):
+    settings, fill, run = blocks("containers", "sh")
+    g, first, second = Graph(), tmp_path / "built", tmp_path / "running"
+    g.Relu(g.Conv(g.input(g.normal(1, 32, 9, 9), ["n", 32, "h", "w"]), g.normal(32, 32, 3, 3)))
+    first.mkdir()
+    onnx.save(g.model(), first / "m.onnx")
+    np.save(first / "x.npy", g.feeds["x0"])
+    (first / "app.py").write_text(APP)
+    shell(settings + fill, first)
+    assert (first / "compiled.txt").read_text() == "True"
+    shutil.copytree(first, second, ignore=shutil.ignore_patterns("y.npy"))
+    shell(f"export OTHER_MACHINE=1 TVM_NUM_THREADS=1 CXX=absent\n{settings}{run}", second)
+    assert (second / "compiled.txt").read_text() == "False"
+    assert_agrees([np.load(second / "y.npy")], g.expected())
+    execute("chmod", "-R", "u+w", tmp_path)
 
 
 def spoken(folder, *runner):
