@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import tvm_ext
 from tvm_ext.options import Options, records
+from tvm_ext.strategies import table
 
 TARGET = {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "num-cores": 2}
 # As version 1 stores it. Later releases must keep finding the layer by this.
@@ -41,6 +42,16 @@ def chosen(tmp_path):
         return g.kernels(target=TARGET, records=path, **options)[0]
 
     return chosen
+
+
+def test_relays_build_takes_records(chosen, tmp_path, monkeypatch):
+    g, made, kernel = Graph(), [], table.kernel
+    g.Relu(g.Einsum(g.input(g.normal(3, 4), ["n", 4]), g.normal(4, 5), equation="ik,kj->ij"))
+    chosen(line())
+    monkeypatch.setattr(table, "kernel", lambda *x: made.append(x[-1]) or kernel(*x))
+    mod, params = tvm_ext.relay.frontend.from_onnx(g.model(), freeze_params=True)
+    tvm_ext.relay.build(mod, TARGET, params=params, records=tmp_path / "records.jsonl")
+    assert CHOICE in made
 
 
 def test_a_record_beats_the_rule_and_force_beats_a_record(chosen):

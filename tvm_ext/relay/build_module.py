@@ -7,6 +7,7 @@ from typing import Any
 import tvm
 
 from tvm_ext.errors import Error, choices
+from tvm_ext.options.records import Sources
 from tvm_ext.relay import missing, vm
 from tvm_ext.relay.expr import Expr, Var
 from tvm_ext.relay.function import main_of
@@ -30,14 +31,16 @@ def build(
     constant_memory_pools: Any = None,
     params: Mapping[str, Any] | None = None,
     mod_name: str = "default",
+    *,
+    records: Sources | None = None,
 ) -> Built:
-    """Compiles the module's `main`, with `params` as constants."""
+    """Compiles the module's `main`, with `params` as constants and `tvm_ext.tune`'s `records`."""
     if (executor, runtime) != ("graph", "cpp") or workspace_memory_pools or constant_memory_pools:
         raise Error(
             "only the graph executor and the C++ runtime are offered, with no memory pools: "
             "leave those arguments out, and pass the weights as params=..."
         )
-    return Built(ir_mod, target, target_host, params, mod_name)
+    return Built(ir_mod, target, target_host, params, mod_name, records)
 
 
 def build_config(

@@ -18,6 +18,8 @@ from tvm_ext.compiler.faults import owning_faults
 from tvm_ext.errors import Error, NeedsStaticSizes, cause, choices
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import SEED
+from tvm_ext.options import Options
+from tvm_ext.options.records import Sources
 from tvm_ext.passes.lower import guards, storage
 from tvm_ext.relay import entry_points, graph_json, missing, target
 from tvm_ext.relay.function import main_of
@@ -63,14 +65,25 @@ class Built(Library):
     """What `relay.build` and `relay.vm.compile` give."""
 
     def __init__(
-        self, mod: Any, goal: Any, driver: Any, params: Mapping[str, Any] | None, name: str
+        self,
+        mod: Any,
+        goal: Any,
+        driver: Any,
+        params: Mapping[str, Any] | None,
+        name: str,
+        records: Sources | None = None,
     ) -> None:
         if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
             raise Error(f"mod_name must be an identifier, not {name!r}")
         function = main_of(mod)
         resolved = target.resolve(goal, driver)
         weights = function.weights(params)
-        job = Job(function.source(weights), resolved, limits=gpus.local_limits(goal))
+        job = Job(
+            function.source(weights),
+            resolved,
+            Options(records=records),
+            limits=gpus.local_limits(goal),
+        )
         # A script's level, and the passes that it disables, were meant for Relay's.
         context = tvm.transform.PassContext(
             instruments=[*tvm.transform.PassContext.current().instruments]
