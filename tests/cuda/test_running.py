@@ -550,3 +550,17 @@ def test_a_file_for_an_arm_host_links_without_a_setting_or_a_warning(tmp_path, c
     assert "sm_50" not in capfd.readouterr().err
     with zipfile.ZipFile(tmp_path / "orin.tvmx") as archive:
         assert archive.read("program-0.so")[18] == 183  # ELF's number for aarch64
+
+
+def test_a_session_moves_to_the_gpu_and_binds_its_memory():
+    g = network()
+    (expected,), x = g.expected(), g.feeds["x0"]
+    session = tvm_ext.InferenceSession(g.model().SerializeToString())
+    session.set_providers([("CUDAExecutionProvider", {"device_id": 0})])
+    assert session.get_provider_options()["CUDAExecutionProvider"] == {"device_id": "0"}
+    there = [tvm.runtime.tensor(array, tvm.cuda()) for array in (x, expected * 0)]
+    binding, output = session.io_binding(), session.get_outputs()[0].name
+    binding.bind_input("x0", "cuda", 0, np.float32, x.shape, there[0].data_ptr())
+    binding.bind_output(output, "cuda", 0, np.float32, expected.shape, there[1].data_ptr())
+    session.run_with_iobinding(binding)
+    assert_agrees([there[1].numpy(), *binding.copy_outputs_to_cpu()], [expected] * 2)

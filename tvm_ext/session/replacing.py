@@ -75,8 +75,8 @@ def _probe(model: "onnx.ModelProto", keeps_external: bool = False) -> bytes:
 
     tensors = {x.name: stand_in(x) for x in model.graph.initializer}
     if not keeps_external:
-        place = {"data_location": TensorProto.EXTERNAL, "data_type": TensorProto.UINT8}
-        tensors[_CANARY] = TensorProto(name=_CANARY, dims=[1], **place)
+        tensors[_CANARY] = TensorProto(name=_CANARY, dims=[1], data_type=TensorProto.UINT8)
+        tensors[_CANARY].data_location = TensorProto.EXTERNAL
         tensors[_CANARY].external_data.add(key="location", value=_CANARY)
     outputs = [helper.make_tensor_value_info(x.name, x.data_type, None) for x in tensors.values()]
     graph = helper.make_graph([], "probe", [], outputs, list(tensors.values()))
