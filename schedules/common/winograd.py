@@ -102,6 +102,11 @@ class Axis:
         return self.outputs + self.piece - 1
 
     @property
+    def products(self) -> float:
+        """For each q, in all phases. Directly there is one for each element of the filter."""
+        return self.stride * self.pieces * self.points / self.outputs
+
+    @property
     def span(self) -> int:
         """The positions q that `dilation` interleaved tiles cover together."""
         return self.outputs * self.dilation

@@ -32,3 +32,4 @@ class Kernel:
     keeps: tuple[int, ...] = ()
     # The message of the fault that it may note in the run's record, which it takes after `tables`.
     fault: str = ""
+    work_share: float = 1  # of the problem's multiplications, those that it really makes

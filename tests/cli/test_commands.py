@@ -74,6 +74,20 @@ def test_explain_with_a_profile(folder):
     assert all(words in text for words in ("why: highest priority", "not naive: lower", "of limit"))
 
 
+def test_a_trace_counts_the_multiplications_that_winograd_makes(tmp_path):
+    g = Graph()
+    x = g.Conv(g.input(g.normal(1, 32, 24, 24)), g.normal(32, 32, 3, 3), pads=[1] * 4, name="layer")
+    g.Transpose(x, perm=[0, 3, 2, 1], name="turn")
+    onnx.save(g.model(), tmp_path / "m.onnx")
+    command_line("explain", "m.onnx", "--force", "conv=winograd", "--trace", "t.json", cwd=tmp_path)
+    layer, turn = json.loads((tmp_path / "t.json").read_text())
+    assert (layer["name"], turn["name"], turn["ts"]) == ("layer", "transpose at turn", layer["dur"])
+    rows, columns = (layer["args"]["parameters"][f"outputs{n}"] for n in range(2))
+    products = 32 * 32 * (rows + 2) * (columns + 2) * (24 / rows) * (24 / columns)
+    assert layer["args"]["gflops"] * layer["dur"] * 1e3 == pytest.approx(2 * products)
+    assert turn["args"]["gbps"] * turn["dur"] * 1e3 == pytest.approx(2 * 4 * 32 * 24 * 24)
+
+
 def test_bench_of_a_model_beside_stock_tvm(folder):
     done = command_line("bench", "m.onnx", "--peers", "tvm,pytorch", "--rounds", "1", cwd=folder)
     header, row = done.stdout.splitlines()[:2]

@@ -23,6 +23,8 @@ from tvm_ext.verify.reference import inputs as generated
 
 _log = logging.getLogger(__name__)
 
+_UNSHOWN = ("work", "work_share", "spare", "fault")
+
 
 def memory_scopes(
     model: onnx_file.Source,
@@ -64,8 +66,7 @@ def explain(
         lowered = job.lower(signature)
     listed = notes.listed(lowered)
     kernels = [
-        {key: value for key, value in vars(note).items() if key not in ("work", "fault")}
-        for note in listed
+        {key: value for key, value in vars(note).items() if key not in _UNSHOWN} for note in listed
     ]
     if job.platform.device == "cuda":
         _add_machine_code(kernels, lowered, job)

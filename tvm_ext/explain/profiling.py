@@ -20,6 +20,7 @@ from tvm_ext.runtime.program import Program
 from tvm_ext.schedules.cpu import probes
 
 _MAX_PROBE_BYTES = 256 << 20
+_PICKING = {"bounds", "gather_elements", "gather_nd", "slice", "strided_slice", "take"}
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Timing:
 
     ms: float
     gflops: float
+    gbps: float
     bound: str | None = None
     share_of_limit: float | None = None
 
@@ -84,14 +86,21 @@ def _timing(
     note: Note, seconds: float, arguments: watching.Arguments, limits: Limits | None
 ) -> Timing:
     factors = [x if isinstance(x, int) else arguments[x[0]][0][x[1]] for x in note.work]
-    operations = math.prod(factors) if factors else 0
+    operations = math.prod(factors) * note.work_share if factors else 0
+    size = _bytes_moved(note, arguments)
+    rates = (seconds * 1e3, operations / seconds / 1e9, size / seconds / 1e9)
     if limits is None:
-        return Timing(seconds * 1e3, operations / seconds / 1e9)
-    size = sum(math.prod(shape) * item_bytes(dtype) for shape, dtype in arguments)
+        return Timing(*rates)
     dtype = "float64" if accumulator_dtype(arguments[-1][1]) == "float64" else "float32"
     floors = {"compute": operations / limits.flops(dtype), "memory": size / limits.bandwidth(size)}
     bound = max(floors, key=floors.__getitem__)
-    # A kernel that gathers reads only part of its arguments, and so can beat the memory bound.
-    return Timing(
-        seconds * 1e3, operations / seconds / 1e9, bound, min(1.0, floors[bound] / seconds)
-    )
+    # Bytes multiply faster than the probe's floats, and a tensor may lie in a nearer cache.
+    return Timing(*rates, bound, min(1.0, floors[bound] / seconds))
+
+
+def _bytes_moved(note: Note, arguments: watching.Arguments) -> int:
+    """Each tensor once. Of its data, a step that only picks elements reads what it writes."""
+    sizes = [math.prod(shape) * item_bytes(dtype) for shape, dtype in arguments]
+    if note.fused and _PICKING.issuperset(note.fused):
+        return sum(min(size, sizes[-1]) for size in sizes)
+    return sum(size for n, size in enumerate(sizes) if n not in note.spare)

@@ -24,6 +24,8 @@ class Note:
     parameters: dict[str, int] = field(default_factory=dict)
     fused: list[str] = field(default_factory=list)
     work: list[int | list[int]] = field(default_factory=list)
+    work_share: float = 1  # see `Kernel.work_share`
+    spare: list[int] = field(default_factory=list)  # arguments that it seldom reads
     fault: str = ""  # see `Kernel.fault`
     function: str = ""
     scopes: list[str] = field(default_factory=list)

@@ -51,7 +51,8 @@ _LATE_DEPTH = 128
 def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     plan = Plan(problem, machine, choice)
     func, packing = _Kernel(problem, plan, choice).build(), winograd_weights.packing(problem, plan)
-    return Kernel(func, {1: packing}, keeps=() if plan.is_late else (1,))
+    share = math.prod(x.products for x in plan.axes) / math.prod(problem.kernel)
+    return Kernel(func, {1: packing}, keeps=() if plan.is_late else (1,), work_share=share)
 
 
 @shared

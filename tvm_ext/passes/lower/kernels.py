@@ -115,6 +115,8 @@ class _Lowering:
                 parameters=dict(choice),
                 fused=[_step_name(graph, member, problem) for member in members],
                 work=_work(problem),
+                work_share=kernel.work_share,
+                spare=[len(args) + n for n in range(len(kernel.keeps))],
                 fault=kernel.fault,
             )
             ty, *further = (
