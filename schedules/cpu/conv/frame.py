@@ -1,7 +1,7 @@
 """What the direct convolutions share: tiles of positions, their windows, and their output rows."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -129,7 +129,8 @@ class Frame:
         self.tile = Tile(instructions.plain(geometry.dtype), width, choice.get("unroll", 1))
         is_shallow = geometry.depth < SHALLOW * math.prod(geometry.phases)
         # Where there is little to multiply, every call would show in the time.
-        self.multiply, self.write = (multiply, write_grid) if is_shallow else (tile_product, write)
+        self.multiply = multiply if is_shallow else tile_product
+        self.write: Callable[..., None] = write_grid if is_shallow else write
         taps = geometry.tap_table(choice.get("phases", 1))
         self._packed = TensorSpec(geometry.packed_shape(taps, channels), stored or geometry.dtype)
 

@@ -106,16 +106,20 @@ class _Kernel:
         length = frame.row_length(self.tile)
         whole, column = frame.output(self.tile, first, [*plane, 0, 0], phase)
         pitch = frame.walk.tiling.window[-1] * chunk
+        lines = (chunk, self.stride) if self.phases in (2, 4) and chunk < self.width else (1, 0)
         for channel in k.loop(channels):
             output = whole.at(k, [channel]).along((-2, 1), (-1, 1))
             sums = Strided(self.sums, channel * chunk * self.stride, [pitch, 1])
-            if chunk > 1:
+            if lines[0] > 1:
+                sums = sums._replace(start=sums.start * chunk)
+            elif chunk > 1:
                 woven = k.scratch(chunk * self.stride, self.sums.dtype)
-                lines = Strided(self.sums, as_expr(sums.start), [self.stride])
-                _weave(k, lines, woven, as_expr(count), chunk, self.width)
+                apart = Strided(self.sums, as_expr(sums.start), [self.stride])
+                _weave(k, apart, woven, as_expr(count), chunk, self.width)
                 sums = Strided(woven, 0, sums.strides)
             if chunk == self.phases:
-                frame.write(k, *frame.cropped(output, column, sums, [rows, length]), self.width)
+                grid = frame.cropped(output, column, sums, [rows, length])
+                frame.write(k, *grid, self.width, 0, lines)
                 continue
             for row, n in k.grid([rows, ceil_div(length - phase[-1], self.phases)]):
                 at, size = n * self.phases, minimum(present, length - n * self.phases - phase[-1])

@@ -295,4 +295,4 @@ class _Kernel:
             weights = winograd_weights.plain(problem, self.plan, self.weights)
             winograd_rows.repair(k, problem, data, weights, lines, first, extents)
         output = self.output.at(k, first).along((1, 1), (-1, 1))
-        write(k, output, lines, extents, width, CHANNELS_AHEAD * self.out_strides[1])
+        write(k, output, lines, extents, width, as_expr(CHANNELS_AHEAD * self.out_strides[1]))

@@ -1,14 +1,14 @@
 """The way from finished sums through the epilogue to the output."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tvm_ext.problems import Elementwise
 from tvm_ext.schedules.common import elementwise
 from tvm_ext.schedules.common.einsum_nest import Loop, Operands
 from tvm_ext.schedules.common.elementwise import Epilogue
 from tvm_ext.schedules.common.register_tile import RegisterTile
-from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, cast, element_type
+from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, cast, element_type, shuffle
 from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, dot, is_const
 from tvm_ext.schedules.dsl.parts import shared
 
@@ -104,36 +104,32 @@ def write_grid(
     extents: Sequence[Index],
     width: int,
     ahead: Index = 0,
+    lines: tuple[int, int] = (1, 0),
 ) -> None:
     """Finishes a grid of sums, whose rows may be read in whole vectors.
 
     Rows are too short for the hardware to prefetch, so the output `ahead` of each is asked for.
+    Successive sums come in turn from `lines`, a count and their distance: so phases interleave.
     """
     *outer, length = extents
     for place in k.grid(outer):
         row, source = output.at(k, place), sums.at(k, place).start
-        target = row.tensors[-1]
+        target, (count, apart) = row.tensors[-1], lines
+        starts = [k.let((source + n) // count + (source + n) % count * apart) for n in range(count)]
         for at, lanes in k.vectors(length, elementwise.loop_width(output.program, width), width):
             if not is_const(ahead, 0):
                 target.memory.prefetch(target.start + at + ahead)
-            row.write(k, at, sums.memory.load(source + at, Lanes(lanes.width)), lanes)
+            loaded = [
+                sums.memory.load(x + at // count, Lanes(lanes.width // count)) for x in starts
+            ]
+            order = [n % count * (lanes.width // count) + n // count for n in range(lanes.width)]
+            row.write(k, at, k.let(shuffle(loaded, order)) if count > 1 else loaded[0], lanes)
 
 
 _write_grid = shared(write_grid)
 
 
-def write(
-    k: Builder,
-    output: Output,
-    sums: Strided,
-    extents: Sequence[Index],
-    width: int,
-    ahead: Index = 0,
-) -> None:
+def write(k: Builder, output: Output, sums: Strided, extents: Sequence[Index], *rest: Any) -> None:
     """As `write_grid`, in code that layers with the same epilogue share."""
-    extents = [
-        *(n if isinstance(n, int) and n <= _FEW_ROWS else as_expr(n) for n in extents[:-1]),
-        extents[-1],
-    ]
-    ahead = ahead if is_const(ahead, 0) else as_expr(ahead)
-    _write_grid(k, output.as_arguments(), sums.as_arguments(), extents, width, ahead)
+    outer = [n if isinstance(n, int) and n <= _FEW_ROWS else as_expr(n) for n in extents[:-1]]
+    _write_grid(k, output.as_arguments(), sums.as_arguments(), [*outer, extents[-1]], *rest)
