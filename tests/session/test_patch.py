@@ -102,7 +102,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("words", [["program.py"], ["-m", "program"]])
+@pytest.mark.parametrize("words", [["program.py"], ["-u", "-m", "program"]])
 def test_the_command_patches_a_program_and_its_children(g, tmp_path, words):
     onnx.save(g.model(), tmp_path / "m.onnx")
     (tmp_path / "program.py").write_text(PROGRAM)
@@ -116,4 +116,5 @@ def test_the_command_can_be_strict(refused, tmp_path):
     command = [sys.executable, "-m", "tvm_ext", "python"]
     assert "leaves m.onnx" in execute(*command, "p.py", cwd=tmp_path).stderr
     assert "'words'" in execute(*command, "--strict", "p.py", cwd=tmp_path, status=1).stderr
+    assert "would not apply" in execute(*command, "-uI", "p.py", cwd=tmp_path, status=2).stderr
     assert "no such script" in execute(*command, "q.py", cwd=tmp_path, status=2).stderr

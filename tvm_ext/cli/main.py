@@ -53,7 +53,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     try:
         system.require_linux()
-        args = _parser().parse_args(words)
+        own = python.own_count(words)
+        args = _parser().parse_args(words[:own])
+        args.words = words[own:]
     except Error as error:
         return _fail(argparse.Namespace(json="--json" in words), str(error), BAD_INPUT)
     if not getattr(args, "plugin", None):

@@ -1,11 +1,13 @@
-"""Run a Python script, a module or a command, with tvm-ext in place of ONNX Runtime."""
+"""Run Python, or an installed command, with tvm-ext in place of ONNX Runtime."""
 
 import argparse
 import os
+import re
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from tvm_ext.errors import Error
 
@@ -16,24 +18,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--strict", action="store_true", help="raise where a model would be left to ONNX Runtime"
     )
-    rest: dict[str, Any] = {"nargs": argparse.REMAINDER}
-    parser.add_argument("-m", dest="module", help="a module, and its arguments", **rest)
-    parser.add_argument("program", help="a script or a command, and its arguments", **rest)
+    parser.add_argument("words", nargs="*", help="what `python` takes, or a command")
+
+
+def own_count(words: Sequence[str]) -> int:
+    """How many words of a command line are ours. The rest go to the program unread."""
+    if [*words[:1]] != ["python"]:
+        return len(words)
+    return 1 + any(word in ("--strict", "--help", "-h") for word in words[1:2])
 
 
 def execute(args: argparse.Namespace) -> NoReturn:
     """The program takes this process over, so its exit code and signals are its own."""
-    if args.module:
-        command = [sys.executable, "-m", *args.module, *args.program]
-    elif not args.program:
-        raise Error("give a script, an installed command, or -m and a module")
-    elif os.path.exists(args.program[0]):
-        command = [sys.executable, *args.program]
-    else:
+    command, first = [sys.executable, *args.words], next(iter(args.words), "-")
+    if not first.startswith("-") and not os.path.exists(first):
         folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-        if not (found := shutil.which(args.program[0], path=folders)):
-            raise Error(f"{args.program[0]}: no such script or command")
-        command = [found, *args.program[1:]]
+        if not (found := shutil.which(first, path=folders)):
+            raise Error(f"{first}: no such script or command")
+        command = [found, *args.words[1:]]
+    for word in args.words:
+        if re.match(r"-[bBdiOPqsuvx]*[EIS]", word):
+            raise Error(f"under {word} Python would not apply the patch: call patch_onnxruntime()")
+        if not re.fullmatch(r"-[bBdiOPqsuvx]+", word):
+            break
     path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
     settings = {"PYTHONPATH": path, "TVM_EXT_STRICT": str(int(args.strict))}
     os.execve(command[0], command, os.environ | settings)

@@ -15,6 +15,7 @@ from tvm_ext.errors import Error, cause
 from tvm_ext.support import real_onnxruntime
 
 _OURS = "_tvm_ext_session"
+_KEYWORDS = ("sess_options", "providers", "provider_options")  # its others only tune it
 
 
 class Patch:
@@ -88,8 +89,9 @@ def _starting(real: Callable[..., None]) -> Callable[..., None]:
         name = (
             os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else "a model"
         )
+        taken = {key: value for key, value in keywords.items() if key in _KEYWORDS}
         try:
-            ours = tvm_ext.InferenceSession(path_or_bytes, *arguments, **keywords)
+            ours = tvm_ext.InferenceSession(path_or_bytes, *arguments, **taken)
         except Error as error:
             if patch.strict:
                 raise
