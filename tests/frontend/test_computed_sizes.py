@@ -110,8 +110,9 @@ def test_padding_that_depends_on_a_symbolic_size(seed):
 
 def test_compiling_for_each_size_warns_and_names_the_node():
     g = Graph()
-    g.Squeeze(g.input(g.normal(1, 3), [1, "length"]), name="op")
-    with pytest.warns(UserWarning, match=r"each input size: node 'op' \(Squeeze\): without axes"):
+    taps = g.input(g.normal(1, 1, 3), [1, 1, "taps"])
+    g.Conv(g.input(g.normal(1, 1, 9)), taps, name="op")
+    with pytest.warns(UserWarning, match=r"each input size: node 'op' \(Conv\)"):
         g.verify(by_size=True)
 
 

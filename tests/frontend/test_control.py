@@ -152,7 +152,7 @@ def test_a_state_that_changes_its_rank_is_refused():
     g = Graph()
     graph = body(g, lambda n, going, x: [going, g.Unsqueeze(x, i64([0]))], INT64, BOOL, FLOAT)
     g.Loop(g.input(i64(1)), "", g.normal(2), body=graph, name="op")
-    with pytest.raises(tvm_ext.Error, match=r"node 'op' \(Loop\): state 0.* one rank, not 1 and 2"):
+    with pytest.raises(tvm_ext.Error, match=r"node 'op' \(Loop\): state 0.* one rank, not 2 and 3"):
         g.compile()
 
 

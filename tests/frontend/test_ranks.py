@@ -36,6 +36,18 @@ def test_a_squeeze_without_axes_has_one_program_for_all_lengths(tmp_path):
         assert_agrees(loaded.run(feeds), model.run(feeds))
 
 
+def test_a_size_of_one_that_broadcasts_has_one_program_for_all_lengths(tmp_path):
+    calls = [{"x": floats(3, t), "z": floats(rows, t)} for t in (5, 6, 7) for rows in (1, 3)]
+    with pytest.warns(UserWarning, match="each pattern of sizes of 1"):
+        model = agrees("(float[b, t] x, float[c, t] z) => (float[] y) { y = Add(x, z) }", calls, 2)
+    model.save(tmp_path / "m.tvmx")
+    x, z = floats(2, 9), floats(1, 9)
+    assert_agrees(tvm_ext.load(tmp_path / "m.tvmx").run({"x": x, "z": z}), [x + z])
+    with pytest.raises(tvm_ext.Error, match="do not broadcast"):
+        model.run({"x": floats(3, 1), "z": floats(2, 1)})
+    assert len(model._contents.programs) == 2
+
+
 def test_a_squeeze_of_any_number_of_hits():
     graph = "(float[4] x) => (float[] y) { k = NonZero(x) q = Squeeze(k) y = Gather(x, q) }"
     rows = np.float32([[0, 0, 2, 0], [1, 0, 2, 3], [0, 0, 0, 0], [5, 0, 0, 0]])

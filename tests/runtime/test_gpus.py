@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import zipfile
+from types import SimpleNamespace
 
 import cases
 import numpy as np
@@ -24,7 +25,7 @@ from tvm_ext.compiler.codegen import Build
 from tvm_ext.compiler.driver import Job
 from tvm_ext.hardware import nvcc
 from tvm_ext.options import Options
-from tvm_ext.passes.fuse.choosing import target_key
+from tvm_ext.passes.fuse.choosing import holds, target_key
 from tvm_ext.passes.lower import storage
 from tvm_ext.runtime import gpus, plugin
 
@@ -78,7 +79,8 @@ def test_only_the_name_of_a_device_that_is_a_cpu_gets_its_kernels(opencl):
         "tiled",
         "tiled",
     ]
-    assert len({target_key(Job(g.model(), x).target) for x in named[::2]}) == 1
+    made_for, used_for = (target_key(Job(g.model(), x).target) for x in named[::2])
+    assert holds(SimpleNamespace(target=made_for, threads=None), used_for, None)
 
 
 def test_tvms_own_calls_work_with_nothing_but_the_package_installed(opencl):

@@ -163,12 +163,12 @@ class Order:
             contents.source, contents.interface = origin.source, origin.interface
         return contents
 
-    def _program(self, signature: Signature) -> Program:
-        for program in self._contents(signature).programs:
+    def _program(self, signature: Signature, example: Signature | None) -> Program:
+        for program in self._contents(signature, example).programs:
             return program
         raise SizeError("a tensor's rank depends on them")
 
-    def _contents(self, signature: Signature) -> Contents:
+    def _contents(self, signature: Signature, example: Signature | None = None) -> Contents:
         """It holds no program if the model has to be compiled for each size.
 
         It has a source only if it came from the cache.
@@ -181,6 +181,8 @@ class Order:
             return found
         with noting_warnings() as warned, progress.of_a_compile(), starting.collecting_rarely():
             job = self._job
+            if example:
+                job.imported(example)  # so that wrong inputs are refused before the long part
             contents = Contents(signature, job.platform, str(job.target), [], None)
             try:
                 contents.programs.append(job.build(signature, entry=entry if is_cached else None))

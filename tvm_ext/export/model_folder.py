@@ -24,8 +24,8 @@ MANIFEST = "manifest.json"
 def write(folder: Path, model: Model, streaming: Streaming | None) -> None:
     contents = contents_of(model)
     folder.mkdir()
-    # The library takes the first program that fits, so those for fixed sizes come first.
-    programs = sorted(contents.programs, key=lambda x: not x.signature.is_static)
+    # The library takes the first program that fits, so those with more fixed sizes come first.
+    programs = sorted(contents.programs, key=lambda x: _symbolic_sizes(x.signature))
     manifest = {
         "format": FORMAT,
         "version": VERSION,
@@ -38,6 +38,10 @@ def write(folder: Path, model: Model, streaming: Streaming | None) -> None:
         "stream": streaming and _stream(folder, streaming),
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1, ensure_ascii=False), "utf-8")
+
+
+def _symbolic_sizes(signature: Signature) -> int:
+    return sum(isinstance(size, str) for port in signature.inputs for size in port.shape or ())
 
 
 def _inputs(signature: Signature) -> list[dict[str, Any]]:

@@ -147,6 +147,16 @@ class Signature:
 
         return Signature(tuple(map(renamed, self.inputs)), self.outputs)
 
+    def with_ones(self, shapes: Shapes) -> "Signature":
+        """This signature with those symbolic sizes fixed that are 1 in `shapes`."""
+        ones = {name for name, size in self.bind(shapes).items() if size == 1}
+
+        def fixed(port: Port) -> Port:
+            shape = port.shape and tuple(1 if size in ones else size for size in port.shape)
+            return dataclasses.replace(port, shape=shape)
+
+        return Signature(tuple(map(fixed, self.inputs)), self.outputs)
+
     def pin(self, shapes: Shapes) -> "Signature":
         """This signature with `shapes` fixed, in every input that shares their symbolic sizes."""
         values = self.bind(shapes)

@@ -19,7 +19,7 @@ from tvm_ext.runtime import artifact, device_tensors, forks, gpu_queue
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused, SizeError
 from tvm_ext.runtime.program import Program
-from tvm_ext.runtime.programs import Programs
+from tvm_ext.runtime.programs import Fit, Programs, Specialise
 from tvm_ext.runtime.reruns import Reruns
 from tvm_ext.runtime.stream import Stepper, Stream, pieces
 from tvm_ext.support.files import PathLike
@@ -28,6 +28,7 @@ Result = TypeVar("Result")
 
 _Sizes = tuple[tuple[int, ...], ...]  # each input's shape
 
+_FITS = tuple(Fit)
 _MAX_REMEMBERED_SIZES = 256
 
 
@@ -48,7 +49,7 @@ class Model:
         executor: Executor,
         threads: int | None = None,
         memory_limit: int | None = None,
-        specialise: Callable[[Signature], Program] | None = None,
+        specialise: Specialise | None = None,
         shrink: Callable[[], artifact.Contents | None] | None = None,
         streaming: Callable[[bool], Streaming] | None = None,
     ) -> None:
@@ -176,35 +177,36 @@ class Model:
         kept: Mapping[str, Any] | None = None,
     ) -> Result:
         arrays = self._contents.signature.arrays(inputs, kept)
-        try:
+        misfit = None
+        for fit in _FITS:
             try:
-                return self._attempt(arrays, action, seed, exact=False)
+                result = self._attempt(arrays, action, seed, fit)
             except SizeError as error:
-                if self._specialise is None or self._contents.signature.is_static:
-                    raise
-                misfit = error
-            # Sizes that were assumed equal differ, as when one of them is 1 and broadcasts.
-            result = self._attempt(arrays, action, seed, exact=True)
-            if not self._has_warned:
+                misfit = misfit or error
+                if self._contents.signature.is_static:
+                    break
+                continue
+            if misfit and self._specialise and not self._has_warned:
                 self._has_warned = True
-                message = f"the model is compiled again for each such input size, since {misfit}"
+                each = "pattern of sizes of 1" if fit is Fit.ONES else "such input size"
+                message = f"the model is compiled again for each {each}, since otherwise {misfit}"
                 warnings.warn(message, stacklevel=3)
             return result
-        except SizeError as error:
-            pinned = self._contents.signature.pin(self._shapes(arrays))
-            raise InputsRefused(f"cannot run on {pinned.describe()}: {error}") from None
+        pinned = self._contents.signature.pin(self._shapes(arrays))
+        raise InputsRefused(f"cannot run on {pinned.describe()}: {misfit}")
 
     def _attempt(
-        self, arrays: list[np.ndarray], action: Callable[..., Result], seed: int | None, exact: bool
+        self, arrays: list[np.ndarray], action: Callable[..., Result], seed: int | None, fit: Fit
     ) -> Result:
         """Goes on to another program after a wrong guess, or work-groups that were too large."""
         sizes, tried, wanted = tuple([array.shape for array in arrays]), [], None
         with forks.postponed():
             while True:
-                contents, program = self._contents, None if exact else self._by_shapes.get(sizes)
+                contents = self._contents
+                program = self._by_shapes.get(sizes) if fit is Fit.ANY else None
                 is_admitted = program is not None and wanted is None
                 if program is None or wanted:
-                    program = self._program(arrays, exact, wanted)
+                    program = self._program(arrays, fit, wanted)
                 try:
                     if not is_admitted:
                         self._admit(program, arrays, sizes)
@@ -240,11 +242,11 @@ class Model:
     def _shapes(self, arrays: list[np.ndarray]) -> dict[str, tuple[int, ...]]:
         return {port.name: array.shape for port, array in zip(self.inputs, arrays)}
 
-    def _program(self, arrays: list[np.ndarray], exact: bool, wanted: Signature | None) -> Program:
+    def _program(self, arrays: list[np.ndarray], fit: Fit, wanted: Signature | None) -> Program:
         with self._lock:
             programs = self._programs
             program = (
-                programs.having(wanted) if wanted else programs.find(self._shapes(arrays), exact)
+                programs.having(wanted) if wanted else programs.find(self._shapes(arrays), fit)
             )
             known = self._by_shapes.items() if len(self._by_shapes) < _MAX_REMEMBERED_SIZES else ()
             self._by_shapes = {sizes: x for sizes, x in known if x in programs.held}

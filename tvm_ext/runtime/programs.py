@@ -1,5 +1,6 @@
 """Which of a model's programs serves a run, and how many of them stay loaded."""
 
+import enum
 from collections.abc import Callable
 
 from tvm_ext.errors import Error
@@ -11,6 +12,17 @@ from tvm_ext.runtime.program import Program
 MAX_KEPT = 8
 
 
+Specialise = Callable[[Signature, Signature | None], Program]
+
+
+class Fit(enum.Enum):
+    """How closely a program is made for a run's sizes. A run tries them in this order."""
+
+    ANY = enum.auto()
+    ONES = enum.auto()  # for sizes that were assumed equal, of which one is 1 and broadcasts
+    EXACT = enum.auto()
+
+
 class Programs:
     """`held` grows by what `specialise` compiles. The caller takes a lock around every use."""
 
@@ -18,20 +30,27 @@ class Programs:
         self,
         general: Signature,
         held: list[Program],
-        specialise: Callable[[Signature], Program] | None,
+        specialise: Specialise | None,
     ) -> None:
         self._general, self.held, self._specialise = general, held, specialise
         self._compiled: dict[Signature, None] = {}  # by `specialise`, the last used last
 
-    def find(self, shapes: Shapes, exact: bool) -> Program:
-        """`exact` passes over the program for any sizes."""
+    def find(self, shapes: Shapes, fit: Fit) -> Program:
         pinned = self._general.pin(shapes)
-        if not exact and pinned not in self._compiled and not self._held(pinned):
+        if fit is Fit.EXACT or pinned in self._compiled or self._held(pinned):
+            return self.having(pinned)
+        if fit is Fit.ANY:
             return self._held(self._general) or self.having(pinned)
-        return self.having(pinned)
+        ones = self._general.with_ones(shapes)
+        if ones == self._general or not (self._specialise or self._held(ones)):
+            raise SizeError("no size is 1")
+        return self.having(ones, pinned)
 
-    def having(self, signature: Signature) -> Program:
-        program = self._held(signature) or self._made(signature)
+    def having(self, signature: Signature, example: Signature | None = None) -> Program:
+        """Nothing is compiled if the model is invalid at the sizes of `example`."""
+        if not (program := self._held(signature)):
+            self.held.append(program := self._new(signature, example))
+            self._compiled[signature] = None
         if signature in self._compiled:
             self._compiled[signature] = self._compiled.pop(signature)
         kept = [x for x in map(self._held, self._compiled) if x]
@@ -50,12 +69,7 @@ class Programs:
     def _held(self, signature: Signature) -> Program | None:
         return next((x for x in self.held if x.signature == signature), None)
 
-    def _made(self, signature: Signature) -> Program:
-        self.held.append(program := self._new(signature))
-        self._compiled[signature] = None
-        return program
-
-    def _new(self, signature: Signature) -> Program:
+    def _new(self, signature: Signature, example: Signature | None = None) -> Program:
         if self._specialise is None:
             if signature.reversed:
                 raise InputsRefused(
@@ -66,8 +80,10 @@ class Programs:
                 f"the model holds only these input sizes: {self.describe()}; compile it for others"
             )
         try:
-            return self._specialise(signature)
+            return self._specialise(signature, example)
         except SizeError:
             raise
         except Error as error:
-            raise InputsRefused(f"cannot run on {signature.describe()}: {error}") from None
+            raise InputsRefused(
+                f"cannot run on {(example or signature).describe()}: {error}"
+            ) from None
