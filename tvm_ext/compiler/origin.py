@@ -120,8 +120,7 @@ class Origin:
         if isinstance(given, bytes):
             return onnx_file.prepared(onnx_file.parsed(given), "the model")
         model = onnx_file.read(given, self._shapes)
-        for path in (x for x, stamp in self._stamps.items() if _stamp(x) != stamp):
-            raise Error(f"{path}: changed while it was being read")
+        self._require_unchanged()
         return copy.deepcopy(model) if model is given else model
 
     def _digest_of_files(self) -> str | None:
@@ -139,8 +138,16 @@ class Origin:
     def _locations(self) -> list[str]:
         from tvm_ext.frontend.onnx import onnx_file, stored_tensors
 
-        tensors = stored_tensors.external(onnx_file.parsed(self._given).graph)
-        return sorted(set(map(stored_tensors.location, tensors)))
+        model = onnx_file.parsed(self._given)
+        found = sorted(set(map(stored_tensors.location, stored_tensors.external(model.graph))))
+        self._require_unchanged()
+        if not found:  # then it is whole, and need not be parsed again
+            self._proto = onnx_file.prepared(model, str(self._given))
+        return found
+
+    def _require_unchanged(self) -> None:
+        for path in (x for x, stamp in self._stamps.items() if _stamp(x) != stamp):
+            raise Error(f"{path}: changed while it was being read")
 
     def _digest(self, path: Path) -> str:
         """A file that nothing has touched since it was last hashed is not read again."""

@@ -1,6 +1,5 @@
 """Digests, stores and restores ONNX models, which may hold more than protobuf's limit of 2 GiB."""
 
-import copy
 import functools
 import hashlib
 import math
@@ -67,9 +66,18 @@ def _is_large(tensor: onnx.TensorProto) -> bool:
     return dtype.name in DTYPES and math.prod(tensor.dims) * dtype.itemsize >= LARGE_BYTES
 
 
+def _without(message: Any, name: str) -> Any:
+    """A copy. Protobuf would not free a field that was copied and then cleared."""
+    return type(message)(**{x.name: value for x, value in message.ListFields() if x.name != name})
+
+
 def stored(model: onnx.ModelProto) -> Source:
     """The model with its large tensors apart, so that a file can share them with its programs."""
-    light, blobs = copy.deepcopy(model), []
+    light, blobs = _without(model, "graph"), []
+    light.graph.CopyFrom(_without(model.graph, "initializer"))
+    light.graph.initializer.extend(
+        onnx.TensorProto() if _is_large(x) else x for x in model.graph.initializer
+    )
     for tensor, place in zip(_tensors(model.graph), _tensors(light.graph)):
         if _is_large(tensor):
             blobs.append(Blob.of_array(functools.partial(onnx.numpy_helper.to_array, tensor)))
