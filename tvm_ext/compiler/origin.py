@@ -103,15 +103,20 @@ class Origin:
         return self._stored() if self._stored else protos.stored(self.proto())
 
     def outline(self) -> "onnx.ModelProto":
-        from tvm_ext.compiler import protos
         from tvm_ext.frontend.onnx import interface
 
-        return interface.outline(protos.bare(self._stored()) if self._stored else self.proto())
+        return interface.outline(self._graph())
 
     def interface(self) -> bytes:
         from tvm_ext.compiler import protos
 
-        return protos.described(protos.bare(self._stored()) if self._stored else self.proto())
+        return protos.described(self._graph())
+
+    def _graph(self) -> "onnx.ModelProto":
+        """The model, with its large tensors' values only if they are at hand."""
+        from tvm_ext.compiler import protos
+
+        return protos.bare(self._stored()) if self._stored else self.proto()
 
     def _read(self) -> "onnx.ModelProto":
         from tvm_ext.frontend.onnx import onnx_file
@@ -139,7 +144,7 @@ class Origin:
         from tvm_ext.frontend.onnx import onnx_file, stored_tensors
 
         model = onnx_file.parsed(self._given)
-        found = sorted(set(map(stored_tensors.location, stored_tensors.external(model.graph))))
+        found = stored_tensors.locations(model.graph)
         self._require_unchanged()
         if not found:  # then it is whole, and need not be parsed again
             self._proto = onnx_file.prepared(model, str(self._given))

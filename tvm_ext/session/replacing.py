@@ -48,10 +48,9 @@ def replaced(options: Any, model: "onnx.ModelProto", path: Path | None) -> "onnx
 
     from tvm_ext.frontend.onnx import stored_tensors
 
-    locations = set(map(stored_tensors.location, stored_tensors.external(model.graph)))
     on_disk = {
         x: files.beside(path, x).read_bytes()
-        for x in locations
+        for x in stored_tensors.locations(model.graph)
         if path and (path.parent / x).exists()
     }
     given = _given(options, _probe(model, keeps_external=True), on_disk)
@@ -61,8 +60,7 @@ def replaced(options: Any, model: "onnx.ModelProto", path: Path | None) -> "onnx
             raise Error(f"the options give {tensor.name!r} another type or shape than the model's")
         tensor.CopyFrom(new)
     if path:
-        for tensor in stored_tensors.external(model.graph):
-            stored_tensors.load(tensor, path)
+        stored_tensors.load(model.graph, path)
     return model
 
 

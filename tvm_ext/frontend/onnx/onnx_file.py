@@ -116,8 +116,7 @@ def parsed(source: PathLike | bytes) -> onnx.ModelProto:
 
 def _whole(path: PathLike) -> onnx.ModelProto:
     model = parsed(path)
-    for tensor in stored_tensors.external(model.graph):
-        stored_tensors.load(tensor, Path(path))
+    stored_tensors.load(model.graph, Path(path))
     return model
 
 

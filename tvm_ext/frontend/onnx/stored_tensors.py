@@ -15,7 +15,7 @@ from tvm_ext.support import files
 _MAX_DENSE_BYTES = 2 << 30
 
 
-def external(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+def _external(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     """The tensors whose data is in another file, those of nested graphs too."""
     attributes = [x for node in graph.node for x in node.attribute]
     sparse = [*graph.sparse_initializer, *(x.sparse_tensor for x in attributes)]
@@ -25,18 +25,28 @@ def external(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
             yield tensor
     for attribute in attributes:
         if attribute.HasField("g"):
-            yield from external(attribute.g)
+            yield from _external(attribute.g)
 
 
-def location(tensor: onnx.TensorProto) -> str:
+def _location(tensor: onnx.TensorProto) -> str:
     return next((x.value for x in tensor.external_data if x.key == "location"), "")
 
 
-def load(tensor: onnx.TensorProto, model: Path) -> None:
-    """Reads an external tensor of the model in this file."""
+def locations(graph: onnx.GraphProto) -> list[str]:
+    """The other files that the graph refers to."""
+    return sorted(set(map(_location, _external(graph))))
+
+
+def load(graph: onnx.GraphProto, model: Path) -> None:
+    """Reads the external tensors of the model in this file."""
+    for tensor in _external(graph):
+        _load(tensor, model)
+
+
+def _load(tensor: onnx.TensorProto, model: Path) -> None:
     facts = {entry.key: entry.value for entry in tensor.external_data}
     try:
-        with files.beside(model, location(tensor)).open("rb") as file:
+        with files.beside(model, _location(tensor)).open("rb") as file:
             size, offset = os.fstat(file.fileno()).st_size, int(facts.get("offset", 0))
             length = int(facts.get("length", 0)) or _length(tensor)
             if not 0 <= offset <= offset + length <= size:
