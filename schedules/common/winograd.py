@@ -3,7 +3,8 @@
 F(m, r) gives m outputs of an r-tap filter with m + r - 1 multiplications. With `o + pad =
 stride * q + phase`, all phases of a transposed convolution are filters over the same inputs, so
 they share one transform of the input. A long filter is cut into pieces of m taps: each piece then
-reads the transform of a later tile.
+reads the transform of a later tile. The sum over the pieces is itself a filter, along the tiles, so
+it can be *nested*: computed by a second form.
 """
 
 import functools
@@ -16,7 +17,9 @@ import numpy as np
 
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.dsl.builder import like
-from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div
+from tvm_ext.schedules.dsl.index import Expr, Index, ceil_div, round_up
+
+Form = tuple[int, int]  # the outputs of a tile, and the taps of its filter
 
 # By the number of multiplications; infinity is always the last. Pairs of opposite sign share their
 # sums, and these magnitudes, among multiples of 1/8, give about the least rounding error.
@@ -82,6 +85,7 @@ class Axis:
     """Output `stride * q + phase - crop` sums `taps` inputs `dilation` apart, from `q + origin`.
 
     A tile is `outputs` such q, `dilation` apart, and the filter has `pieces` of `piece` taps.
+    With `inner`, a tile is made of smaller ones, of that many outputs and taps.
     """
 
     stride: int
@@ -92,14 +96,31 @@ class Axis:
     outputs: int
     piece: int
     elements: tuple[tuple[int, ...], ...]  # by phase and tap: the kernel's element, or -1
+    inner: int = 0
+
+    @property
+    def forms(self) -> list[Form]:
+        """The outer one first."""
+        if not self.inner:
+            return [(self.outputs, self.piece)]
+        return [(self.outputs // self.inner, self.piece // self.inner), (self.inner, self.inner)]
+
+    @property
+    def sizes(self) -> list[int]:
+        """The points of each form."""
+        return [outputs + taps - 1 for outputs, taps in self.forms]
+
+    def strides(self, step: Index) -> list[Index]:
+        """Along each form, if a tile's neighbouring inputs or outputs are `step` apart."""
+        return [self.inner * step, step] if self.inner else [step]
 
     @property
     def pieces(self) -> int:
         return ceil_div(self.taps, self.piece)
 
-    @property
+    @functools.cached_property
     def points(self) -> int:
-        return self.outputs + self.piece - 1
+        return math.prod(self.sizes)
 
     @property
     def products(self) -> float:
@@ -131,18 +152,24 @@ class Axis:
             for tap, element in enumerate(elements):
                 picks[phase, tap, element] = element >= 0
         cut = picks.reshape(self.stride, self.pieces, self.piece, kernel)
-        return np.asarray(matrices(self.outputs, self.piece)[1] @ cut)
+        matrix = functools.reduce(np.kron, (matrices(*form)[1] for form in self.forms))
+        return np.asarray(matrix @ cut)
 
 
-def axis(problem: Convolution, number: int, outputs: int, is_cut: bool) -> Axis:
-    """`is_cut` cuts the filter into pieces; with one output a tile, that is the direct sum."""
+def axis(problem: Convolution, number: int, outputs: int, is_cut: bool, nested: int = 0) -> Axis:
+    """`is_cut` cuts the filter into pieces; with one output a tile, that is the direct sum.
+
+    With `nested`, a second form computes that many neighbouring tiles from all their pieces.
+    """
     kernel, stride = problem.kernel[number], problem.strides[number]
     dilation, pad = problem.dilations[number], problem.pads[number]
     taps = math.ceil(kernel / stride)
-    piece = outputs if is_cut else taps
+    piece, inner = outputs if is_cut else taps, outputs if nested else 0
+    if nested:
+        outputs, piece = nested * inner, round_up(taps, inner)
     if not problem.transposed:
-        return Axis(1, dilation, 0, -pad, taps, outputs, piece, (tuple(range(kernel)),))
+        return Axis(1, dilation, 0, -pad, taps, outputs, piece, (tuple(range(kernel)),), inner)
     numbers = [[phase + stride * n for n in reversed(range(taps))] for phase in range(stride)]
     elements = tuple(tuple(n if n < kernel else -1 for n in row) for row in numbers)
     origin = pad // stride - (taps - 1) * dilation
-    return Axis(stride, dilation, pad % stride, origin, taps, outputs, piece, elements)
+    return Axis(stride, dilation, pad % stride, origin, taps, outputs, piece, elements, inner)

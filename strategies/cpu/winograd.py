@@ -1,16 +1,18 @@
 """Which convolutions Winograd takes, and the forms, boxes and tiles that it may use for one."""
 
+import dataclasses
 import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from tvm_ext.hardware.machine import Machine
-from tvm_ext.problems import Convolution, accumulator_dtype, nominal
+from tvm_ext.problems import Convolution, Elementwise, accumulator_dtype, nominal
 from tvm_ext.schedules.common import winograd
 from tvm_ext.schedules.common.winograd import Axis
 from tvm_ext.schedules.cpu.conv.winograd_plan import Plan, axes_of
-from tvm_ext.schedules.dsl.index import balanced
+from tvm_ext.schedules.cpu.micro.instructions import of_shorts
+from tvm_ext.schedules.dsl.index import balanced, ceil_div
 from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.strategies.cpu import winograd_cost
 from tvm_ext.strategies.cpu.registers import full_tiles
@@ -28,6 +30,7 @@ _MIN_CHANNELS = 8  # with fewer, most lanes would be empty
 _LARGER_BATCH = 16
 # By the number of spatial axes: the input's size along a symbolic one, for the estimate.
 _ASSUMED_SIZE = {1: 4096, 2: 64, 3: 24}
+_FRAMES = 1 << 24  # along time, times the square of the channels
 # Tiles in a box, mostly multiples of the register tiles' rows.
 _BOX_TILES = (12, 18, 24, 36, 48, 72, 96, 144)
 # The smallest box may outgrow L2, up to so many vectors, so that a wide layer still has a plan.
@@ -55,44 +58,59 @@ def objection(problem: Convolution, machine: Machine) -> str | None:
     return None
 
 
-@functools.lru_cache(64)
 def estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
     """Every choice with its estimated cycles, the quickest first."""
+    bare = dataclasses.replace(problem, prologue=Elementwise(), epilogue=Elementwise())
+    return _estimates(bare, machine)
+
+
+@functools.lru_cache(128)
+def _estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choice]]:
     assumed = _ASSUMED_SIZE[len(problem.kernel)]
     sizes = [nominal(n, assumed * stride) for n, stride in zip(problem.out_size, problem.strides)]
     found: list[tuple[float, Choice]] = []
-    for outputs, cut in _forms(problem):
-        axes = axes_of(problem, outputs, cut)
+    for outputs, cut, nested in _forms(problem):
+        axes = axes_of(problem, outputs, cut, nested)
         spans = [axis.spans(size) for axis, size in zip(axes, sizes)]
         form = {f"outputs{n}": size for n, size in enumerate(outputs)} | {"cut": cut}
-        for images, *box in _boxes(problem, axes, spans):
+        form |= {"nested": nested} if nested else {}
+        # Each tile has a scale of its own, so a sum cannot run over the tiles of several pieces.
+        how = of_shorts(machine) if machine.precision == "int16" and axes[0].pieces == 1 else None
+        tiles = [{"rows": rows, "vectors": vectors} for rows, vectors in full_tiles(machine)]
+        if how:
+            free = dataclasses.replace(machine, registers=machine.registers - how.registers)
+            tiles += [{"rows": m, "vectors": n, "int16": 1} for m, n in full_tiles(free)]
+        for (images, *box), tile in itertools.product(_boxes(problem, axes, spans), tiles):
             shape = {f"spans{n}": size for n, size in enumerate(box)} | {"images": images}
-            for rows, vectors in full_tiles(machine):
-                choice = form | shape | {"rows": rows, "vectors": vectors}
-                plan = Plan(problem, machine, choice)
-                if _fits(plan, machine) and (cycles := _cycles(problem, plan, machine, spans)):
-                    found.append((cycles, choice))
+            plan = Plan(problem, machine, choice := form | shape | tile)
+            if _fits(plan, machine) and (cycles := _cycles(problem, plan, machine, spans)):
+                found.append((cycles, choice))
     return sorted(found, key=lambda entry: entry[0])
 
 
-def _forms(problem: Convolution) -> Iterator[tuple[list[int], int]]:
-    """Outputs a tile along each axis, and whether the first axis's filter is cut."""
+def _forms(problem: Convolution) -> Iterator[tuple[list[int], int, int]]:
+    """Outputs a tile along each axis, whether the first axis's filter is cut, and its nesting."""
     each_axis = [range(1, _MAX_OUTPUTS + 1)] * len(problem.kernel)
-    for cut, *outputs in itertools.product((0, 1), *each_axis):
-        axes = axes_of(problem, outputs, cut)
-        if not all(map(_has_transform, axes)) or (cut and axes[0].pieces <= 1):
+    cuts = [(0, 0), (1, 0), *((1, n) for n in range(2, _MAX_OUTPUTS) if len(each_axis) == 1)]
+    fewest = float(math.prod(problem.kernel))
+    for (cut, nested), *outputs in itertools.product(cuts, *each_axis):
+        axes = axes_of(problem, outputs, cut, nested)
+        forms = [form for axis in axes for form in axis.forms]
+        if not all(map(_has_transform, forms)) or (cut and axes[0].taps <= outputs[0]):
             continue
-        growth = math.prod(winograd.GROWTH[x.points] for x in axes)
-        points = math.prod(x.points for x in axes)
-        products = math.prod(x.points * x.pieces * x.stride / x.outputs for x in axes)
-        saves_enough = products < _MAX_PRODUCTS * math.prod(problem.kernel)
-        if growth <= _MAX_GROWTH and points <= _MAX_POINTS and saves_enough:
-            yield outputs, cut
+        growth = math.prod(winograd.GROWTH[n] for x in axes for n in x.sizes)
+        products = math.prod(x.products for x in axes)
+        # A second form has to repay its own transforms.
+        most = _MAX_PRODUCTS * (fewest if nested else math.prod(problem.kernel))
+        is_small = math.prod(x.points for x in axes) <= _MAX_POINTS
+        if growth <= _MAX_GROWTH and is_small and products < most:
+            fewest = fewest if nested else min(fewest, products)
+            yield outputs, cut, nested
 
 
-def _has_transform(axis: Axis) -> bool:
+def _has_transform(form: winograd.Form) -> bool:
     """One output of one tap is the direct sum. One of either alone would save nothing."""
-    return axis.points in winograd.GROWTH and (axis.outputs == 1) == (axis.piece == 1)
+    return sum(form) - 1 in winograd.GROWTH and (form[0] == 1) == (form[1] == 1)
 
 
 def _boxes(
@@ -118,14 +136,22 @@ def _boxes(
 
 
 def _fits(plan: Plan, machine: Machine) -> bool:
-    if plan.scratch_vectors * machine.vector_bytes <= machine.l2_bytes:
+    room = machine.l2_bytes // machine.vector_bytes
+    if plan.near_vectors <= room and plan.scratch_vectors <= 2 * room:
         return True
     return plan.tiles <= _BOX_TILES[0] and plan.scratch_vectors <= _MAX_SCRATCH_VECTORS
 
 
 def _cycles(problem: Convolution, plan: Plan, machine: Machine, spans: Sequence[int]) -> float:
-    """For a symbolic batch, the geometric mean of an image's time alone and among many."""
-    if isinstance(problem.batch, int):
-        return winograd_cost.cycles(plan, machine, problem.batch, spans)
-    alone, many = (winograd_cost.cycles(plan, machine, n, spans) for n in (1, _LARGER_BATCH))
-    return math.sqrt(alone * many / _LARGER_BATCH)
+    """Where sizes are symbolic, the geometric mean of some likely ones, each scaled to `spans`."""
+    is_along_time = len(spans) == 1 and isinstance(problem.out_size[0], str)
+    cases = [(nominal(problem.batch, 1), spans, 1.0)]
+    if is_along_time:
+        # The wider a layer is, the fewer frames it usually gets.
+        length = _FRAMES // max(problem.in_channels, problem.out_channels) ** 2
+        counts = {min(spans[0], ceil_div(max(length, n), plan.axes[0].span)) for n in (100, 230)}
+        cases += [(cases[0][0], [n], spans[0] / n) for n in counts if n < spans[0]]
+    elif isinstance(problem.batch, str):
+        cases.append((_LARGER_BATCH, spans, 1 / _LARGER_BATCH))
+    times = [winograd_cost.cycles(plan, machine, n, x, is_along_time) * y for n, x, y in cases]
+    return float(math.prod(times) ** (1 / len(times)))

@@ -42,6 +42,12 @@ class Winograd(NamedTuple):
     read_position: float = 7.5
     write_row: float = 145
     write_position: float = 8.5
+    # Channels last, for a row and for each position of a vector of channels, in or out.
+    copy_row: float = 30
+    copy_position: float = 3
+    # A vector of weights that is transformed during the run, and a vector of data made 16 bits.
+    late_point: float = 2.6
+    quantise: float = 3
     # Transforming a tile: for the tile, to move each point, and for each point along each axis.
     tile: float = 30
     point: float = 3

@@ -7,7 +7,7 @@ from tvm_ext.hardware import costs, nvidia
 GPU_KINDS = ("cuda", "opencl")
 ON_CPU = "on_cpu"  # among an OpenCL target's keys: its device is a CPU
 DOT_PRODUCTS = ("avx512vnni", "avxvnni", "dotprod")  # the features that multiply bytes
-PRECISIONS = ("split", "plain", "split-bf16", "tf32")  # the default first
+PRECISIONS = ("split", "plain", "split-bf16", "tf32", "int16")  # the default first
 _ITEM_BYTES = {"bfloat16": 2, "bool": 1}
 
 
@@ -37,7 +37,7 @@ class Machine:
     oldest: int = 0
     newest: int = 0
     dynamic_bytes: int = 0
-    precision: str = "plain"  # how tensor cores may multiply float32: see `PRECISIONS`
+    precision: str = "plain"  # how float32 may be multiplied: see `PRECISIONS`
     reports_later: bool = False  # a GPU kernel may leave a fault for the end of the run
     features: frozenset[str] = frozenset()  # LLVM's names for extensions of the instruction set
     core: costs.Core = costs.Core()  # noqa: RUF009  (a tuple)

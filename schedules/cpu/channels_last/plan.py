@@ -35,6 +35,7 @@ class Plan:
         self.stored = "int8" if problem.quantisation else problem.inputs[1].dtype
         self.in_place = (
             self.is_flat
+            and not problem.prologue.steps
             and self.depth == problem.group_inputs
             and problem.inputs[0].dtype == self.instruction.data
             and not (problem.quantisation and problem.quantisation.weights_offset)

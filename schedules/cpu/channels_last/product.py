@@ -200,7 +200,9 @@ class _Product:
         k, plan, problem = self.k, self.plan, self.plan.problem
         longest = plan.width * (1 if totals else plan.instruction.terms)
         shape, padding = (problem.group_inputs, plan.depth), cast(self._data_zero(), memory.dtype)
-        layout = window.Cells(self.io.data, memory, *shape, longest, padding, totals)
+        layout = window.Cells(
+            self.io.data, memory, *shape, longest, padding, totals, problem.prologue
+        )
         sizes = plan.sizes(k, "in_size")
         strides = [k.let(x) for x in row_major_strides([*sizes, problem.in_channels])[:-1]]
         for number, axes in self._walk.planes(tile, sizes, strides):

@@ -4,23 +4,32 @@ import functools
 import math
 from collections.abc import Sequence
 
-from tvm_ext.hardware.machine import Machine
+from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.common import winograd
-from tvm_ext.schedules.common.winograd import Axis
-from tvm_ext.schedules.dsl.index import ceil_div, round_up
+from tvm_ext.schedules.common.winograd import Axis, Form
+from tvm_ext.schedules.dsl.index import (
+    Index,
+    balanced,
+    ceil_div,
+    maximum,
+    minimum,
+    round_up,
+    row_major_strides,
+)
 from tvm_ext.schedules.dsl.kernel import Choice
 
 # Ranking the choices asks for the same few axes thousands of times.
 _axis = functools.lru_cache(256)(winograd.axis)
 
-# From here on, the weights of a layer along time are transformed during the run.
-LATE_BYTES = 1 << 20
+# Weights along time are transformed during the run from this size on, or twice it once transformed.
+_LATE_BYTES = 1 << 20
 
 
-def axes_of(problem: Convolution, outputs: Sequence[int], cut: int) -> list[Axis]:
-    """For tiles of so many `outputs` along each axis. `cut` cuts the first axis's filter."""
-    return [_axis(problem, n, size, bool(cut and n == 0)) for n, size in enumerate(outputs)]
+def axes_of(problem: Convolution, outputs: Sequence[int], cut: int, nested: int) -> list[Axis]:
+    """For tiles of so many `outputs` along each axis. Only the first is `cut` or `nested`."""
+    first = _axis(problem, 0, outputs[0], bool(cut), nested)
+    return [first, *(_axis(problem, n, size, False) for n, size in enumerate(outputs) if n)]
 
 
 class Plan:
@@ -29,7 +38,9 @@ class Plan:
     def __init__(self, problem: Convolution, machine: Machine, choice: Choice) -> None:
         rank = len(problem.kernel)
         self.width = machine.lanes("float32")
-        self.axes = axes_of(problem, [choice[f"outputs{n}"] for n in range(rank)], choice["cut"])
+        outputs = [choice[f"outputs{n}"] for n in range(rank)]
+        self.axes = axes_of(problem, outputs, choice["cut"], choice.get("nested", 0))
+        self.in_16_bits, self.channels_last = bool(choice.get("int16")), problem.channels_last
         self.points = math.prod(axis.points for axis in self.axes)  # of one transformed tile
         self.pieces = self.axes[0].pieces
         self.phases = self.axes[-1].stride  # those of the innermost axis
@@ -55,9 +66,50 @@ class Plan:
         # often over few frames, so they would fill its memory and be slow to stream from there.
         is_along_time = rank == 1 and isinstance(problem.in_size[0], str)
         size = 4 * math.prod(map(int, problem.inputs[1].shape))
-        self.is_late = is_along_time and self.points > 1 and size >= LATE_BYTES
-        held = 4 * math.prod(self.packed_shape) + self.scratch_vectors * machine.vector_bytes
+        grown = size * self.points * self.pieces // self.axes[0].taps
+        is_large = size >= _LATE_BYTES or grown >= 2 * _LATE_BYTES
+        self.is_late = is_along_time and self.points > 1 and is_large and not self.in_16_bits
+        # The vectors of input channels whose weights are transformed at once, and stay in L2.
+        each = self.points * self.pieces * self.width * self.vectors * machine.vector_bytes
+        self.chunk = balanced(self.in_vectors, machine.l2_bytes // 3 // each)
+        self.packed_dtype = "int16" if self.in_16_bits else "float32"
+        self.packed_bytes = math.prod(self.packed_shape) * item_bytes(self.packed_dtype)
+        held = self.packed_bytes + self.scratch_vectors * machine.vector_bytes
         self.is_resident = held <= machine.core.winograd.resident_share * machine.l2_bytes
+
+    @property
+    def forms(self) -> list[Form]:
+        return [form for axis in self.axes for form in axis.forms]
+
+    def strides(self, steps: Sequence[Index]) -> list[Index]:
+        """Along each form, from the step between a tile's inputs or outputs along each axis."""
+        return [x for axis, step in zip(self.axes, steps) for x in axis.strides(step)]
+
+    def point_strides(self, stride: int) -> list[int]:
+        """Along each form of a transformed tile, if neighbouring points are `stride` apart."""
+        return [x * stride for x in row_major_strides([n for x in self.axes for n in x.sizes])]
+
+    # In elements. An odd number of vectors spreads a tile's points over all cache sets.
+    @property
+    def block_stride(self) -> int:
+        return (self.room + self.extra) * self.width
+
+    @property
+    def tiles_stride(self) -> int:
+        return (self.in_vectors * (self.room + self.extra) | 1) * self.width
+
+    @property
+    def sums_stride(self) -> int:
+        return (self.columns * self.room | 1) * self.width
+
+    def evened(self, spans: Index, cores: int) -> Index:
+        """Along the only axis: the size of equal boxes, of whole register tiles, for all cores."""
+        boxes = ceil_div(maximum(spans, 1), self.box[0])
+        if self.parts % cores:
+            shared = round_up(boxes, cores // math.gcd(cores, self.parts))
+            boxes = shared if self.parts == 1 else minimum(shared, 2 * boxes - 1)
+        whole = self.rows // math.gcd(self.rows, self.axes[0].dilation)
+        return minimum(round_up(ceil_div(maximum(spans, 1), boxes), whole), self.box[0])
 
     def count(self, images: int, spans: Sequence[int]) -> int:
         """The tiles in a box of so many images, and spans along each axis."""
@@ -76,9 +128,18 @@ class Plan:
         return self.points * (transformed + self.room * self.columns)
 
     @property
+    def near_vectors(self) -> int:
+        """Those that should stay in L2. A late kernel passes over each chunk of tiles only once."""
+        if not self.is_late:
+            return self.scratch_vectors
+        return self.points * (self.room * self.columns + (self.room + self.extra) * self.chunk)
+
+    @property
     def packed_shape(self) -> tuple[int, ...]:
         panels = self.columns // self.vectors
         if self.is_late:
             sources = self.in_vectors * self.width
             return (self.parts, panels, sources, self.axes[0].taps, self.vectors * self.width)
-        return (self.parts, self.points, panels, self.depth, self.vectors * self.width)
+        # In 16 bits a lane has two steps side by side, and after the last its scale.
+        depth = self.depth + 2 * self.in_16_bits
+        return (self.parts, self.points, panels, depth, self.vectors * self.width)

@@ -73,12 +73,12 @@ class Ranges:
         peaks, factors = (x.as_arguments() for x in (self._peaks, self._factors))
         _judge(self.k, axes, as_expr(extent[0]), peaks, factors, self._marks, self._width)
 
-    def apply(self, place: Sequence[Index], length: Index, row: Memory, start: Index) -> None:
-        """Scales the outputs from `place` in the box on. Each is a vector of channels."""
+    def apply(self, place: Sequence[Index], length: Index, row: Strided) -> None:
+        """Scales the outputs from `place` in the box on. Each is whole vectors of channels."""
         for _ in self.k.when(self._marks[0] > 0):
             first = as_expr(dot(place, self._factors.strides))
-            ends = (self._factors.memory, first), (row, as_expr(start))
-            _scale(self.k, *ends, as_expr(length), self._width)
+            ends = (self._factors.memory, first), (row.memory, as_expr(row.start))
+            _scale(self.k, *ends, as_expr(length), self._width, row.strides[0])
 
 
 @shared
@@ -89,7 +89,12 @@ def _set(k: Builder, table: Memory, count: Index, value: float, width: int) -> N
 
 @shared
 def _scale(
-    k: Builder, factors: tuple[Memory, Index], row: tuple[Memory, Index], length: Index, width: int
+    k: Builder,
+    factors: tuple[Memory, Index],
+    row: tuple[Memory, Index],
+    length: Index,
+    width: int,
+    cell: int,
 ) -> None:
     for first, lanes in k.vectors(length, width):
         few = lanes.keep(factors[0].load(factors[1] + first, Lanes(width)), 1)
@@ -97,10 +102,11 @@ def _scale(
         for _ in k.when(tirx.Not(is_plain)):
             for at in k.loop(minimum(length - first, width)):
                 factor = k.let(factors[0][factors[1] + first + at])
-                where = row[1] + (first + at) * width
                 for _ in k.when(tirx.isnan(factor) | (factor < like(factor, 1))):
-                    scaled = row[0].load(where, Lanes(width)) * tirx.Broadcast(factor, width)
-                    row[0][where] = tirx.abs(scaled)  # a sum of zeros is not -0
+                    for vector in k.loop(cell // width):
+                        where = row[1] + (first + at) * cell + vector * width
+                        scaled = row[0].load(where, Lanes(width)) * tirx.Broadcast(factor, width)
+                        row[0][where] = tirx.abs(scaled)  # a sum of zeros is not -0
 
 
 @shared

@@ -47,6 +47,25 @@ def _turn(
     total[0] = across_lanes(k, poison.value, operator.add)
 
 
+def any_not_finite(k: Builder, results: Memory, start: Index, count: Index, width: int) -> Expr:
+    """Among `count` elements, a whole number of vectors."""
+    total = k.scratch(1, "float32")
+    _add_up(k, results, as_expr(start), as_expr(count // width), total, width)
+    return _is_not_finite(total[0])
+
+
+@shared
+def _add_up(
+    k: Builder, results: Memory, start: Index, vectors: Index, total: Memory, width: int
+) -> None:
+    chains = [k.variable(constant(0, "float32", width)) for _ in range(4)]
+    for first, count in k.runs(vectors, len(chains)):
+        for n in range(count):
+            chains[n].add(results.load(start + (first + n) * width, Lanes(width)))
+    added = pairwise(k, [x.value for x in chains], operator.add)
+    total[0] = across_lanes(k, added, operator.add)
+
+
 class _Axis(NamedTuple):
     kernel: Index
     stride: Index
@@ -64,7 +83,10 @@ def repair(
     first: Sequence[Index],
     extents: Sequence[Index],
 ) -> None:
-    """`lines` has `extents` channels and positions, from the output's element `first` on."""
+    """`lines` has `extents` channels and positions, from the output's element `first` on.
+
+    Whatever the layout, `first` and the grid of `data` have the channels as their second axis.
+    """
     fields = problem.kernel, problem.strides, problem.dilations, problem.pads
     axes = [_Axis(*map(as_expr, x)) for x in zip(*fields, k.sizes(problem.in_size))]
     counts = [as_expr(n) for n in (*extents, problem.in_channels)]

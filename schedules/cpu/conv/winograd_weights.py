@@ -10,6 +10,7 @@ from tvm import te
 from tvm_ext.problems import Convolution
 from tvm_ext.schedules.cpu.conv.geometry import weight_at
 from tvm_ext.schedules.cpu.conv.winograd_plan import Plan
+from tvm_ext.schedules.cpu.micro import shorts
 from tvm_ext.schedules.dsl.builder import Memory
 from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, dot, row_major_strides
 from tvm_ext.schedules.dsl.kernel import Packing
@@ -51,8 +52,11 @@ def _transformed(
         places = zip([*phase, inner], [piece, 0, 0], _unravel(point, sizes), taps)
         return te.sum(math.prod((x[at] for x, at in zip(factors, places)), start=term), taps)
 
-    exact = te.compute(plan.packed_shape, element, name="transformed")
-    return te.compute(plan.packed_shape, lambda *index: exact[index].astype(_DTYPE), name="packed")
+    shape = (*plan.packed_shape[:3], plan.depth, plan.packed_shape[-1])
+    exact = te.compute(shape, element, name="transformed")
+    if plan.in_16_bits:
+        return shorts.weights(exact)
+    return te.compute(shape, lambda *index: exact[index].astype(_DTYPE), name="packed")
 
 
 def _rearranged(

@@ -108,5 +108,17 @@ def choose(levels: Quantisation | None, machine: Machine) -> Instruction:
         return Instruction(
             "pmaddubsw", "uint8", "int8", 4, add, 2, latency=1, registers=2, unroll=1
         )
-    add = _word_pairs(of_words)
+    return _pmaddwd(size)
+
+
+def of_shorts(machine: Machine) -> Instruction | None:
+    """For int16, if that is quicker than float32. NEON multiplies no more of them at once."""
+    features, size = machine.features, machine.vector_bytes
+    if ("avx512vnni" if size == 64 else "avxvnni") in features:
+        return Instruction("vnni", "int16", "int16", 2, _dot(f"x86.avx512.vpdpwssd.{8 * size}"))
+    return _pmaddwd(size) if _X86[size][0] in features else None
+
+
+def _pmaddwd(size: int) -> Instruction:
+    add = _word_pairs(_X86[size][2])
     return Instruction("pmaddwd", "int16", "int16", 2, add, 1.2, latency=1, registers=1, unroll=1)

@@ -33,6 +33,18 @@ def across_lanes(k: Builder, vector: Expr, combine: Callable[[Expr, Expr], Expr]
     return vector
 
 
+def each_across_lanes(
+    k: Builder, vectors: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]
+) -> Expr:
+    """Lane n is the reduction of vector n. There are as many vectors as lanes."""
+    width = len(vectors)
+
+    def halved(a: Expr, b: Expr) -> Expr:
+        return combine(*(k.let(shuffle([a, b], range(n, 2 * width, 2))) for n in (0, 1)))
+
+    return pairwise(k, [k.let(x) for x in vectors], halved)
+
+
 def pairwise(k: Builder, values: Sequence[Expr], combine: Callable[[Expr, Expr], Expr]) -> Expr:
     """Reduces a power of two of values, as a tree."""
     while len(values) > 1:

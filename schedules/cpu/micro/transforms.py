@@ -1,17 +1,17 @@
 """Winograd's transforms, of tiles whose points are each a vector of channels."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from tvm_ext.schedules.common import winograd
+from tvm_ext.schedules.common.winograd import Form
 from tvm_ext.schedules.dsl.builder import Builder, Lanes, Memory, constant
-from tvm_ext.schedules.dsl.index import Index, as_expr, dot, row_major_strides
+from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, dot, row_major_strides
 from tvm_ext.schedules.dsl.parts import shared
 
 # Positions in `winograd.matrices`: the transforms of the sums, of the weights and of the data.
 BACK, _WEIGHTS, FORWARD = 0, 1, 2
-
-Form = tuple[int, int]  # the outputs of a tile along one axis, and the taps of a piece
 
 
 class Points(NamedTuple):
@@ -72,10 +72,16 @@ def _transform(
 
 @shared
 def transform_weights(
-    k: Builder, form: Form, taps: int, packed: Points, points: Points, grid: list[Index], width: int
+    k: Builder,
+    forms: Sequence[Form],
+    taps: int,
+    packed: Points,
+    points: Points,
+    grid: list[Index],
+    width: int,
 ) -> None:
-    """`packed` has the stride of a tap, and `points` those of a piece and of a point."""
-    matrix, piece = winograd.matrices(*form)[_WEIGHTS], form[1]
+    """Along one axis. `packed` has the stride of a tap, and `points` of a piece and of a point."""
+    piece = math.prod(form[1] for form in forms)
     for place in k.grid(grid):
         here, there = (
             x._replace(start=k.let(x.start + dot(place, x.moves))) for x in (packed, points)
@@ -83,5 +89,13 @@ def transform_weights(
         values = [packed.memory.load(here.offset([n]), Lanes(width)) for n in range(taps)]
         values += [constant(0, "float32", width)] * (-taps % piece)
         for number, first in enumerate(range(0, taps, piece)):
-            for n, value in enumerate(winograd.combine(matrix, values[first:][:piece], k.let)):
+            for n, value in enumerate(_points_of(k, forms, values[first:][:piece])):
                 points.memory[there.offset([number, n])] = value
+
+
+def _points_of(k: Builder, forms: Sequence[Form], taps: Sequence[Expr]) -> Iterator[Expr]:
+    (outer, *inner), run = forms, len(taps) // forms[0][1]
+    matrix = winograd.matrices(*outer)[_WEIGHTS]
+    columns = [winograd.combine(matrix, taps[n::run], k.let) for n in range(run)]
+    for row in zip(*columns):
+        yield from _points_of(k, inner, row) if inner else row

@@ -24,6 +24,9 @@ class Sums(NamedTuple):
     def cell(self, row: int, column: int) -> Index:
         return self.start + self.rows[row] * self.down + column * self.across
 
+    def from_row(self, first: Index) -> "Sums":
+        return self._replace(start=self.start + first * self.down)
+
     def take(self, k: Builder, registers: RegisterTile) -> None:
         for continues in k.branches(self.earlier > 0):
             for row, column, value in registers:

@@ -1,4 +1,4 @@
-"""A thread's padded copy of the input that one tile reads, in any of three layouts.
+"""A thread's padded copy of the input that one tile reads, in any of four layouts.
 
 A window is a grid of *cells*. A layout says what a cell holds, and so how to copy a row of them.
 Rows are written in order, so a store may run over into what comes next.
@@ -102,6 +102,37 @@ class Turned(NamedTuple):
                 self.window[(cell + at + n) * width] = value
 
 
+class Vectors(NamedTuple):
+    """A cell is all of a position's `channels`, whose vectors lie `apart` in the window.
+
+    `peaks` gets each cell's largest magnitude, from `first_peak` on.
+    """
+
+    data: Memory
+    window: Memory
+    prologue: Elementwise
+    width: int
+    channels: int
+    apart: Index
+    peaks: Memory
+    first_peak: Index
+
+    def pad(self, k: Builder, cell: Index, count: Index) -> None:
+        for n, vector in k.grid([count, ceil_div(self.channels, self.width)]):
+            where = (cell + n) * self.width + vector * self.apart
+            self.window[where] = constant(0, self.window.dtype, self.width)
+
+    def copy(self, k: Builder, cell: Index, source: Index, count: Index, step: Index) -> None:
+        for n in k.loop(count):
+            peak = k.variable(constant(0, self.window.dtype, self.width))
+            for at, lanes in k.vectors(self.channels, self.width):
+                value = evaluate(k, self.prologue, self.data.load(source + n * step + at, lanes))
+                value = k.let(lanes.keep(value, 0))
+                self.window[(cell + n) * self.width + at // self.width * self.apart] = value
+                peak.set(tirx.max(peak.value, tirx.abs(value)))
+            self.peaks[self.first_peak + cell + n] = across_lanes(k, peak.value, tirx.max)
+
+
 class Cells(NamedTuple):
     """A cell is all of a position's `channels`, and zeros up to `depth`, in the window's type.
 
@@ -115,6 +146,7 @@ class Cells(NamedTuple):
     longest: int
     padding: Expr
     totals: Memory | None
+    prologue: Elementwise
 
     def pad(self, k: Builder, cell: Index, count: Index) -> None:
         for n in k.loop(count):
@@ -128,6 +160,7 @@ class Cells(NamedTuple):
             sums = {width: k.variable(constant(0, "int32", width)) for width in widths}
             for at, width in self._pieces(k):
                 value = self.data.load(source + n * step + at, Lanes(width))
+                value = evaluate(k, self.prologue, value)
                 value = k.let(converted(value, self.data.dtype, self.window.dtype))
                 self.window[(cell + n) * self.depth + at] = value
                 if sums:
@@ -151,7 +184,7 @@ class Cells(NamedTuple):
             self.totals[cell] = total
 
 
-Layout = Planes | Turned | Cells
+Layout = Planes | Turned | Vectors | Cells
 
 
 def fill(
