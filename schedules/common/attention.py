@@ -17,17 +17,18 @@ class Labels:
         ]
         self.depth = "".join(x for x in queries if x not in both)
         self.value = "".join(x for x in values if x not in both)
-        own = [x for x in both if x not in keys + values]
-        self.query = max(own, key=self.nominal, default="")
+        self.own = "".join(x for x in both if x not in keys + values)  # the queries' alone
+        self.query = max(self.own, key=self.nominal, default="")
         self.batch = "".join(x for x in both if x not in (self.key, self.query))
-        self.fits = (
-            len(self.depth) == len(self.value) == len(self.query) == 1
+        self.has_roles = (
+            len(self.depth) == len(self.value) == 1
             and all(len(set(term)) == len(term) for term in self.terms)
             and {*keys} - {*both} == {self.depth}
-            and {*result} == {*self.batch, self.query, self.value}
+            and {*result} == {*self.batch, *self.query, self.value}
             and self.key in values
             and self.key not in queries
         )
+        self.fits = self.has_roles and bool(self.query)
 
     def nominal(self, label: str) -> int:
-        return nominal(self.sizes[label], _ASSUMED_SIZE)
+        return nominal(self.sizes.get(label, 1), _ASSUMED_SIZE)

@@ -302,6 +302,10 @@ class Builder:
         self._params.append(tirx.Var(name, dtype))
         return self._params[-1]
 
+    def size_parameter(self, name: str) -> None:
+        """For a size that is in no parameter's shape."""
+        self._params.append(self.size(name))
+
     def pointer_parameter(self, dtype: str) -> Memory:
         """The next argument of a shared part: an array of any length."""
         options = {"data_alignment": item_bytes(dtype), "layout": None}
@@ -318,11 +322,14 @@ class Builder:
             self.emit(tirx.AllocBuffer(buffer))
         return buffer
 
-    def scratch(self, count: int, dtype: str) -> Memory:
-        """On the stack if under 1 KiB, else from the thread's pool, which outlives the call."""
+    def scratch(self, count: Index, dtype: str, for_thread: bool = True) -> Memory:
+        """On the stack if under 1 KiB, else from the thread's pool, which outlives the call.
+
+        It is taken where the thread starts, or if not `for_thread` right here.
+        """
         # Only elements are declared aligned. TVM's code generator takes any two values from `let`
         # for equal, so their sum for even, and would use an aligned load that faults.
-        storage = self._allocate(count, dtype, for_thread=True, data_alignment=item_bytes(dtype))
+        storage = self._allocate(count, dtype, for_thread, data_alignment=item_bytes(dtype))
         # TVM shrinks an allocation to the region accessed, and takes a loaded index for a constant
         # when it works that out. It leaves alone one that is used through a view.
         view = tirx.decl_buffer([as_expr(count)], dtype, "view", scope=storage.scope(), layout=None)

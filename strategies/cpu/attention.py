@@ -4,6 +4,7 @@ from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Attention, nominal
 from tvm_ext.schedules.common.attention import Labels
 from tvm_ext.schedules.cpu import driver
+from tvm_ext.schedules.cpu.fused import attention_few
 from tvm_ext.schedules.dsl.index import ceil_div, product
 from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.strategies.cpu.registers import full_tiles
@@ -13,8 +14,8 @@ _MAX_DEPTH = 512
 
 def objection(problem: Attention, machine: Machine) -> str | None:
     labels = Labels(problem)
-    if not labels.fits or 0 in labels.sizes.values():
-        return "it needs one axis each of queries, keys, depth and values"
+    if not labels.has_roles or 0 in labels.sizes.values():
+        return "it needs one axis each of keys, depth and values"
     if any(spec.dtype not in ("float32", "float64") for spec in problem.inputs):
         return "it takes float32 and float64"
     if any(
@@ -22,7 +23,10 @@ def objection(problem: Attention, machine: Machine) -> str | None:
     ):
         return f"a head's sizes must be static and at most {_MAX_DEPTH}"
     lanes = machine.lanes(problem.output.dtype)
-    return None if labels.nominal(labels.query) >= lanes else "too few queries to fill the lanes"
+    fills_lanes = labels.fits and labels.nominal(labels.query) >= lanes
+    return (
+        None if fills_lanes or attention_few.suits(labels) else "too few queries to fill the lanes"
+    )
 
 
 def choices(problem: Attention, machine: Machine) -> list[Choice]:

@@ -1,5 +1,6 @@
 """Rewrites the forms that hand-written Relax and other frontends give our operators into ours."""
 
+import functools
 from collections.abc import Callable
 
 import tvm
@@ -9,6 +10,7 @@ from tvm_ext.errors import Error
 from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, emit_named, has_shape, is_static, reshape
 from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, Var, inputs_of, rewrite_plainly
 from tvm_ext.passes.normalise import (
+    attention_factors,
     broadcasts,
     flat_products,
     layouts,
@@ -29,10 +31,11 @@ def to_normal_form(mod: tvm.IRModule, is_gpu: bool = False) -> tvm.IRModule:
         softmaxes.recognise,
         _operators,
         hoisting,
+        *[attention_factors.simplify] * (not is_gpu),
         transposes.cancel,
         transposes.expose,
         flat_products.unflatten,
-        *[turned_products.absorb] * is_gpu,
+        functools.partial(turned_products.absorb, only_attention=not is_gpu),
     ):
         mod = rewrite_plainly(mod, start)
     return mod

@@ -1,4 +1,7 @@
-"""Has a matrix product, or a sum of them, write its result transposed. It saves a launch."""
+"""Has a matrix product, or a sum of them, write its result transposed. It saves a launch.
+
+A CPU's products write rows best, so there only an attention does it.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -10,7 +13,7 @@ from tvm_ext.ir.tensors import Expr, dims_of, dtype_of, emit_named, has_shape, s
 from tvm_ext.passes.graph import Graph, Rewriter, Var
 
 
-def absorb(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
+def absorb(graph: Graph, bb: relax.BlockBuilder, only_attention: bool) -> Rewriter:
     def can_turn(var: Expr) -> bool:
         if graph.op(var) not in ("add", "matmul") or not graph.has_one_user(var):
             return False
@@ -19,6 +22,7 @@ def absorb(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
             return False
         if graph.op(var) == "matmul":
             is_plain = all(x.ty.ndim > 1 and dtype_of(x) == dtype_of(var) for x in args)
+            is_plain &= not only_attention or graph.op(args[0]) in ("nn.softmax", "where")
             return is_plain and "float" in dtype_of(var) and _agree(*map(dims_of, args))
         return all(x.ty.ndim == var.ty.ndim and can_turn(x) for x in args)
 
