@@ -1,5 +1,7 @@
 """Implementations of convolution and transposed convolution, which share their kernels."""
 
+import dataclasses
+
 from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
@@ -35,12 +37,26 @@ def _not_for_channel_lanes(problem: Convolution, machine: Machine) -> str | None
 
 
 def _saves_too_little(problem: Convolution, machine: Machine) -> str | None:
-    own, *direct = (
-        x.estimates(problem, machine)[0][0]
-        for x in (winograd_choices, channel_lanes, spatial_lanes)
-    )
+    """The direct kernels take about as long in either layout."""
+    first = dataclasses.replace(problem, channels_last=False)
+    direct = [x.estimates(first, machine)[0][0] for x in (channel_lanes, spatial_lanes)]
+    own = winograd_choices.estimates(problem, machine)[0][0]
     share = own / max(1, min(direct))
     return f"estimated {share:.2f}x the time of the direct sum" if share > _WORTH_ROUNDING else None
+
+
+def winograd_for(operator: str) -> Implementation:
+    return Implementation(
+        operator,
+        "winograd",
+        winograd.build,
+        priority=40,
+        condition=winograd_choices.objection,
+        avoid=_saves_too_little,
+        choices=ranked(winograd_choices.estimates),
+        fuses=True,
+        knobs=THREADING | ROLLING,
+    )
 
 
 def _naive(operator: str) -> Implementation:
@@ -54,17 +70,7 @@ IMPLEMENTATIONS = [_naive("symbolic_conv")] + [
     implementation
     for operator in ("conv", "conv_transpose")
     for implementation in (
-        Implementation(
-            operator,
-            "winograd",
-            winograd.build,
-            priority=40,
-            condition=winograd_choices.objection,
-            avoid=_saves_too_little,
-            choices=ranked(winograd_choices.estimates),
-            fuses=True,
-            knobs=THREADING | ROLLING,
-        ),
+        winograd_for(operator),
         Implementation(
             operator,
             "gemm",

@@ -4,6 +4,7 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.problems import Primitive
+from tvm_ext.schedules.dsl.builder import splat
 from tvm_ext.schedules.dsl.index import Expr, ceil_div, clamp, maximum, product
 from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.schedules.gpu.builder import builder_for
@@ -47,4 +48,24 @@ def build(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc
             pads = (k.index(x) for x in (before, length - size - before))
             place, exists = source(problem["mode"], at, size, *pads)
             output[row * length + at] = tirx.if_then_else(exists, data[row * size + place], fill[0])
+    return k.finish()
+
+
+def of_rows(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc:
+    """As `build`, on a CPU, along the axis before the last."""
+    k, width = builder_for(machine), machine.lanes(problem.output.dtype)
+    data, fill = (k.parameter("input", spec) for spec in problem.inputs)
+    output = k.parameter("output", problem.output)
+    *outer, length, channels = k.sizes(problem.output.shape)
+    size, before = k.index(k.size(problem.inputs[0].shape[-2])), k.index(problem["before"])
+    chunk = max(1, _CHUNK // problem.output.shape[-1]) if isinstance(channels, int) else 1
+    for row, part in k.parallel([product(outer), ceil_div(length, chunk)], threaded=True):
+        for n in k.loop(k.piece(length, chunk, part * chunk)):
+            at = k.index(k.let(part * chunk + n))
+            place, exists = source(problem["mode"], at, size, before, length - size - before)
+            start = k.let((row * size + place) * channels)
+            for is_copied in k.branches(exists):
+                for first, lanes in k.vectors(channels, width):
+                    value = data.load(start + first, lanes) if is_copied else splat(fill[0], width)
+                    output.store((row * length + at) * channels + first, value, lanes)
     return k.finish()

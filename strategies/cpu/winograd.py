@@ -38,7 +38,7 @@ _MAX_SCRATCH_VECTORS = 1 << 16
 
 
 def objection(problem: Convolution, machine: Machine) -> str | None:
-    if accumulator_dtype(problem.dtype) != "float32":
+    if accumulator_dtype(problem.dtype) != "float32" or not problem.kernel:
         return "it sums in float32 only"
     if problem.groups > 1 or min(problem.in_channels, problem.out_channels) < _MIN_CHANNELS:
         return f"it needs one group, and {_MIN_CHANNELS} channels on each side"

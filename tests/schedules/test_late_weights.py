@@ -4,11 +4,13 @@ import cases
 import numpy as np
 
 from tvm_ext.schedules.cpu.conv import winograd_plan
+from tvm_ext.strategies.cpu import winograd
 
 
 @cases.seeds(16)
 def test_random_layers_with_an_infinity(seed, monkeypatch):
-    monkeypatch.setattr(winograd_plan, "LATE_BYTES", 0)
+    monkeypatch.setattr(winograd_plan, "_LATE_BYTES", 0)
+    winograd._estimates.cache_clear()
     g = cases.Case(seed)
     sources, targets = g.pick([16, 50, 150]), g.between(16, 90)
     x = g.normal(2, sources, g.between(30, 150))

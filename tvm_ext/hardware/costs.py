@@ -108,6 +108,22 @@ class ChannelsLast(NamedTuple):
     fill_byte: float = 0.06
 
 
+class Layout(NamedTuple):
+    """What a layer saves with its channels last, in transposes of its input and its output."""
+
+    image: float = 0.6  # channels first, it copies the one and often transposes the other
+    line: float = 0.25  # along time, or transposed
+    depthwise: float = 1.5  # channels first, it wastes lanes on short rows
+    winograd: float = 0.35
+
+
+class Chain(NamedTuple):
+    byte_from_afar: float = 0.05  # read or written beyond L2, as far as prefetching leaves it
+    weight_again: float = 0.1  # a byte that L2 cannot keep from one tile to the next
+    call: float = 600  # of one layer, on one tile
+    cache_share: float = 0.45  # of L2, for the rows that lie between the layers
+
+
 class Attention(NamedTuple):
     row: float = 0.3  # on each step, for a key's or a value's address
     softmax: float = 14  # a vector of scores
@@ -133,6 +149,8 @@ class Core(NamedTuple):
     gemm: Gemm = Gemm()
     batched: Batched = Batched()
     channels_last: ChannelsLast = ChannelsLast()
+    layout: Layout = Layout()
+    chain: Chain = Chain()
     attention: Attention = Attention()
 
     def step(self, rows: int, vectors: int, vector_cost: float = 1.0) -> float:

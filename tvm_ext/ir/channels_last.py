@@ -11,7 +11,7 @@ from tvm_ext.ir.tensors import Dim, Expr, SizeNames, dims_of, dtype_of, emit_nam
 from tvm_ext.problems import Convolution, Quantisation
 
 _OPERATOR = "channels_last"
-_GEOMETRY = ("transposed", "groups", "strides", "dilations", "pads")
+_GEOMETRY = ("transposed", "groups", "strides", "dilations", "pads", "exact")
 
 
 def to_last(rank: int) -> tuple[int, ...]:

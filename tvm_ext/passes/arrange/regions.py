@@ -1,19 +1,19 @@
-"""Keeps the channels last along a chain of convolutions and the operators between them.
+"""Chooses for the whole graph which layers, and operators between them, have the channels last.
 
-A region starts at a convolution that has a channels-last kernel, or at an integer layer, and grows
-through every user that can work in either layout. It is converted if its kernels save more than the
-transposes at its edges cost. Both are counted in elements that are moved.
+The candidates are the convolutions that have a channels-last kernel, the integer layers, and every
+user of a candidate that can work in either layout. A candidate saves something, and a tensor that
+is needed in both layouts costs a transpose. Both are counted in elements that are moved.
 """
 
 import dataclasses
 import math
-from collections.abc import Collection
+from collections.abc import Hashable
 
 import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
-from tvm_ext.ir import channels_last
+from tvm_ext.ir import channels_last, primitives
 from tvm_ext.ir.channels_last import to_first, to_last
 from tvm_ext.ir.tensors import (
     Expr,
@@ -23,35 +23,36 @@ from tvm_ext.ir.tensors import (
     emit_named,
     has_shape,
     is_constant,
+    is_number,
     reshape,
     same_dim,
 )
-from tvm_ext.passes.arrange import formulas
+from tvm_ext.passes.arrange import formulas, group_norms
 from tvm_ext.passes.fuse import grouping, matching, normalisations
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.narrowing import stored_weights
 from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, Var, inputs_of
 from tvm_ext.passes.normalise import transposes
 from tvm_ext.problems import Convolution
-from tvm_ext.strategies.channels_last import not_depthwise, used_lanes
+from tvm_ext.strategies.channels_last import saving
+from tvm_ext.support.labelling import NO, YES, Labelling
 
-_LEAST_LANES = 0.7
-_ASSUMED_SIZE = 128
-# What an image's layer saves, for each element of its input and its output. Channels first, it
-# copies the one and often transposes the other, and a depthwise one wastes lanes on short rows.
-_SAVING, _DEPTHWISE_SAVING = 0.6, 1.5
-# The kernels that a channels-last one replaces. Winograd's multiplies less.
-_DIRECT = ("gemm", "channel_lanes", "spatial_lanes")
+_ASSUMED_SIZE = 512
+_FORCED = 1 << 50
 
 
 class Regions:
     def __init__(self, mod: tvm.IRModule, graph: Graph, chooser: Chooser) -> None:
         self._mod, self._graph, self._chooser = mod, graph, chooser
-        self._layers: dict[Var, Convolution] = {}
+        self._layers: dict[Var, tuple[Convolution, Expr]] = {}  # each with its data
         self._formulas: dict[Var, tirx.PrimFunc] = {}
-        self._fused = self._normalised_parts()
-        self._recorded = self._nodes_with_records()
-        self.members = {var for region in self._grown() if self._pays(region) for var in region}
+        self._norms: dict[Var, group_norms.GroupNorm] = {}
+        self._gains: dict[Var, float] = {}  # of each candidate
+        self._fused, self._recorded = self._normalised_parts(), self._nodes_with_records()
+        for var in (binding.var for binding in graph.bindings):
+            if has_shape(var) and var.ty.ndim > 2 and (gain := self._gain(var)) is not None:
+                self._gains[var] = gain
+        self.members = self._chosen() & self._gains.keys()
 
     def _normalised_parts(self) -> set[Var]:
         """One kernel takes all of those, but only with their axes as they are."""
@@ -69,63 +70,85 @@ class Regions:
         groups = grouping.groups(self._graph, self._chooser).values()
         return {x.node for x in groups if self._chooser.has_record(x.node, x.match.stages[-1][0])}
 
-    def _grown(self) -> list[set[Var]]:
-        regions: dict[Var, set[Var]] = {}
-        for var in (binding.var for binding in self._graph.bindings):
-            if not has_shape(var) or var.ty.ndim < 3:
-                continue
-            sources = [regions[x] for x in self._images(var) if x in regions]
-            if self._starts(var) or (sources and self._is_flexible(var)):
-                region = max(sources, key=len, default=set())
-                others = {var}.union(*(x for x in sources if x is not region))
-                region |= others
-                regions |= dict.fromkeys(others, region)
-        return list({id(region): region for region in regions.values()}.values())
-
     def _images(self, var: Var) -> list[Expr]:
         """The inputs that would be transposed with `var`."""
+        if var in self._layers or var in self._norms:
+            return [self._layers[var][1] if var in self._layers else self._norms[var].data]
         value = self._graph.value(var)
         if value is None or self._is_transpose(var, to_first(var.ty.ndim)):
             return []
-        inputs = [value.args[0]] if self._graph.op(var) in CONVOLUTIONS else inputs_of(value)
-        return [x for x in inputs if has_shape(x) and x.ty.ndim >= 2 and not is_constant(x)]
+        return [
+            x for x in inputs_of(value) if has_shape(x) and x.ty.ndim >= 2 and not is_constant(x)
+        ]
 
     def _is_transpose(self, var: Expr, order: tuple[int, ...]) -> bool:
         is_permutation = self._graph.op(var) == "permute_dims" and has_shape(var)
         return is_permutation and tuple(matching.permutation(self._graph.value(var))) == order
 
-    def _starts(self, var: Var) -> bool:
-        graph, chooser = self._graph, self._chooser
+    def _ignores_order(self, var: Var) -> bool:
+        parsed = primitives.parse(self._graph.value(var))
+        return parsed is not None and parsed[0] == "extremes"
+
+    def _gain(self, var: Var) -> float | None:
+        """None unless it is a candidate."""
+        graph = self._graph
         if self._is_transpose(var, to_first(var.ty.ndim)):
             source = graph.value(var).args[0]
             while graph.op(source) in ("multiply", "astype"):
                 source = graph.value(source).args[0]
-            return channels_last.is_layer(graph.value(source))
-        found = matching.match(graph, var) if graph.op(var) in CONVOLUTIONS else None
-        plain, node = found.stages[0][0] if found else None, graph.names[var]
-        if not isinstance(plain, Convolution) or plain.dtype != "float32" or node in self._recorded:
-            return False
-        if not plain.constant_weights or graph.is_constant(var):
-            return False
-        problem = dataclasses.replace(plain, exact=False, channels_last=True)
-        if not self._is_forced(var):
-            if plain.transposed or chooser.options.forced(node, plain.operator):
-                return False
-            if used_lanes(problem, chooser.machine) < _LEAST_LANES:
-                return False
-            if chooser.by_rule(node, plain).implementation.name not in _DIRECT:
-                return False
-        self._layers[var] = problem
-        return True
+            return 0 if channels_last.is_layer(graph.value(source)) else None
+        if graph.op(var) in CONVOLUTIONS:
+            return self._gain_of_layer(var)
+        if var in self._fused:
+            return self._gain_of_norm(var)
+        if graph.op(var) == "reshape" and (gain := self._gain_of_norm(var)) is not None:
+            return gain
+        follows = any(x in self._gains for x in self._images(var))
+        return 0 if follows and self._is_flexible(var) else None
 
-    def _is_forced(self, var: Var) -> bool:
-        forced = self._chooser.options.forced(self._graph.names[var], "conv_last")
-        return forced in self._chooser.names("conv_last")
+    def _gain_of_layer(self, var: Var) -> float | None:
+        graph, chooser, node = self._graph, self._chooser, self._graph.names[var]
+        found = matching.match(graph, var)
+        plain = found.stages[0][0] if found else None
+        if not found or not isinstance(plain, Convolution) or plain.dtype != "float32":
+            return None
+        if not plain.constant_weights or graph.is_constant(var) or node in self._recorded:
+            return None
+        problem = dataclasses.replace(plain, channels_last=True)
+        # A name that both layouts have stands for the layer's own, unless it is given for this.
+        name, others = chooser.options.forced(node, "conv_last"), chooser.names(plain.operator)
+        is_shared = name in others and node in chooser.options.force
+        if name in chooser.names("conv_last") and not is_shared:
+            self._layers[var] = problem, found.inputs[0]
+            return _FORCED
+        if chooser.options.forced(node, plain.operator):
+            return None
+        rate = saving(problem, chooser.by_rule(node, plain).implementation, chooser.machine)
+        if rate is None:
+            return None
+        self._layers[var] = problem, found.inputs[0]
+        return rate * (_elements(var) + _elements(found.inputs[0]))
+
+    def _gain_of_norm(self, var: Var) -> float | None:
+        graph, chooser = self._graph, self._chooser
+        norm = group_norms.recognise(graph, var) if self._gains else None
+        if norm is None or norm.data not in self._gains:
+            return None
+        if any(chooser.options.forced(graph.names[x], "normalisation") for x in (var, *norm.parts)):
+            return None
+        self._norms[var] = norm
+        # Channels first, one row goes to one thread, and the steps after a reshape need a map.
+        return _elements(var) * ((norm.groups == 1) + (graph.op(var) == "reshape"))
 
     def _is_flexible(self, var: Var) -> bool:
         graph, value = self._graph, self._graph.value(var)
-        if var in self._fused:
-            return False
+        if (parsed := primitives.parse(value)) is not None:
+            return parsed[0] == "pad"
+        if graph.op(var) == "reshape":
+            # The positions keep their order, however they are laid out.
+            return value.args[0].ty.ndim > 2 and all(
+                map(same_dim, dims_of(var)[:2], dims_of(value.args[0]))
+            )
         if graph.op(var) != "call_tir":
             return transposes.is_movable(value)
         images = (x for x in self._images(var) if x.ty.ndim == var.ty.ndim)
@@ -135,26 +158,32 @@ class Regions:
             self._formulas[var] = func
         return var in self._formulas
 
-    def _pays(self, region: Collection[Var]) -> bool:
-        graph, balance = self._graph, 0.0
-        for var in region:
-            if problem := self._layers.get(var):
-                if self._is_forced(var):
-                    return True
-                rate = (
-                    _SAVING if not_depthwise(problem, self._chooser.machine) else _DEPTHWISE_SAVING
-                )
-                is_image = len(problem.kernel) > 1
-                balance += is_image * rate * sum(map(_elements, [var, graph.value(var).args[0]]))
-            elif self._is_transpose(var, to_first(var.ty.ndim)):
-                balance += _moved(var)
-            outside = [user for user in graph.users[var] if user not in region]
-            undone = [x for x in outside if self._is_transpose(x, to_last(var.ty.ndim))]
-            balance += _moved(var) * (len(undone) - (graph.escapes(var) or outside != undone))
-        for source in {x for var in region for x in self._images(var) if x not in region}:
-            is_last = self._is_transpose(source, to_first(source.ty.ndim))
-            balance += _moved(source) * (graph.has_one_user(source) if is_last else -1)
-        return balance >= 0
+    def _chosen(self) -> set[Hashable]:
+        graph, labelling = self._graph, Labelling()
+        bias = self._chooser.layout_bias
+        # What only leads from a candidate's data to it is not computed if that is chosen.
+        hidden = {part for norm in self._norms.values() for part in norm.parts}
+        inputs = ((graph.value(x).args[0], data) for x, (_, data) in self._layers.items())
+        hidden |= {padded for padded, data in inputs if not padded.same_as(data)}
+        readers: dict[Expr, set[Hashable]] = {x: set() for x in self._gains if x not in hidden}
+        for var in list(readers):
+            gain = self._gains[var]
+            labelling.prefer(var, _FORCED if gain == _FORCED else round(gain * bias) - (bias == 0))
+            for image in self._images(var):
+                readers.setdefault(image, set()).add(var)
+        for tensor, sides in readers.items():
+            rank = tensor.ty.ndim
+            is_last = self._is_transpose(tensor, to_first(rank))
+            sides.add(YES if is_last else tensor if tensor in self._gains else NO)
+            for user in (x for x in graph.users[tensor] if x not in hidden and x not in sides):
+                if not self._ignores_order(user):
+                    sides.add(YES if self._is_transpose(user, to_last(rank)) else NO)
+            if tensor in graph.position and graph.escapes(tensor):
+                sides.add(NO)
+            if is_last and tensor in self._gains:
+                labelling.prefer(tensor, _FORCED)
+            labelling.tie(sides, _moved(tensor))
+        return labelling.solve()
 
     def rewriting(self, bb: relax.BlockBuilder) -> Rewriter:
         """Each member becomes a transpose of its twin, which is dropped if only members use it."""
@@ -172,29 +201,43 @@ class Regions:
 
         def rewriter(var: Var) -> Expr | None:
             rank = var.ty.ndim if has_shape(var) else 0
+            if self._ignores_order(var) and (data := graph.value(var).args[1]) in self.members:
+                moved = [twin(data, to_last(data.ty.ndim))]
+                return primitives.call(bb, "extremes", moved, dims_of(var), var.ty.dtype)
             if var not in self.members:
                 is_undone = rank > 2 and self._is_transpose(var, to_last(rank))
                 source = graph.value(var).args[0] if is_undone else None
                 return twin(source, to_last(rank)) if source in self.members else None
             if self._is_transpose(var, to_first(rank)):
                 return None
-            call, back, name = graph.value(var), to_last(rank), graph.names[var]
-            dims = [dims_of(var)[axis] for axis in back]
-            if var in self._layers:
-                tensors = [twin(call.args[0], back), stored_weights(graph, call.args[1])]
-                twins[var, rank] = channels_last.emit(bb, self._layers[var], tensors, dims, name)
-                return transposes.transposed(twins[var, rank], to_first(rank))
-            if var in self._formulas:
-                args = call.args[1].fields
-                args = [twin(x, back) if has_shape(x) and x.ty.ndim == rank else x for x in args]
-                func = bb.add_func(self._formulas[var], call.args[0].name_hint)
-                moved = relax.call_tir(func, args, relax.TensorType(dims, var.ty.dtype))
-            else:
-                moved = transposes.reordered(call, to_first(rank), twin)
-            twins[var, rank] = emit_named(bb, moved, name)
+            twins[var, rank] = self._moved_last(bb, var, twin)
             return transposes.transposed(twins[var, rank], to_first(rank))
 
         return rewriter
+
+    def _moved_last(self, bb: relax.BlockBuilder, var: Var, twin: transposes.Before) -> Expr:
+        graph, rank = self._graph, var.ty.ndim
+        call, back, name = graph.value(var), to_last(rank), graph.names[var]
+        dims = [dims_of(var)[axis] for axis in back]
+        if var in self._layers:
+            problem, data = self._layers[var]
+            tensors = [twin(data, back), stored_weights(graph, call.args[1])]
+            return channels_last.emit(bb, problem, tensors, dims, name)
+        if var in self._norms:
+            moved = group_norms.emit(bb, self._norms[var], twin(self._norms[var].data, back), name)
+        elif graph.op(var) == "reshape":
+            moved = reshape(twin(call.args[0], to_last(call.args[0].ty.ndim)), dims)
+        elif parsed := primitives.parse(call):
+            tensors, given = [twin(call.args[1], back), call.args[2]], dict(parsed[1])
+            moved = primitives.call(bb, "pad_rows", tensors, dims, var.ty.dtype, **given)
+        elif var in self._formulas:
+            args = call.args[1].fields
+            args = [twin(x, back) if has_shape(x) and x.ty.ndim == rank else x for x in args]
+            func = bb.add_func(self._formulas[var], call.args[0].name_hint)
+            moved = relax.call_tir(func, args, relax.TensorType(dims, var.ty.dtype))
+        else:
+            moved = transposes.reordered(call, to_first(rank), twin)
+        return emit_named(bb, moved, name)
 
 
 def _elements(tensor: Expr) -> int:
@@ -203,10 +246,13 @@ def _elements(tensor: Expr) -> int:
         known = tvm.sym.Analyzer().simplify(known)
         return max(int(known), 1) if isinstance(known, tirx.IntImm) else _ASSUMED_SIZE
 
-    return math.prod(dim if isinstance(dim, int) else assumed(dim) for dim in dims_of(tensor))
+    batch, *rest = dims_of(tensor)
+    sizes = (dim if isinstance(dim, int) else assumed(dim) for dim in rest)
+    return math.prod(sizes, start=batch if isinstance(batch, int) else 1)
 
 
 def _moved(tensor: Expr) -> int:
     """A vector's transpose is a reshape."""
-    spatial = dims_of(tensor)[2:]
-    return 0 if all(isinstance(size, int) and size == 1 for size in spatial) else _elements(tensor)
+    _, channels, *spatial = dims_of(tensor)
+    is_vector = is_number(channels, 1) or all(is_number(size, 1) for size in spatial)
+    return 0 if is_vector else _elements(tensor)

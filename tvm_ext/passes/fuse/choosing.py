@@ -48,7 +48,7 @@ class Chooser:
         self.machine = dataclasses.replace(
             targets.machine(target), precision=options.precision, reports_later=reports_later
         )
-        self.options = options
+        self.options, self.layout_bias, self.chain_bias = options, 1.0, 1.0
         self._target, self._threads = target_key(target), threads_key(target, options.threads)
         self._select = functools.cache(table.select)
         self._recorded = functools.cache(self._look_up)

@@ -10,7 +10,7 @@ from tvm_ext.errors import Error
 from tvm_ext.ir import channels_last, primitives
 from tvm_ext.ir.equation import Equation, parse, spare_labels
 from tvm_ext.ir.losses import NO_IGNORE_INDEX
-from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim
+from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, dtype_of, has_shape, same_dim, value_of
 from tvm_ext.passes.fuse import normalisations
 from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Var, inputs_of
 from tvm_ext.passes.normalise.einsum_plan import plan
@@ -63,6 +63,9 @@ def _convolution(graph: Graph, var: Var, call: Expr) -> Match | None:
     layouts = [attrs.data_layout, attrs.out_layout, attrs.kernel_layout]
     if layouts != ["NC" + axes, "NC" + axes, ("IO" if transposed else "OI") + axes]:
         return None
+    pads = list(map(int, attrs.padding))
+    if not transposed and not pads[-1] and (padded := _zeros_before(graph, data)):
+        data, pads[rank - 1] = padded[0], pads[rank - 1] + padded[1]
     batch, in_channels, *in_size = names.shape(dims_of(data))
     _, out_channels, *out_size = names.shape(dims_of(var))
     static = [in_channels, out_channels, *dims_of(weights)[:2]]
@@ -82,12 +85,22 @@ def _convolution(graph: Graph, var: Var, call: Expr) -> Match | None:
         kernel=kernel,
         strides=tuple(map(int, attrs.strides)),
         dilations=tuple(map(int, attrs.dilation)),
-        pads=tuple(map(int, attrs.padding))[:rank],
+        pads=tuple(pads[:rank]),
         dtype=dtype_of(var),
         constant_weights=graph.is_constant(weights),
         exact=any(graph.op(x) == "astype" and "int" in dtype_of(x) for x in graph.users[var]),
     )
     return Match(names, [data, weights], [(problem, [0, 1])])
+
+
+def _zeros_before(graph: Graph, data: Expr) -> tuple[Expr, int] | None:
+    """What `data` is made of and how many zeros lead it, if a computed number follow it."""
+    operator, given = primitives.parse(graph.value(data)) or ("", ())
+    if operator != "pad" or dict(given)["mode"] != "constant" or not graph.has_one_user(data):
+        return None
+    _, source, fill = graph.value(data).args
+    is_zero = (value := value_of(fill)) is not None and not any(value.tobytes())
+    return (source, dict(given)["before"]) if is_zero and dict(given)["before"] >= 0 else None
 
 
 _LOG_SOFTMAX = op("nn.log_softmax").where(lambda g, x: g.value(x).attrs.axis % x.ty.ndim == 1)

@@ -13,6 +13,8 @@ from tvm_ext.ir.tensors import Expr, dims_of, emit_named, has_shape, op_name, re
 from tvm_ext.passes.graph import CONVOLUTIONS, Graph, Rewriter, Var, inputs_of
 
 Order = tuple[int, ...]  # for each axis of a transposed tensor, the axis that it was
+# Gives an operand, broadcast to the rank of an order and transposed by it.
+Before = Callable[[Expr, Order], Expr]
 
 _ELEMENTWISE = {"abs", "add", "astype", "ceil", "clip", "cos", "divide", "equal", "erf", "exp"}
 _ELEMENTWISE |= {"floor", "greater", "greater_equal", "less", "less_equal", "log", "maximum"}
@@ -133,11 +135,8 @@ def is_movable(call: Expr) -> bool:
     return name in (*_ELEMENTWISE, "nn.pad") or call.attrs.axis is not None
 
 
-def reordered(call: Expr, order: Order, before: Callable[[Expr, Order], Expr]) -> Expr | None:
-    """The call whose result, transposed by `order`, is that of `call`.
-
-    `before` gives an operand, broadcast to the rank of an order and transposed by it.
-    """
+def reordered(call: Expr, order: Order, before: Before) -> Expr | None:
+    """The call whose result, transposed by `order`, is that of `call`."""
     name, attrs, rest, back = op_name(call), call.attrs, list(call.args[1:]), _inverse(order)
     if name in _ELEMENTWISE:
         args = [before(x, back) if has_shape(x) else x for x in call.args]

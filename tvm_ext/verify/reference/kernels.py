@@ -116,7 +116,7 @@ def _channels_last(
             zeros = np.repeat(zeros.reshape(plain.groups, -1), plain.group_inputs, 0)
         zeros = zeros.reshape(*zeros.shape, *[1] * (weights.ndim - zeros.ndim))
         data, weights = 1.0 * (data - tables[0]), 1.0 * (weights - zeros)
-    first = [shape[0], shape[-1], *shape[1:-1]]
+    first, data = [shape[0], shape[-1], *shape[1:-1]], _apply(plain.prologue, data)
     return np.moveaxis(_convolution(plain, np.moveaxis(data, -1, 1), weights, first), 1, -1) + bias
 
 
