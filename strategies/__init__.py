@@ -1,6 +1,7 @@
 """For each operator, the table of implementations from which a kernel is chosen."""
 
 from tvm_ext.strategies import (
+    chain,
     channels_last,
     convolution,
     einsum,
@@ -18,7 +19,7 @@ from tvm_ext.strategies.table import Implementation, register
 __all__ = ["Implementation", "register"]
 
 _MODULES = (channels_last, convolution, einsum, fused, gpu, loss, portable, primitives, signals)
-_BUILT_IN = [x for module in (*_MODULES, softmax) for x in module.IMPLEMENTATIONS]
+_BUILT_IN = [x for module in (*_MODULES, softmax, chain) for x in module.IMPLEMENTATIONS]
 for _implementation in _BUILT_IN:
     table.declare(_implementation.operator)
     register(_implementation)

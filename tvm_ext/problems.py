@@ -374,8 +374,60 @@ class Primitive:
         return self.output.shape
 
 
+Layer = Convolution | Contraction | Normalisation | Primitive | Map  # what a chain may hold
+
+
+@dataclass(frozen=True)
+class Stage:
+    """`sources` number its tensors: first the chain's inputs, then the result of each stage.
+
+    The problem has names of its own for sizes, and `output` has the chain's.
+    """
+
+    problem: Layer
+    implementation: str
+    sources: tuple[int, ...]
+    output: TensorSpec
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Layers that are computed together, a few rows along `axis` at a time.
+
+    Its outputs are those of the stages `results`.
+    """
+
+    inputs: tuple[TensorSpec, ...]
+    stages: tuple[Stage, ...]
+    results: tuple[int, ...]
+    axis: int
+
+    operator = "chain"
+
+    @property
+    def output(self) -> TensorSpec:
+        return self.stages[self.results[0]].output
+
+    @property
+    def further_outputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(self.stages[n].output for n in self.results[1:])
+
+    @property
+    def work(self) -> Shape:
+        """The elements of its output. Its kernel says how many operations each takes."""
+        return self.output.shape
+
+
 Problem = (
-    Convolution | Contraction | Loss | Softmax | Normalisation | Attention | LinearLoss | Primitive
+    Convolution
+    | Contraction
+    | Loss
+    | Softmax
+    | Normalisation
+    | Attention
+    | LinearLoss
+    | Primitive
+    | Chain
 )
 
 
@@ -385,7 +437,14 @@ def operands(problem: Problem) -> tuple[TensorSpec, ...]:
     return tuple(spec for program in programs for spec in program.operands)
 
 
-def outputs(problem: Problem) -> tuple[TensorSpec, ...]:
+def tensors(problem: Problem | Map) -> tuple[TensorSpec, ...]:
+    """All that a kernel reads, but for its tables."""
+    if isinstance(problem, Map):
+        return problem.program.operands
+    return (*problem.inputs, *operands(problem))
+
+
+def outputs(problem: Problem | Map) -> tuple[TensorSpec, ...]:
     """A kernel's last parameters."""
     return (problem.output, *getattr(problem, "further_outputs", ()))
 

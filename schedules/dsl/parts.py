@@ -7,7 +7,7 @@ its Python values. So `n` is a constant in the machine code, and `as_expr(n)` is
 
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import tvm
@@ -15,6 +15,7 @@ from tvm import tirx
 from tvm_ffi.serialization import to_json_graph_str
 
 from tvm_ext.schedules.dsl.builder import PARTS, Builder, Memory
+from tvm_ext.schedules.dsl.index import Index, as_expr
 
 Emitter = TypeVar("Emitter", bound=Callable[..., None])
 
@@ -87,10 +88,41 @@ def _generated(emit: Callable[..., None], outline: Hashable) -> tuple[str, froze
 
     emit(k, *declared(outline))
     bare = k.finish()
-    func = tirx.PrimFunc(bare.params, bare.body, tvm.ir.PrimType("int32"), bare.attrs)
-    name = f"{emit.__name__.strip('_')}_{digest(func)[:20]}"
-    _BY_NAME[name] = func.with_attrs({"global_symbol": name, "calling_conv": _LOWERED})
+    name = _registered(emit.__name__.strip("_"), bare.params, bare.body, bare.attrs)
     return name, frozenset({name, *k.parts})
+
+
+def _registered(kind: str, params: Sequence[tirx.Var], body: tirx.Stmt, attrs: Any) -> str:
+    func = tirx.PrimFunc(params, body, tvm.ir.PrimType("int32"), attrs)
+    name = f"{kind}_{digest(func)[:20]}"
+    _BY_NAME[name] = func.with_attrs({"global_symbol": name, "calling_conv": _LOWERED})
+    return name
+
+
+def call_kernel(
+    k: Builder, kernel: tirx.PrimFunc, addresses: Sequence[tirx.Expr], sizes: Mapping[Any, Index]
+) -> None:
+    """Calls a whole kernel that starts no threads, as a part. `sizes` are by their names."""
+    name, symbols = _as_part(kernel)
+    values = [as_expr(sizes[symbol]) for symbol in symbols]
+    status = k.let(tirx.call_extern("int32", name, *addresses, *values))
+    for _ in k.when(status != 0):  # it found no memory for its scratch
+        k.emit(tirx.Evaluate(tirx.tvm_throw_last_error()))
+    k.parts.update([name, *map(str, kernel.attrs.get(PARTS, ()))])
+
+
+@functools.lru_cache(256)
+def _as_part(kernel: tirx.PrimFunc) -> tuple[str, list[str]]:
+    arrays = [tirx.Var("array", x.data.ty) for x in kernel.params]
+    symbols = list(
+        dict.fromkeys(n for x in kernel.params for n in x.shape if isinstance(n, tirx.Var))
+    )
+    views = [tirx.DeclBuffer(x, data=array) for x, array in zip(kernel.params, arrays)]
+    body = tirx.SeqStmt([*views, kernel.body])
+    for key, value in (("device_id", 0), ("device_type", 1)):  # whose memory the scratch is
+        body = tirx.AttrStmt("default", key, tirx.const(value, "int32"), body)
+    name = _registered("layer", [*arrays, *symbols], body, kernel.attrs)
+    return name, [str(x.name) for x in symbols]
 
 
 def digest(func: tirx.PrimFunc) -> str:

@@ -25,7 +25,7 @@ from tvm_ext.schedules.dsl.index import (
 from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.schedules.dsl.parts import ONLY_CALLS, shared
 from tvm_ext.schedules.gpu import wide
-from tvm_ext.schedules.gpu.builder import GpuBuilder, builder_for, within
+from tvm_ext.schedules.gpu.builder import GpuBuilder, within
 from tvm_ext.schedules.portable.map_steps import Steps
 
 _CHUNK = 2048  # elements of the innermost axis in one work item
@@ -44,8 +44,8 @@ class _Axis(NamedTuple):
     innermost: int
 
 
-def build(problem: Map, machine: Machine) -> tirx.PrimFunc:
-    k = builder_for(machine)
+def build(problem: Map, machine: Machine, choice: Choice | None = None) -> tirx.PrimFunc:
+    k = GpuBuilder(machine) if machine.is_gpu else Builder(choice)
     kernel = _Kernel(k, problem, machine)
     if isinstance(k, GpuBuilder):
         _on_gpu(k, problem, kernel)

@@ -15,7 +15,8 @@ from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.graph import canonical, remembering, without_unused
 from tvm_ext.passes.lower import maps
 from tvm_ext.passes.lower.defaults import schedule_rest
-from tvm_ext.passes.lower.kernels import Expecting, lower
+from tvm_ext.passes.lower.kernels import lower
+from tvm_ext.passes.lower.steps import Expecting
 from tvm_ext.passes.normalise import indices
 from tvm_ext.passes.normalise.decompose import decompose
 from tvm_ext.passes.normalise.masked_losses import fuse_masked_losses

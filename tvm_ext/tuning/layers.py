@@ -16,7 +16,7 @@ from tvm_ext.ir.signature import Shapes, Signature
 from tvm_ext.ir.tensors import Dim, as_expr, dims_of
 from tvm_ext.options import records
 from tvm_ext.passes import pipeline
-from tvm_ext.passes.fuse import chains
+from tvm_ext.passes.fuse import joining
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.graph import Graph, Rewriter, rewrite
 from tvm_ext.passes.lower.kernels import require_known
@@ -129,7 +129,7 @@ def _collect(
         return int(known) if isinstance(known, tirx.IntImm) else None
 
     def start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
-        for group in chains.joined(graph, chooser).values():
+        for group in joining.joined(graph, chooser).values():
             nodes.extend([group.node, *group.joined])
             sizes = {name: value(dim) for name, dim in group.match.names.items()}
             if any(size is not None and size < 1 for size in sizes.values()):

@@ -29,7 +29,7 @@ from tvm_ext.schedules.cpu.sinks.output import Output, Strided
 from tvm_ext.schedules.cpu.sinks.sums import Sums
 from tvm_ext.schedules.dsl.builder import Builder, Memory
 from tvm_ext.schedules.dsl.index import Index, as_expr, ceil_div, product
-from tvm_ext.schedules.dsl.kernel import Choice, Kernel
+from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Rows
 from tvm_ext.schedules.dsl.parts import shared
 
 
@@ -38,7 +38,10 @@ def build(problem: Convolution, machine: Machine, choice: Choice) -> Kernel:
     func = _Kernel(problem, machine, plan, choice).build()
     share = math.prod(x.products for x in plan.axes) / math.prod(problem.kernel)
     packings = {1: winograd_weights.packing(problem, plan)}
-    return Kernel(func, packings, keeps=() if plan.is_late else (1,), work_share=share)
+    axis, keeps = plan.axes[0], () if plan.is_late else (1,)
+    step, spans = axis.span * axis.stride, plan.box[0] if plan.axes[1:] else plan.fewest_spans
+    rows = Rows(step, step * spans, axis.reach(int(axis.crop > 0)))
+    return Kernel(func, packings, keeps=keeps, work_share=share, rows=rows)
 
 
 @shared

@@ -108,8 +108,13 @@ class Plan:
         if self.parts % cores:
             shared = round_up(boxes, cores // math.gcd(cores, self.parts))
             boxes = shared if self.parts == 1 else minimum(shared, 2 * boxes - 1)
-        whole = self.rows // math.gcd(self.rows, self.axes[0].dilation)
-        return minimum(round_up(ceil_div(maximum(spans, 1), boxes), whole), self.box[0])
+        size = round_up(ceil_div(maximum(spans, 1), boxes), self.fewest_spans)
+        return minimum(size, self.box[0])
+
+    @property
+    def fewest_spans(self) -> int:
+        """Along the only axis, those whose tiles are whole register tiles."""
+        return self.rows // math.gcd(self.rows, self.axes[0].dilation)
 
     def count(self, images: int, spans: Sequence[int]) -> int:
         """The tiles in a box of so many images, and spans along each axis."""

@@ -1,10 +1,11 @@
 """Cuts a block into groups: a matched operator with the neighbours that its kernel absorbs."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tvm_ext.ir import channels_last
 from tvm_ext.ir.tensors import Expr, dtype_of
 from tvm_ext.passes.fuse import neighbours
 from tvm_ext.passes.fuse.choosing import Chooser
@@ -24,7 +25,7 @@ class Group:
     members: list[Var]
     operands: list[Expr]  # of the last stage's epilogue
     joined: tuple[str, ...] = ()  # the nodes of the groups that it was made from
-    second: Var | None = None  # what the kernel's second output is
+    further: Sequence[Var] = ()  # what the kernel's other outputs are
 
 
 def groups(graph: Graph, chooser: Chooser) -> dict[Var, Group]:
@@ -55,10 +56,12 @@ def _group(graph: Graph, chooser: Chooser, var: Var, found: Match, claimed: set[
         return group
     changes: dict[str, Any] = {}
     may_quantise = isinstance(problem, Convolution) and problem.channels_last
-    if isinstance(problem, Convolution) and not may_quantise:
-        before = neighbours.prologue(
-            graph, found.inputs[0], claimed, lambda user: graph.op(user) in CONVOLUTIONS
-        )
+    if isinstance(problem, Convolution) and _takes_prologue(problem, selections[-1].implementation):
+
+        def absorbs(user: Var) -> bool:
+            return graph.op(user) in CONVOLUTIONS or channels_last.is_layer(graph.value(user))
+
+        before = neighbours.prologue(graph, found.inputs[0], claimed, absorbs)
         prologue = neighbours.program(graph, before, found.names)[0]
         led = dataclasses.replace(problem, prologue=prologue)
         is_refused = prologue.steps and selections[-1].implementation.condition(
@@ -83,6 +86,12 @@ def _group(graph: Graph, chooser: Chooser, var: Var, found: Match, claimed: set[
     return group
 
 
+def _takes_prologue(problem: Convolution, entry: table.Implementation) -> bool:
+    """Channels last, only a kernel that copies floats anyway does."""
+    is_copied = not (problem.is_pointwise or problem.quantisation or entry.name == "depthwise")
+    return is_copied or not problem.channels_last
+
+
 def add_second_results(graph: Graph, found: Mapping[Var, Group]) -> None:
     """Saves the launch of a step that reads a result which is needed elsewhere too."""
     claimed = {member for group in found.values() for member in group.members}
@@ -95,7 +104,7 @@ def add_second_results(graph: Graph, found: Mapping[Var, Group]) -> None:
         if region.members:
             further, operands = neighbours.program(graph, region, group.match.names)
             group.match.stages[-1] = dataclasses.replace(problem, further=further), sources
-            group.operands, group.second = [*group.operands, *operands], region.result
+            group.operands, group.further = [*group.operands, *operands], [region.result]
             claimed.add(region.result)
 
 

@@ -26,8 +26,7 @@ from tvm_ext.passes.graph import (
     rewrite,
 )
 from tvm_ext.passes.lower import constants, merging, textures
-from tvm_ext.passes.lower.kernels import Expecting
-from tvm_ext.passes.lower.steps import Described
+from tvm_ext.passes.lower.steps import Described, Expecting
 from tvm_ext.schedules.common.blocks import accept_unaligned, with_plain_names
 from tvm_ext.schedules.cpu import default as cpu_default
 from tvm_ext.schedules.dsl.builder import SCHEDULED

@@ -1,7 +1,7 @@
 """Replaces each matched operator, with its neighbours, by a call to the chosen kernel."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import tvm
 from tvm import relax, te, tirx
@@ -9,7 +9,8 @@ from tvm.target import Target
 
 from tvm_ext import problems
 from tvm_ext.errors import Error, choices
-from tvm_ext.ir import faults
+from tvm_ext.ir import channels_last, faults, primitives
+from tvm_ext.ir.computed import larger
 from tvm_ext.ir.tensors import (
     OPAQUE,
     Expr,
@@ -18,14 +19,16 @@ from tvm_ext.ir.tensors import (
     dims_of,
     dtype_of,
     is_static,
+    require,
     reshape,
 )
 from tvm_ext.passes import notes
-from tvm_ext.passes.fuse import chains
+from tvm_ext.passes.fuse import joining
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.grouping import Group
 from tvm_ext.passes.graph import Graph, Rewriter, Var, add_function, rewrite
-from tvm_ext.passes.lower.steps import Described
+from tvm_ext.passes.lower import chaining
+from tvm_ext.passes.lower.steps import Described, Expecting
 from tvm_ext.passes.lower.textures import Textures
 from tvm_ext.problems import Problem, TensorSpec
 from tvm_ext.schedules.dsl.builder import EXPLICIT
@@ -36,8 +39,6 @@ from tvm_ext.support import progress
 _OF_SCHEDULING = 0.5  # this pass's share of that stage
 # The driver makes a parameter of it.
 FAULT_RECORD = constant([0] * faults.SIZE, "int64")
-# Gets the start of a kernel's name, and its function as it will stay.
-Expecting = Callable[[str, tirx.PrimFunc], None]
 
 
 def lower(
@@ -76,22 +77,24 @@ class _Lowering:
         return kernel, choice
 
     def start(self, graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
-        groups = chains.joined(graph, self._chooser)
+        groups = chaining.chained(graph, joining.joined(graph, self._chooser), self._chooser)
         self.nodes += [node for group in groups.values() for node in (group.node, *group.joined)]
-        seconds: dict[Var, Expr] = {}
+        further: dict[Var, Expr] = {}
 
         def rewriter(var: Var) -> Expr | None:
             if var not in groups:
-                return seconds.get(var)
+                return further.get(var)
             progress.reached(
                 "scheduling", _OF_SCHEDULING * graph.position[var] / len(graph.bindings)
             )
-            value, second = self._emit(graph, bb, groups[var], var), groups[var].second
-            if second is None:
+            value = self._emit(graph, bb, groups[var], var)
+            if not groups[var].further:
                 return value
-            both = bb.emit(value)
-            seconds[second] = relax.TupleGetItem(both, 1)
-            return relax.TupleGetItem(both, 0)
+            whole = bb.emit(value)
+            further.update(
+                {x: relax.TupleGetItem(whole, n) for n, x in enumerate(groups[var].further, 1)}
+            )
+            return relax.TupleGetItem(whole, 0)
 
         return rewriter
 
@@ -103,9 +106,9 @@ class _Lowering:
             build = self._kernel if selection.choice is None else self._new_kernel
             kernel, choice = build(selection.implementation, problem, selection.choice)
             tensors = [*(values[n] for n in sources), *(group.operands if is_last else [])]
-            specs = (*problem.inputs, *problems.operands(problem))
+            specs = problems.tensors(problem)
             args = [_viewed(bb, *pair, group) for pair in zip(tensors, specs)]
-            members = [*group.members, *([] if group.second is None else [group.second])]
+            members = list(dict.fromkeys([*group.members, *group.further]))
             note = notes.Note(
                 nodes=list(dict.fromkeys([group.node, *(graph.names[x] for x in members)])),
                 operator=problem.operator,
@@ -125,9 +128,12 @@ class _Lowering:
             )
             is_final = is_last and bool(further or ty.ndim == var.ty.ndim)
             result = var if is_final else relax.Var("stage", ty)
-            if group.second is not None:
-                result = relax.Var("both", relax.TupleType([var.ty, group.second.ty]))
-            call = call_kernel(bb, self.textures, kernel, note, args, result, self._packers)
+            if group.further:
+                result = relax.Var("all", relax.TupleType([x.ty for x in (var, *group.further)]))
+            sizes = found.names.dims(kernel.sizes)
+            for size in sizes:  # which the guard of a run does not see
+                require(bb, larger(-size, 0), group.node, "a result would have a negative size: -")
+            call = call_kernel(bb, self.textures, kernel, note, args, result, self._packers, sizes)
             if self._may_be_merged(group.node, problem, selection):
                 self._described[call.args[0].name_hint] = problem
             if is_final:
@@ -154,6 +160,7 @@ def call_kernel(
     tensors: Sequence[Expr],
     result: Var,
     packers: "_Packers | None" = None,
+    sizes: Sequence[Expr] = (),
 ) -> Expr:
     """The value of `result`, from the problem's inputs and its epilogue's operands."""
     args = [*tensors, *(tensors[n] for n in kernel.keeps)]
@@ -165,7 +172,7 @@ def call_kernel(
         return textures.call(bb, invoke, args, result, note.nodes[0])
     return relax.call_tir(
         name,
-        [*args, *map(constant, kernel.tables), *[FAULT_RECORD] * bool(kernel.fault)],
+        [*args, *map(constant, kernel.tables), *sizes, *[FAULT_RECORD] * bool(kernel.fault)],
         [*result.ty.fields] if isinstance(result.ty, relax.TupleType) else result.ty,
     )
 
@@ -195,6 +202,8 @@ def _opaque(func: tirx.PrimFunc) -> tirx.PrimFunc:
 
 
 def _step_name(graph: Graph, var: Var, problem: Problem) -> str:
+    if isinstance(problem, problems.Chain) and (parsed := primitives.parse(graph.value(var))):
+        return "conv_last" if channels_last.is_layer(graph.value(var)) else parsed[0]
     name = graph.op(var).removeprefix("nn.")
     return problem.operator if name == "call_pure_packed" else name
 
@@ -208,6 +217,10 @@ def _viewed(bb: relax.BlockBuilder, tensor: Expr, spec: TensorSpec, group: Group
 
 
 def _work(problem: Problem) -> list[int | list[int]]:
-    tensors: Sequence[tuple[int, TensorSpec]] = [(-1, problem.output), *enumerate(problem.inputs)]
+    first = -len(problems.outputs(problem))
+    tensors: Sequence[tuple[int, TensorSpec]] = [
+        (first, problem.output),
+        *enumerate(problem.inputs),
+    ]
     places = {size: [n, axis] for n, spec in tensors for axis, size in enumerate(spec.shape)}
     return [size if isinstance(size, int) else places[size] for size in problem.work]

@@ -1,6 +1,7 @@
 """Gathers the element-wise operators that no kernel absorbed into maps, and lowers those."""
 
 import functools
+from collections.abc import Collection
 
 import tvm
 from tvm import relax, tirx
@@ -22,8 +23,7 @@ from tvm_ext.ir.tensors import (
 )
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import Graph, Rewriter, Var, add_function, rewrite
-from tvm_ext.passes.lower.kernels import Expecting
-from tvm_ext.passes.lower.steps import Described
+from tvm_ext.passes.lower.steps import Described, Expecting
 from tvm_ext.problems import Elementwise, Map, Reference, Step, View, accumulator_dtype
 from tvm_ext.schedules.common import scalar_steps
 from tvm_ext.schedules.portable import maps
@@ -45,13 +45,13 @@ def lower(
         return func
 
     def start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
-        groups = _groups(graph)
+        found = groups(graph)
 
         def rewriter(var: Var) -> Expr | None:
-            if var not in groups:
+            if var not in found:
                 return None
-            problem, tensors = _Description(graph, groups[var]).finish()
-            nodes = list(dict.fromkeys(graph.names[member] for member in groups[var]))
+            problem, tensors = Description(graph, found[var]).finish()
+            nodes = list(dict.fromkeys(graph.names[member] for member in found[var]))
             fused = [step.op for step in problem.program.steps]
             note = notes.Note(nodes, "other", "map", "element-wise steps", fused=fused)
             func = notes.attach(kernel(problem), note)
@@ -71,21 +71,21 @@ def _step_name(graph: Graph, var: Var) -> str | None:
     return name if scalar_steps.exists(name, dtype_of(call.args[0])) else None
 
 
-def _groups(graph: Graph) -> dict[Var, list[Var]]:
+def groups(graph: Graph, claimed: Collection[Var] = ()) -> dict[Var, list[Var]]:
     """By its result, each map's bindings in order. A value joins the map that has all its users."""
     roots: dict[Var, Var] = {}
-    groups: dict[Var, list[Var]] = {}
+    found: dict[Var, list[Var]] = {}
     for var in (binding.var for binding in reversed(graph.bindings)):
-        if not _step_name(graph, var):
+        if var in claimed or not _step_name(graph, var):
             continue
         wanted_by = {roots.get(user) for user in graph.users[var]}
         root = wanted_by.pop() if len(wanted_by) == 1 and not graph.escapes(var) else None
         is_apart = root is None or graph.is_constant(var) != graph.is_constant(root)
-        if is_apart or len(groups[root]) >= _MAX_STEPS or not _same_elements(var, root):
+        if is_apart or len(found[root]) >= _MAX_STEPS or not _same_elements(var, root):
             root = var
         roots[var] = root
-        groups.setdefault(root, []).insert(0, var)
-    return groups
+        found.setdefault(root, []).insert(0, var)
+    return found
 
 
 def _padded(tensor: Expr, rank: int) -> list[Dim]:
@@ -96,11 +96,11 @@ def _same_elements(var: Var, root: Var) -> bool:
     return all(map(same_dim, _padded(var, root.ty.ndim), dims_of(root)))
 
 
-class _Description:
+class Description:
     def __init__(self, graph: Graph, members: list[Var]) -> None:
         self._graph, self._members = graph, members
-        self._names, self._rank = SizeNames(), members[-1].ty.ndim
-        self._output = self._names.spec(members[-1])
+        self.names, self._rank = SizeNames(), members[-1].ty.ndim
+        self._output = self.names.spec(members[-1])
         self._views: dict[Expr, tuple[View, Expr]] = {}
 
     def finish(self) -> tuple[Map, list[Expr]]:
@@ -136,7 +136,7 @@ class _Description:
                 firsts[axis], steps[axis] = first, steps[axis] and step
             tensor = graph.value(tensor).args[0]
         dims = _padded(tensor, self._rank)
-        shape = self._names.shape(dims)
+        shape = self.names.shape(dims)
         return View(shape, dtype_of(tensor), tuple(firsts), tuple(steps)), reshape(tensor, dims)
 
 

@@ -7,13 +7,7 @@ from dataclasses import dataclass, field
 import tvm
 from tvm import tirx
 
-from tvm_ext.ir.tensors import (
-    Dim,
-    Expr,
-    dims_of,
-    has_shape,
-    is_number,
-)
+from tvm_ext.ir.tensors import Dim, Expr, dims_of, has_shape, is_number
 from tvm_ext.passes import notes
 from tvm_ext.passes.graph import Var
 from tvm_ext.problems import Map, Primitive, Problem
@@ -23,6 +17,8 @@ from tvm_ext.schedules.merged.formulas import Formula
 
 # By a function's name, what it computes, if that may be computed in another way.
 Described = dict[str, Problem | Map]
+# Gets the start of a kernel's name, and its function as it will stay.
+Expecting = Callable[[str, tirx.PrimFunc], None]
 
 
 @dataclass
