@@ -97,6 +97,7 @@ class Convolution:
     epilogue: Elementwise = Elementwise()
     constant_weights: bool = True
     exact: bool = False  # its sums are truncated to integers, so whole ones must come out whole
+    decides_sizes: bool = False  # through later layers, so it is never multiplied in 16 bits
     weights_dtype: str = ""  # if they are narrower than `dtype`
     output_dtype: str = ""  # if the epilogue's result is cast
     channels_last: bool = False  # in the data and in the output
@@ -388,6 +389,7 @@ class Stage:
     implementation: str
     sources: tuple[int, ...]
     output: TensorSpec
+    tuned: tuple[tuple[str, int], ...] = ()  # the parameters that were found for it alone
 
 
 @dataclass(frozen=True)

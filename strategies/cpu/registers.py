@@ -3,13 +3,15 @@
 from tvm_ext.hardware.machine import Machine
 
 
-def tile_shapes(machine: Machine, max_rows: int, max_vectors: int) -> list[tuple[int, int]]:
-    """Every (rows, vectors) whose accumulators, held side and one streamed value fit."""
+def tile_shapes(
+    machine: Machine, max_rows: int, max_vectors: int, spare: int = 0
+) -> list[tuple[int, int]]:
+    """Every (rows, vectors) whose sums, held side, one streamed value and `spare` more fit."""
     return [
         (rows, vectors)
         for rows in range(1, max_rows + 1)
         for vectors in range(1, max_vectors + 1)
-        if rows * vectors + min(rows, vectors) + 1 <= machine.registers
+        if rows * vectors + min(rows, vectors) + 1 + spare <= machine.registers
     ]
 
 

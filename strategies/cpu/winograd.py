@@ -15,10 +15,11 @@ from tvm_ext.schedules.cpu.micro.instructions import of_shorts
 from tvm_ext.schedules.dsl.index import balanced, ceil_div
 from tvm_ext.schedules.dsl.kernel import Choice
 from tvm_ext.strategies.cpu import winograd_cost
-from tvm_ext.strategies.cpu.registers import full_tiles
+from tvm_ext.strategies.cpu.registers import full_tiles, tile_shapes
 
 # How many times the direct sum's rounding error a form may have. The manual promises this.
 _MAX_GROWTH = 9.0
+_MAX_GROWTH_IN_16_BITS = 4.3
 # A form may need at most this share of the direct sum's multiplications, to repay its transforms.
 _MAX_PRODUCTS = 0.8
 _MAX_OUTPUTS = 6  # along one axis: with three taps that makes the largest transform, of 8 points
@@ -74,12 +75,10 @@ def _estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choi
         spans = [axis.spans(size) for axis, size in zip(axes, sizes)]
         form = {f"outputs{n}": size for n, size in enumerate(outputs)} | {"cut": cut}
         form |= {"nested": nested} if nested else {}
-        # Each tile has a scale of its own, so a sum cannot run over the tiles of several pieces.
-        how = of_shorts(machine) if machine.precision == "int16" and axes[0].pieces == 1 else None
         tiles = [{"rows": rows, "vectors": vectors} for rows, vectors in full_tiles(machine)]
-        if how:
-            free = dataclasses.replace(machine, registers=machine.registers - how.registers)
-            tiles += [{"rows": m, "vectors": n, "int16": 1} for m, n in full_tiles(free)]
+        if (how := of_shorts(machine)) and _suits_16_bits(problem, machine, axes):
+            fitting = tile_shapes(machine, 12, 4, how.registers)
+            tiles += [x | {"int16": 1} for x in tiles if (x["rows"], x["vectors"]) in fitting]
         for (images, *box), tile in itertools.product(_boxes(problem, axes, spans), tiles):
             shape = {f"spans{n}": size for n, size in enumerate(box)} | {"images": images}
             plan = Plan(problem, machine, choice := form | shape | tile)
@@ -88,24 +87,33 @@ def _estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choi
     return sorted(found, key=lambda entry: entry[0])
 
 
-def _forms(problem: Convolution) -> Iterator[tuple[list[int], int, int]]:
+def _forms(problem: Convolution) -> Iterator[tuple[Sequence[int], int, int]]:
     """Outputs a tile along each axis, whether the first axis's filter is cut, and its nesting."""
     each_axis = [range(1, _MAX_OUTPUTS + 1)] * len(problem.kernel)
     cuts = [(0, 0), (1, 0), *((1, n) for n in range(2, _MAX_OUTPUTS) if len(each_axis) == 1)]
     fewest = float(math.prod(problem.kernel))
-    for (cut, nested), *outputs in itertools.product(cuts, *each_axis):
+    for (cut, nested), outputs in itertools.product(cuts, itertools.product(*each_axis)):
         axes = axes_of(problem, outputs, cut, nested)
         forms = [form for axis in axes for form in axis.forms]
         if not all(map(_has_transform, forms)) or (cut and axes[0].taps <= outputs[0]):
             continue
-        growth = math.prod(winograd.GROWTH[n] for x in axes for n in x.sizes)
         products = math.prod(x.products for x in axes)
         # A second form has to repay its own transforms.
         most = _MAX_PRODUCTS * (fewest if nested else math.prod(problem.kernel))
         is_small = math.prod(x.points for x in axes) <= _MAX_POINTS
-        if growth <= _MAX_GROWTH and is_small and products < most:
+        if _growth(axes) <= _MAX_GROWTH and is_small and products < most:
             fewest = fewest if nested else min(fewest, products)
             yield outputs, cut, nested
+
+
+def _growth(axes: Sequence[Axis]) -> float:
+    return math.prod(winograd.GROWTH[n] for axis in axes for n in axis.sizes)
+
+
+def _suits_16_bits(problem: Convolution, machine: Machine, axes: Sequence[Axis]) -> bool:
+    """Each tile has a scale of its own, so a sum cannot run over the tiles of several pieces."""
+    is_wanted = machine.precision == "int16" and not problem.decides_sizes
+    return is_wanted and axes[0].pieces == 1 and _growth(axes) <= _MAX_GROWTH_IN_16_BITS
 
 
 def _has_transform(form: winograd.Form) -> bool:

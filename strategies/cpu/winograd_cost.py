@@ -46,7 +46,7 @@ def _multiplying(plan: Plan, machine: Machine, tiles: int) -> float:
     step += costs.spill * core.spilled(plan.rows)
     storing = costs.store * plan.rows * plan.vectors
     if how := plan.in_16_bits and of_shorts(machine):
-        step *= how.slots / how.terms
+        step, storing = step * how.slots / how.terms, 1.5 * storing
     chunks = ceil_div(plan.in_vectors, plan.chunk) if plan.is_late else 1
     time = register_tiles * (plan.depth * step + chunks * (costs.tile_start + storing))
     time += plan.is_late * plan.points * plan.depth * plan.columns * costs.late_point

@@ -41,7 +41,9 @@ def add_compiling(parser: argparse.ArgumentParser, remote: bool = True) -> None:
         help="tuning records, as `tune` writes them",
     )
     parser.add_argument(
-        "--precision", choices=PRECISIONS, help="of float32 products on CUDA (default: split)"
+        "--precision",
+        choices=PRECISIONS,
+        help="of float32 products: int16 on a CPU, the others on CUDA (default: split)",
     )
     parser.add_argument(
         "--no-winograd",

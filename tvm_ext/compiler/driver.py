@@ -67,7 +67,7 @@ class Job:
             self.proto = onnx_file.read(model)
             self.signature = onnx_file.signature(self.proto)
         types = _relax_types(model) if self.proto is None else onnx_file.element_types(self.proto)
-        is_quantised = {"int8", "uint8"} & types
+        is_quantised = {"int8", "uint8"} & types or self.options.precision == "int16"
         if isinstance(target, str) and not is_quantised:
             self.target = targets.for_floats(self.target)
         self.platform = platform_of(self.target)

@@ -57,6 +57,7 @@ def compile(
         records: A file of tuning records, or a list of them.
         winograd: Whether convolutions may trade a little accuracy for fewer multiplications.
         precision: How CUDA multiplies float32: "split", "plain", "split-bf16" or "tf32".
+            With "int16", a CPU may multiply in 16 bits.
         threads: How many threads a run uses. The default is one for each physical core.
         memory_limit: Bytes that a run may allocate. The default is the device's memory.
         cache: Whether to use the compile cache.

@@ -59,7 +59,7 @@ def check(
     Args:
         model: A path to an ONNX file, an `onnx.ModelProto`, or a `Model`.
         target, force, records, winograd, threads: As for `compile`; unused for a `Model`.
-        precision: As for `compile`. The two rougher ones get at least float16's tolerance.
+        precision: As for `compile`. The three rougher ones get at least float16's tolerance.
         device: A device file's name or path, or a `Remote`, to compile for and run on.
         inputs: Arrays by name or in order, a `.npz` file or an ONNX `test_data_set` folder.
             Those left out are generated from `seed`, which random nodes draw from too.
@@ -120,7 +120,7 @@ def check(
             rtol = (
                 model_rtol(proto, feeds, tolerances) if proto else default_rtol(dtypes, tolerances)
             )
-            if precision in ("split-bf16", "tf32"):
+            if precision in ("split-bf16", "tf32", "int16"):
                 rtol = max(rtol, default_rtol(["float16"], tolerances))
         tolerance = Tolerance(rtol, tolerances.get("absolute") if atol is None else atol)
         judge = Judge(tolerance, reference, ours)

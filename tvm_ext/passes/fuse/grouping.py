@@ -5,12 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tvm import relax
+
 from tvm_ext.ir import channels_last
 from tvm_ext.ir.tensors import Expr, dtype_of
 from tvm_ext.passes.fuse import neighbours
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.matching import CONVOLUTIONS, Match, match
-from tvm_ext.passes.graph import Graph, Var
+from tvm_ext.passes.graph import Graph, Var, inputs_of
 from tvm_ext.problems import ColumnNormalisation, Convolution, Primitive, Problem
 from tvm_ext.strategies import table
 
@@ -32,6 +34,11 @@ def groups(graph: Graph, chooser: Chooser) -> dict[Var, Group]:
     """By the variable that each computes."""
     matches = {b.var: found for b in graph.bindings if (found := match(graph, b.var))}
     matches = {var: x for var, x in matches.items() if _has_kernel(chooser, x.stages[-1][0])}
+    if chooser.machine.precision == "int16":
+        for var in _before_sizes(graph) & matches.keys():
+            problem, sources = matches[var].stages[0]
+            if isinstance(problem, Convolution):
+                matches[var].stages[0] = dataclasses.replace(problem, decides_sizes=True), sources
     absorbed = {var for found in matches.values() for var in found.absorbed}
     claimed, found_groups = set(absorbed), {}
     for var, found in matches.items():
@@ -39,6 +46,15 @@ def groups(graph: Graph, chooser: Chooser) -> dict[Var, Group]:
             group = _group(graph, chooser, var, found, claimed)
             found_groups[group.members[-1]] = group
     return found_groups
+
+
+def _before_sizes(graph: Graph) -> set[Expr]:
+    """All that a size is computed from, as a voice's length is from its text."""
+    found = set[Expr]()
+    for binding in reversed(graph.bindings):
+        if binding.var in found or isinstance(binding.var.ty, relax.ShapeType):
+            found.update(inputs_of(binding.value))
+    return found
 
 
 def _has_kernel(chooser: Chooser, problem: Problem) -> bool:

@@ -12,6 +12,7 @@ _RTOL = {"float64": 1e-10, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 _MASK_RATIO, _LEAST_MASK = 1e5, 1e3
 # Of an output's largest value: so many times rtol, but no more than this share.
 _FAR_RTOLS, _FAR_SHARE = 100, 0.1
+_QUIET_DB = 90  # a ratio of signal to noise is shown below this
 _QUANTILES = {"least": 0, "median": 0.5, "90%": 0.9, "99%": 0.99, "largest": 1}
 
 
@@ -30,6 +31,7 @@ class Comparison:
     """`fault` says what is wrong, and is empty if nothing is.
 
     Where values differ, `spread` has quantiles of the error, and `peak` the largest that is right.
+    `snr_db` is the ratio of signal to noise in decibels, if floats differ by finite amounts.
     """
 
     name: str
@@ -39,6 +41,7 @@ class Comparison:
     fault: str = ""
     spread: dict[str, float] = field(default_factory=dict)
     peak: float | None = None
+    snr_db: float | None = None
 
     def is_far(self, rtol: float) -> bool:
         """Whether a value is off by more than rounding can explain. A stray NaN always is."""
@@ -47,6 +50,8 @@ class Comparison:
 
     def __str__(self) -> str:
         verdict = self.fault or f"agrees, largest error {self.max_error:.2g}"
+        if self.snr_db is not None and self.snr_db < _QUIET_DB:
+            verdict += f"; signal to noise {self.snr_db:.0f} dB"
         spread = ", ".join(f"{name} {error:.2g}" for name, error in self.spread.items())
         summary = f"{self.name}: {self.dtype}{list(self.shape)}: {verdict}"
         return f"{summary}\n  absolute error: {spread}" if spread else summary
@@ -62,7 +67,9 @@ def compare(
     """
 
     def verdict(max_error: float, fault: str = "") -> Comparison:
-        return Comparison(name, actual.dtype.name, actual.shape, max_error, fault)
+        return Comparison(name, actual.dtype.name, actual.shape, max_error, fault, snr_db=snr)
+
+    snr = None
 
     if (actual.dtype, actual.shape) != (expected.dtype, expected.shape):
         return verdict(np.inf, f"the reference is {expected.dtype}{list(expected.shape)}")
@@ -75,6 +82,9 @@ def compare(
     if is_float(actual.dtype):
         floor = rtol * typical_magnitude(expected) if atol is None else atol
         wrong = errors > rtol * magnitudes + floor
+        with np.errstate(all="ignore"):
+            ratio = 20 * np.log10(np.linalg.norm(magnitudes) / np.linalg.norm(errors))
+        snr = float(ratio) if np.isfinite(ratio) else None
     if not wrong.any():
         return verdict(float(errors.max(initial=0)))
     worst = np.unravel_index(np.where(wrong, errors, -1).argmax(), actual.shape)
