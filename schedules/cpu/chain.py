@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tvm import tirx
 
 from tvm_ext.hardware.machine import item_bytes
-from tvm_ext.problems import Chain, TensorSpec, outputs
+from tvm_ext.problems import Chain, Size, TensorSpec, outputs
 from tvm_ext.schedules.cpu.rows import ROWS, ROWS_READ, Cut, rates
 from tvm_ext.schedules.dsl import parts
 from tvm_ext.schedules.dsl.builder import Builder, Memory, Variable
@@ -148,10 +148,15 @@ class _Chain:
             ):
                 image = k.let(first // units + n)
                 self._place = k.unravel(image, outer)
-                self._run(*(k.let(clamp(x - image * units, 0, units)) for x in (first, end)), tile)
+                low, high = (k.let(clamp(x - image * units, 0, units)) for x in (first, end))
+                self._run(low, high, tile)
         tables = tuple(table for link in self._links for table in link.kernel.tables)
         return Kernel(
-            k.finish(), self._packings, tables, keeps=tuple(self._kept), sizes=self._hidden
+            k.finish().with_attr(parts.ONLY_CALLS, True),
+            self._packings,
+            tables,
+            keeps=tuple(self._kept),
+            sizes=self._hidden,
         )
 
     def _needs_line(self, number: int) -> bool:
@@ -215,13 +220,13 @@ class _Chain:
 
             for n, stop in enumerate(self._backwards(reached, "end")):
                 value = self._results[n]
-                if value.line:
+                if value.line and value.base:
                     needs = [links[x].first(at, starts[x]) for x, at in value.readers]
                     self._slide(value, k.let(_extreme(minimum, [*needs, starts[n]])), starts[n])
                     self._clear(value, value.line, value.base.value, starts[n], stop)
                 self._call(n, *(k.let(clamp(x, 0, self._length(value))) for x in (starts[n], stop)))
-                if value.line and value.memory:
-                    low, high = (clamp(*owned(n, x), starts[n], stop) for x in (first, end))
+                if value.line and value.base and value.memory:
+                    low, high = (clamp(owned(n, x)[0], starts[n], stop) for x in (first, end))
                     self._copy(value, value.line, value.base.value, low, high, outwards=True)
                 done[n].set(stop)
 
@@ -274,7 +279,7 @@ class _Chain:
         for _ in k.when(as_expr(end) > first):
             low, high = k.let(link.first(0, first)), link.end(0, end)
             high = k.let(high if link.cut.is_padded else minimum(high, self._length(values[0])))
-            sizes = {ROWS: end - first, ROWS_READ: high - low}
+            sizes: dict[Size, Index] = {ROWS: end - first, ROWS_READ: high - low}
             addresses = []
             for position, (value, spec) in enumerate(zip(values, link.cut.specs)):
                 sizes = dict(zip(spec.shape, value.shape)) | sizes

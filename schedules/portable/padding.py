@@ -58,7 +58,7 @@ def of_rows(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFu
     output = k.parameter("output", problem.output)
     *outer, length, channels = k.sizes(problem.output.shape)
     size, before = k.index(k.size(problem.inputs[0].shape[-2])), k.index(problem["before"])
-    chunk = max(1, _CHUNK // problem.output.shape[-1]) if isinstance(channels, int) else 1
+    chunk = max(1, _CHUNK // max(channels, 1)) if isinstance(channels, int) else 1
     for row, part in k.parallel([product(outer), ceil_div(length, chunk)], threaded=True):
         for n in k.loop(k.piece(length, chunk, part * chunk)):
             at = k.index(k.let(part * chunk + n))

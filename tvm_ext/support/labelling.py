@@ -23,7 +23,8 @@ class Labelling:
 
     def prefer(self, thing: Hashable, gain: int) -> None:
         """What is saved if it is labelled yes, or lost if that is negative."""
-        self._join(*((YES, thing) if gain > 0 else (thing, NO)), abs(gain))
+        self._join(YES, thing, max(gain, 0))
+        self._join(thing, NO, max(-gain, 0))
 
     def tie(self, things: Iterable[Hashable], cost: int) -> None:
         """`cost` is paid once, unless they all get the same label."""

@@ -97,4 +97,4 @@ class Box:
         corner = vector * plan.block_stride + image * count
         target = Points(self.tiles, corner, plan.point_strides(plan.tiles_stride), moves)
         ends = Points(copy, start, steps, reads), target
-        transforms.transform(k, FORWARD, plan.forms, ends, grid, width)
+        transforms.transform(k, FORWARD, plan.forms, ends, grid, width, len(axes))

@@ -69,8 +69,10 @@ class Writer:
         target = Points(
             self._results, 0, steps, [self._span * cell, plan.phases * cell, cell, width]
         )
-        grid = [spans[1], last.dilation, plan.phases, self._vectors][: 3 + (self._vectors > 1)]
-        transforms.transform(self.k, BACK, plan.forms, (source, target), grid, width)
+        grid = [spans[1], last.dilation, plan.phases, self._vectors]
+        transforms.transform(
+            self.k, BACK, plan.forms, (source, target), grid, width, len(plan.axes)
+        )
 
     def _write_rows(
         self,

@@ -91,7 +91,8 @@ def repair(
     axes = [_Axis(*map(as_expr, x)) for x in zip(*fields, k.sizes(problem.in_size))]
     counts = [as_expr(n) for n in (*extents, problem.in_channels)]
     form, first = (problem.transposed, problem.prologue), [*map(as_expr, first)]
-    _repair(k, form, axes, data.as_arguments(), weights, lines, first, counts)
+    data, lines = (Strided(x, as_expr(y), [*map(as_expr, z)]) for x, y, z in (data, lines))
+    _repair(k, form, axes, data, weights, lines, first, counts)
 
 
 @shared

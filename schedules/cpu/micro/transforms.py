@@ -33,13 +33,14 @@ def transform(
     ends: tuple[Points, Points],
     grid: Sequence[Index],
     width: int,
+    axes: int,
 ) -> None:
-    """Applies one of the matrices to a grid of tiles, from one end to the other."""
+    """Applies one of the matrices to a grid of tiles with `axes` axes, from end to end."""
     sizes = [outputs + taps - 1 for outputs, taps in forms]
     room, *strides = (x * width for x in row_major_strides([1, *sizes]))
     passes = [Points(k.scratch(room, "float32"), 0, strides) for size in sizes if size > 1][1:]
     # The points of a tile with several axes would need more addresses than there are registers.
-    stride = as_expr if len(forms) == 1 else k.let
+    stride = as_expr if axes == 1 else k.let
     source, target = (
         Points(x.memory, as_expr(x.start), [*map(stride, x.strides)], [*map(as_expr, x.moves)])
         for x in ends

@@ -1,6 +1,5 @@
 """Rewrites the forms that hand-written Relax and other frontends give our operators into ours."""
 
-import functools
 from collections.abc import Callable
 
 import tvm
@@ -35,7 +34,7 @@ def to_normal_form(mod: tvm.IRModule, is_gpu: bool = False) -> tvm.IRModule:
         transposes.cancel,
         transposes.expose,
         flat_products.unflatten,
-        functools.partial(turned_products.absorb, only_attention=not is_gpu),
+        lambda graph, bb: turned_products.absorb(graph, bb, only_attention=not is_gpu),
     ):
         mod = rewrite_plainly(mod, start)
     return mod
