@@ -27,21 +27,27 @@ _cut = functools.lru_cache(1024)(rows.cut)
 
 
 @functools.lru_cache(256)
-def _link(cut: rows.Cut, name: str, machine: Machine, is_output: bool) -> Link:
+def _link(
+    cut: rows.Cut, name: str, tuned: tuple[tuple[str, int], ...], machine: Machine, is_output: bool
+) -> Link:
     alone, problem = dataclasses.replace(machine, cores=1), cut.problem
     if isinstance(problem, Map):
         return Link(cut, Kernel(maps.build(problem, alone, {"threaded": 0})))
     entry = table.find(problem.operator, name, alone)
     if entry.condition(problem, alone):
         entry = table.select(problem, alone, off=["winograd"]).implementation
-    choice = {**entry.choices(problem, alone)[0], "threaded": 0}
+    recorded = table.offered(entry, problem, alone, dict(tuned)) if tuned else None
+    choice = {**(recorded or entry.choices(problem, alone)[0]), "threaded": 0}
     choice |= {"fetch": int(is_output)} if "fetch" in choice else {}
     return Link(cut, table.kernel(entry, problem, alone, choice)[0])
 
 
 def _build(problem: Chain, machine: Machine, choice: Choice) -> Kernel:
     pairs = enumerate(zip(_cuts(problem), problem.stages))
-    links = [_link(cut, x.implementation, machine, n in problem.results) for n, (cut, x) in pairs]
+    links = [
+        _link(cut, x.implementation, x.tuned, machine, n in problem.results)
+        for n, (cut, x) in pairs
+    ]
     rates = rows.rates(problem, [link.cut for link in links])[len(problem.inputs) :]
     work = sum(_work(x.cut, problem.axis) * x.kernel.work_share * n for x, n in zip(links, rates))
     last, row = problem.results[0], problem.output.shape[problem.axis + 1 :]

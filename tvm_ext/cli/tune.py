@@ -18,7 +18,11 @@ _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="an ONNX file or an MXNet checkpoint")
+    parser.add_argument(
+        "model",
+        nargs="?",
+        help="an ONNX file or an MXNet checkpoint; without one, the device's costs are measured",
+    )
     parser.add_argument("--trials", type=options.positive, help="new ones (default: 64 a layer)")
     parser.add_argument("--time", type=_duration, help="of the search: 90, 10m or 2h")
     options.add_inputs(parser)
@@ -49,12 +53,14 @@ def execute(args: argparse.Namespace) -> Outcome:
     if len(args.records) != 1:
         raise Error("name one file for the trials, with --records FILE")
     (records,) = args.records
-    for path, others in ((records, [args.model]), (args.plot, [args.model, records])):
+    models = [args.model] * (args.model is not None)
+    for path, others in ((records, models), (args.plot, [*models, records])):
         if path is not None:
             files.check_destination(path, others)
     plot = args.plot or f"{Path(records).with_suffix('')}{'.plot' * records.endswith('.svg')}.svg"
     plot_format(plot)
-    files.existing_file(args.model)
+    for model in models:
+        files.existing_file(model)
     options.load_plugins(args)
     logging.getLogger("tvm_ext.compiler").setLevel(logging.WARNING)
     result = tvm_ext.tune(
@@ -69,9 +75,13 @@ def execute(args: argparse.Namespace) -> Outcome:
         search=args.search,
         seed=args.seed,
         timeout=args.timeout,
-        inputs=_inputs(args) if args.input else None,
+        inputs=_inputs(args) if args.input and models else None,
         **options.choosing(args) | {"records": records},
     )
+    if not models:
+        return Outcome(
+            dataclasses.asdict(result) | {"records": records}, f"{result}\nwrote {records}"
+        )
     result.plot(plot)
     data = dataclasses.asdict(result) | {"records": records, "plot": plot}
     return Outcome(data, f"{result}\nwrote {records} and {plot}")

@@ -54,7 +54,7 @@ class Limits:
     def _flops(self, dtype: str) -> float:
         func, operations = probes.multiply_add(self._machine, dtype)
         kernel = tvm.compile(func, self._target).jit().main
-        return operations / self._best_time(kernel, np.zeros(probes.PARTS, dtype))
+        return operations / self._best_time(kernel, *np.zeros((2, probes.PARTS), dtype))
 
     def _read_rate(self, size: int) -> float:
         arrays = np.ones(size // 4, np.float32), np.zeros(probes.PARTS, np.float32)

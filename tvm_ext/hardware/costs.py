@@ -3,9 +3,10 @@
 Only the order of the estimates matters: it picks a kernel and its tiles. The first fields of `Core`
 are from the makers' manuals. The others were fitted on x86, so that the first choice is the
 quickest that `tvm-ext tune` finds. After changing one, tune the standard workloads and see that
-the defaults have lost no ground.
+the defaults have lost no ground. `tvm-ext tune` without a model measures the table on a device.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 # Waking the other threads costs about as much as this many cycles of work.
@@ -47,7 +48,7 @@ class Winograd(NamedTuple):
     copy_position: float = 3
     # A vector of weights that is transformed during the run, and a vector of data made 16 bits.
     late_point: float = 2.6
-    quantise: float = 3
+    quantise: float = 5
     # Transforming a tile: for the tile, to move each point, and for each point along each axis.
     tile: float = 30
     point: float = 3
@@ -173,3 +174,35 @@ _CORES = {
 
 def of(cpu: str) -> Core:
     return _CORES.get(cpu, Core())
+
+
+MEASURED_UNIT = 1000  # a record holds whole numbers
+MEASURED = ["latency", "multiply_adds", "loads", "vector_from_l2", "byte_from_l3"]
+MEASURED += ["byte_from_memory", "l3_megabytes"]
+
+
+def measured(core: Core, found: Mapping[str, int]) -> Core:
+    """With what `tvm-ext tune` found on a device. What is fitted keeps its proportions."""
+    latency, multiply_adds, loads, from_l2, from_l3, from_memory, l3 = (
+        found[name] / MEASURED_UNIT for name in MEASURED
+    )
+    # A kernel's streams wait half as long again as a probe's.
+    from_l3, from_memory = 1.5 * from_l3, 1.5 * from_memory
+    far, last, chain = from_l3 / core.winograd.byte_from_l3, core.channels_last, core.chain
+    return core._replace(
+        latency=max(1, round(latency)),
+        multiply_adds=_units(multiply_adds),
+        loads=_units(loads),
+        vector_from_l2=max(1, from_l2),
+        l3_bytes=int(l3 * 2**20),
+        winograd=core.winograd._replace(byte_from_l3=from_l3, byte_from_memory=from_memory),
+        channels_last=last._replace(byte_from_afar=far * last.byte_from_afar),
+        chain=chain._replace(
+            weight_again=far * chain.weight_again, byte_from_afar=far * chain.byte_from_afar
+        ),
+    )
+
+
+def _units(rate: float) -> float:
+    """A core has whole units, or takes several cycles over one vector."""
+    return round(rate) if rate > 0.75 else 1 / round(1 / rate)

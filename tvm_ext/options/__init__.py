@@ -54,8 +54,6 @@ class Options:
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> "Options":
-        held = Records()
-        for data in stored.get("records", ()):
-            held.add(parsed(data))
+        held = Records.of(map(parsed, stored.get("records", ())))
         plain = {x: stored[x] for x in ("force", "winograd", "precision", "threads") if x in stored}
         return cls(records=held, **plain)

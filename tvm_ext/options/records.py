@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,6 +33,14 @@ def canonical(data: Any) -> str:
 
 def problem_key(problem: "Problem") -> str:
     return canonical({"operator": problem.operator, **_plain(problem)})
+
+
+COSTS = canonical({"operator": "costs"})  # the problem of a device's measured table
+
+
+def arrangement_key(graph: str) -> str:
+    """The problem of a model's layouts and chains."""
+    return canonical({"operator": "arrangement", "graph": graph})
 
 
 def _plain(value: Any) -> Any:
@@ -97,7 +105,17 @@ class Records:
         return iter(self._all)
 
     def trials(self, problem: "Problem") -> list[Record]:
-        return self._by_problem.get(problem_key(problem), [])
+        return self.about(problem_key(problem))
+
+    def about(self, key: str) -> list[Record]:
+        return self._by_problem.get(key, [])
+
+    @classmethod
+    def of(cls, listed: Iterable[Record]) -> "Records":
+        held = cls()
+        for record in listed:
+            held.add(record)
+        return held
 
     def decisive(self) -> list[Record]:
         """Those that can change a choice: the confirmed ones, and what speaks against them."""

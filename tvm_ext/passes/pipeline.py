@@ -58,7 +58,9 @@ def prepared(mod: tvm.IRModule, target: Target, chooser: Chooser) -> tvm.IRModul
     is_gpu, used = chooser.machine.is_gpu, without_unused(canonical(mod))
     mod = indices.make_safe(fuse_masked_losses(to_normal_form(used, is_gpu)), is_gpu)
     with target:
-        return arranged(decompose(to_primitives(mod, is_gpu)), chooser)
+        mod = decompose(to_primitives(mod, is_gpu))
+        chooser.meet(mod)
+        return arranged(mod, chooser)
 
 
 @remembering()

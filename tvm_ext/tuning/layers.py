@@ -67,16 +67,20 @@ def of(
 
     Of a large model, only those in which `profiler` finds nearly all of the time.
     """
-    signature = job.signature.pin(shapes) if pin else job.signature
-    try:
-        mod = job.imported(signature)
-    except NeedsStaticSizes:
-        if signature.is_static:
-            raise
-        return of(job, shapes, True, profiler)
+    signature, mod = imported(job, shapes, pin)
     profile = functools.cache(lambda: profiler(signature))
     found = _collect(job, mod, shapes, profile)
     return found if len(found) <= _ALWAYS_TUNED else _costly(found, profile())
+
+
+def imported(job: Job, shapes: Shapes, pin: bool) -> tuple[Signature, tvm.IRModule]:
+    signature = job.signature.pin(shapes) if pin else job.signature
+    try:
+        return signature, job.imported(signature)
+    except NeedsStaticSizes:
+        if signature.is_static:
+            raise
+        return imported(job, shapes, True)
 
 
 def affordable(layers: list[Layer], trials: int) -> list[Layer]:

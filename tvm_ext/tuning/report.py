@@ -50,7 +50,7 @@ class Tuning:
             uses = " ".join([x.implementation, *(f"{k}={v}" for k, v in x.parameters.items())])
             counts = [f"{x.trials} of {x.candidates}", str(x.failed)]
             rows.append([name, x.operator, *counts, *times, uses])
-        lines = [table(rows, left=(0, 1, 7)), "", *self.notes]
+        lines = [*[table(rows, left=(0, 1, 7)), ""] * bool(self.layers), *self.notes]
         if self.default_ms and self.tuned_ms:
             lines.append(
                 f"the whole model: {milliseconds(self.default_ms)} ms by default, "

@@ -85,8 +85,9 @@ class Rig:
             except DeviceError as error:
                 raise Unreachable(str(error)) from None
         (output,) = self._executor.run(program, inputs, self._threads)
-        is_tf32 = request.candidate.choice.get("tensor_cores") == formats.TF32
-        rtol = default_rtol([expected.dtype.name, *["float16"] * is_tf32], self._device.tolerances)
+        choice = request.candidate.choice
+        is_rough = choice.get("tensor_cores") == formats.TF32 or "int16" in choice
+        rtol = default_rtol([expected.dtype.name, *["float16"] * is_rough], self._device.tolerances)
         atol = self._device.tolerances.get("absolute")
         if getattr(layer.problem, "channels_last", False) and expected.itemsize == 1:
             # A value close to the middle of two levels may be rounded to either.
@@ -108,6 +109,9 @@ class Rig:
         # The best of many timings is a lucky one, so only a fresh timing counts.
         ms, usual = in_turns(*pair, _CONFIRMING_TURNS, request.best * _HOPELESS)
         return Result("confirmed" if ms < usual * MARGIN else "timed", ms, usual)
+
+    def close(self) -> None:
+        self._executor.release()
 
     def _make_case(self, number: int) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray]:
         """Every argument, those that are not constants, and the right result."""

@@ -16,6 +16,7 @@ from tvm_ext.compiler.driver import Job, platform_of
 from tvm_ext.errors import Error, choices
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.hardware import host, targets
+from tvm_ext.hardware.costs import MEASURED_UNIT
 from tvm_ext.ir.signature import Shapes
 from tvm_ext.options import Options
 from tvm_ext.options import records as stored
@@ -24,7 +25,8 @@ from tvm_ext.rpc.config import Device, DeviceLike
 from tvm_ext.rpc.remote import RemoteDevice, connection_of, device_target
 from tvm_ext.rpc.session import pool_size
 from tvm_ext.support import files
-from tvm_ext.tuning import layers, profile
+from tvm_ext.tuning import core, layers, profile
+from tvm_ext.tuning.arrangement import Arrangements
 from tvm_ext.tuning.campaign import Campaign
 from tvm_ext.tuning.report import Tuning
 from tvm_ext.tuning.search import STRATEGIES, Search
@@ -37,10 +39,11 @@ _log = logging.getLogger(__name__)
 _TRIALS_A_LAYER = 64
 _MODEL_TURNS, _MODEL_TURN_SECONDS = 9, 0.05
 _MIN_BUILD_SECONDS = 10
+_ARRANGING_SHARE = 0.4  # of the time, after which no more layouts and chains are tried
 
 
 def tune(
-    model: Any,
+    model: Any = None,
     target: targets.TargetLike | None = None,
     *,
     records: files.PathLike,
@@ -59,6 +62,8 @@ def tune(
     inputs: Mapping[str, np.ndarray] | None = None,
 ) -> Tuning:
     """Searches each layer's implementations and parameters, and adds every trial to `records`.
+
+    Without a model, it measures the device's table of costs, which serves all models.
 
     Args:
         model, force, winograd, precision, threads: As for `compile`.
@@ -96,13 +101,22 @@ def tune(
             else stack.enter_context(RemoteDevice(device or local))
         )
         remote.release()
-        job = Job(
-            model,
-            remote.target,
-            Options(force, None, winograd, precision),
-            None,
-            remote.device.cross_compiler,
-        )
+        if model is None:
+            return _costs(remote, threads, records, start)
+        count = threads_key(remote.target, host.checked_threads(threads) or remote.device.threads)
+        options: dict[str, Any] = {
+            "force": force,
+            "winograd": winograd,
+            "precision": precision,
+            "threads": threads,
+        }
+
+        def job_with(*general: stored.Record) -> Job:
+            known = stored.Records.of([*held.about(stored.COSTS), *general])
+            own = Options(force, known, winograd, precision, count or None)
+            return Job(model, remote.target, own, None, remote.device.cross_compiler)
+
+        job = job_with()
         shapes = {**(shapes or {}), **{name: np.shape(x) for name, x in (inputs or {}).items()}}
         sizes = generated.concrete_shapes(job.signature, shapes)
         feeds = functools.partial(generated.generate, job.signature, job.proto, sizes, inputs)
@@ -111,34 +125,69 @@ def tune(
         ]:
             listed = ", ".join(f"{name}={list(sizes[name])}" for name in guessed)
             _log.warning("timing at %s, which is a guess: give the sizes that you will run", listed)
-        profiler = functools.partial(profile.measured, model, job.options, feeds)
-        found, machine = (
-            layers.of(job, sizes, pin, profiler),
-            Chooser(remote.target, job.options).machine,
+        options["shapes"] = sizes if pin else None
+        whole = Arrangements(remote, job_with, layers.imported(job, sizes, pin)[1], count)
+        deadline = start + (seconds or math.inf) * _ARRANGING_SHARE
+        timer = functools.partial(_timer, remote, model, feeds, options)
+        notes = whole.search(held, records, timer, deadline)
+        job = job_with(*held.about(whole.key))
+        # A chain would hide its layers from the profile.
+        profiler = functools.partial(
+            profile.measured, model, job_with(whole.unchained).options, feeds
         )
+        found = layers.of(job, sizes, pin, profiler)
+        machine = Chooser(remote.target, job.options).machine
         if not found:
             raise Error("the model has no layer with a choice of kernels")
         if trials is not None:
             found = layers.affordable(found, trials)
         searches = [Search(x, machine, search, [seed, n]) for n, x in enumerate(found)]
-        count = threads_key(remote.target, host.checked_threads(threads) or remote.device.threads)
         campaign = Campaign(found, searches, target_key(remote.target), count, held, records)
         if campaign.has_broken_default:
             _log.warning("%s says that a default failed: to retry it, use a new file", records)
         if trials is None and seconds is None:
             trials = _TRIALS_A_LAYER * len(found)
         _search(campaign, remote, threads, timeout, trials, seconds)
-        options = {"force": force, "winograd": winograd, "precision": precision, "threads": threads}
-        verdict = _whole_model(
-            campaign,
-            remote,
-            model,
-            feeds,
-            records,
-            options | {"shapes": sizes if pin else None},
-        )
+        usual, tuned, verdict = _whole_model(campaign, remote, timer, records, job.options.records)
     elapsed = time.monotonic() - start
-    return Tuning(campaign.trials, elapsed, campaign.results(), campaign.history, *verdict)
+    return Tuning(
+        campaign.trials,
+        elapsed,
+        campaign.results(),
+        campaign.history,
+        usual,
+        tuned,
+        notes + verdict,
+    )
+
+
+def _costs(remote: RemoteDevice, threads: int | None, path: files.PathLike, start: float) -> Tuning:
+    """The table is kept unless its defaults turn out slower than the usual ones."""
+    found = core.measured(remote)
+    ratio = core.ratio(remote, found, threads)
+    status = "confirmed" if ratio * MARGIN <= 1 else "timed"
+    stored.append(
+        path,
+        stored.Record(stored.COSTS, target_key(remote.target), "measured", found, status, ratio, 1),
+    )
+    notes = [
+        f"{name.replace('_', ' ')}: {value / MEASURED_UNIT:g}" for name, value in found.items()
+    ]
+    verdict = "and will be used" if status == "confirmed" else "so the usual table stays"
+    notes.append(f"with this table sample layers are {1 / ratio:.2f}x as quick, {verdict}")
+    return Tuning(1, time.monotonic() - start, [], [], notes=notes)
+
+
+def _timer(
+    remote: RemoteDevice,
+    model: Any,
+    feeds: Callable[[], Mapping[str, np.ndarray]],
+    options: Mapping[str, Any],
+    records: Any,
+) -> Callable[[], float]:
+    """Of the whole model, compiled with those records."""
+    compiled = remote.compile(model, records=records, **options)
+    return functools.partial(compiled.time, feeds(), _MODEL_TURN_SECONDS)
 
 
 def _check_arguments(
@@ -181,10 +230,9 @@ def _search(
 def _whole_model(
     campaign: Campaign,
     remote: RemoteDevice,
-    model: Any,
-    make_feeds: Callable[[], Mapping[str, np.ndarray]],
+    timer: Callable[[Any], Callable[[], float]],
     records: files.PathLike,
-    options: Mapping[str, Any],
+    general: stored.Records,
 ) -> tuple[float | None, float | None, list[str]]:
     """A kernel that wins alone, with its data in cache, can still lose among its neighbours."""
     if not campaign.has_gains:
@@ -193,10 +241,7 @@ def _whole_model(
         return None, None, ["a default does not work, so the whole models were not compared"]
     _log.info("timing the whole model, tuned and by default")
     try:
-        feeds = make_feeds()
-        models = [remote.compile(model, records=x, **options) for x in (records, None)]
-        tuned, default = (functools.partial(x.time, feeds, _MODEL_TURN_SECONDS) for x in models)
-        ms, usual = in_turns(tuned, default, _MODEL_TURNS, math.inf)
+        ms, usual = in_turns(timer(records), timer(general), _MODEL_TURNS, math.inf)
     except Error as error:
         return None, None, [f"the whole model could not be timed: {error}"]
     finally:

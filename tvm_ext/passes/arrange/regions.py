@@ -68,7 +68,7 @@ class Regions:
         if not any(self._chooser.options.records):
             return set()
         groups = grouping.groups(self._graph, self._chooser).values()
-        return {x.node for x in groups if self._chooser.has_record(x.node, x.match.stages[-1][0])}
+        return {x.node for x in groups if self._chooser.recorded(x.node, x.match.stages[-1][0])}
 
     def _images(self, var: Var) -> list[Expr]:
         """The inputs that would be transposed with `var`."""

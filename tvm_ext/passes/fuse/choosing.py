@@ -2,14 +2,18 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
 
+import tvm
 from tvm.target import Target
 
 from tvm_ext import problems
 from tvm_ext.errors import Error, warn
-from tvm_ext.hardware import targets
+from tvm_ext.hardware import costs, targets
+from tvm_ext.ir.tensors import op_name
 from tvm_ext.options import Options, records
+from tvm_ext.passes.graph import bindings_of
 from tvm_ext.problems import Problem
 from tvm_ext.strategies import table
 
@@ -45,15 +49,47 @@ def threads_key(target: Target, threads: int | None) -> int | None:
 
 class Chooser:
     def __init__(self, target: Target, options: Options, reports_later: bool = False) -> None:
-        self.machine = dataclasses.replace(
-            targets.machine(target), precision=options.precision, reports_later=reports_later
-        )
-        self.options, self.layout_bias, self.chain_bias = options, 1.0, 1.0
+        self.options, machine = options, targets.machine(target)
         self._target, self._threads = target_key(target), threads_key(target, options.threads)
+        is_usual = machine.is_gpu and options.precision == "int16"  # which only a CPU gains from
+        self.machine = dataclasses.replace(
+            machine,
+            precision=machine.precision if is_usual else options.precision,
+            reports_later=reports_later,
+            core=self._core(machine.core),
+        )
+        # Factors of what channels-last layers and chains are estimated to save.
+        self.layout_bias = self.chain_bias = 1.0
+        self.graph_key = ""
         self._select = functools.cache(table.select)
         self._recorded = functools.cache(self._look_up)
         for operator in set(options.force) & set(table.operators()):
             table.find(operator, options.force[operator], self.machine)
+
+    def _core(self, usual: costs.Core) -> costs.Core:
+        """A table holds for any number of threads."""
+        trials = self.options.records.about(records.COSTS)
+        fitting = [x for x in trials if holds(x, self._target, x.threads)]
+        if trials and not fitting:
+            warn(f"a measured table of costs is passed over: {self._misfit(trials)}")
+        for record in records.winners(fitting):
+            if all(0 < record.choice.get(name, 0) < 1e9 for name in costs.MEASURED):
+                return costs.measured(usual, record.choice)
+            warn(f"a measured table of costs is passed over: it needs positive {costs.MEASURED}")
+        return usual
+
+    def meet(self, mod: tvm.IRModule) -> None:
+        """Takes up the arrangement that tuning found for this graph, whatever its weights are."""
+        operators = " ".join(op_name(binding.value) for binding in bindings_of(mod))
+        self.graph_key = records.arrangement_key(
+            hashlib.sha256(operators.encode()).hexdigest()[:16]
+        )
+        trials = self.options.records.about(self.graph_key)
+        for record in records.winners([x for x in trials if holds(x, self._target, self._threads)])[
+            :1
+        ]:
+            biases = (min(max(record.choice.get(x, 100), 0), 10_000) for x in ("layouts", "chains"))
+            self.layout_bias, self.chain_bias = (x / 100 for x in biases)
 
     def covers(self, operator: str) -> bool:
         return bool(table.table(operator, self.machine))
@@ -61,10 +97,10 @@ class Chooser:
     def names(self, operator: str) -> list[str]:
         return [entry.name for entry in table.table(operator, self.machine)]
 
-    def has_record(self, node: str, problem: Problem) -> bool:
-        """Whether tuning found something quicker than the default."""
+    def recorded(self, node: str, problem: Problem) -> records.Record | None:
+        """What tuning found to be quicker than the default."""
         found, _ = self._recorded(problem, self.allowed(node, problem))
-        return found is not None and found[1].ratio < 1
+        return found[1] if found and found[1].ratio < 1 else None
 
     def by_rule(self, node: str, problem: Problem) -> table.Selection:
         forced = self.options.forced(node, problem.operator)

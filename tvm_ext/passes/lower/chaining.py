@@ -31,6 +31,7 @@ class _Step:
     names: SizeNames = field(default_factory=SizeNames)
     implementation: str = _MAP
     node: str = ""
+    tuned: tuple[tuple[str, int], ...] = ()
 
     @functools.cached_property
     def cuts(self) -> dict[int, rows.Cut]:
@@ -88,7 +89,7 @@ def _steps(graph: Graph, groups: Mapping[Var, Group], chooser: Chooser) -> list[
 
 
 def _layer(var: Var, group: Group, chooser: Chooser) -> _Step:
-    """What a user forced, tuned or registered stays a kernel of its own."""
+    """What a user forced or registered stays a kernel of its own."""
     (problem, sources), *later = group.match.stages
     entry = group.selections[0].implementation
     step = _Step(var, [*group.match.inputs, *group.operands], group.members)
@@ -97,14 +98,13 @@ def _layer(var: Var, group: Group, chooser: Chooser) -> _Step:
     is_usual = entry.priority in range(1, table.USERS_PRIORITY) and var.ty.ndim == len(
         problem.output.shape
     )
-    if (
-        not is_usual
-        or chooser.options.forced(group.node, problem.operator)
-        or chooser.has_record(group.node, problem)
-    ):
+    if not is_usual or chooser.options.forced(group.node, problem.operator):
         return step
     tensors = [*(group.match.inputs[n] for n in sources), *group.operands]
-    return _Step(var, tensors, group.members, problem, group.match.names, entry.name, group.node)
+    step = _Step(var, tensors, group.members, problem, group.match.names, entry.name, group.node)
+    if record := not isinstance(problem, problems.Map) and chooser.recorded(group.node, problem):
+        step.implementation, step.tuned = record.implementation, tuple(record.choice.items())
+    return step
 
 
 def _runs(steps: Sequence[_Step]) -> list[tuple[list[_Step], int]]:
@@ -203,6 +203,7 @@ def _chain(
             step.implementation,
             tuple(inputs[x] if x in inputs else len(inputs) + results[x[0]] for x in row),
             naming.specs[step.var][-1],
+            step.tuned,
         )
         for step, row in zip(steps, keys)
         if step.problem
