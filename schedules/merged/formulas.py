@@ -13,9 +13,8 @@ from tvm_ext.problems import Contraction, Map, Primitive, Problem, Softmax, accu
 from tvm_ext.schedules.common import elementwise
 from tvm_ext.schedules.common.combining import combination
 from tvm_ext.schedules.dsl import vector_math
-from tvm_ext.schedules.dsl.builder import SCALAR, constant
+from tvm_ext.schedules.dsl.builder import SCALAR, Builder, constant
 from tvm_ext.schedules.dsl.index import Expr, Index, dot, product, row_major_strides
-from tvm_ext.schedules.gpu.builder import GpuBuilder
 from tvm_ext.schedules.portable import noise, padding
 from tvm_ext.schedules.portable.map_steps import Steps
 
@@ -27,7 +26,7 @@ _NOISE = 120  # for one random number
 class Reader(Protocol):
     """What a formula sees of the kernel that evaluates it. Operands are numbered as in its call."""
 
-    k: GpuBuilder
+    k: Builder
     steps: Steps
     shapes: Sequence[Sequence[Index]]  # of the operands, and last of the result
     sizes: Sequence[Expr]  # those that it asked for, in 64 bits

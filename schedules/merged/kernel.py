@@ -1,4 +1,4 @@
-"""One kernel for several small steps. A thread evaluates what one element of each result needs."""
+"""One kernel for several small steps, which evaluates what each element of a result needs."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ from tvm_ext.schedules.dsl.index import (
     product,
     row_major_strides,
 )
-from tvm_ext.schedules.gpu.builder import GpuBuilder
+from tvm_ext.schedules.gpu.builder import builder_for
 from tvm_ext.schedules.merged.formulas import Formula
 from tvm_ext.schedules.portable.map_steps import Steps
 
@@ -48,7 +48,7 @@ def build(problem: Merged, machine: Machine) -> tirx.PrimFunc:
     k, shapes = kernel.k, [kernel.extents(spec.shape) for _, spec in problem.outputs]
     outputs = [kernel.steps.parameter(spec) for _, spec in problem.outputs]
     counts = [k.let(product(extents)) for extents in shapes]
-    for item in k.each(functools.reduce(maximum, counts)):
+    for item in k.each(functools.reduce(maximum, counts), threaded=False):
         for (number, spec), output, extents, count in zip(problem.outputs, outputs, shapes, counts):
             for _ in kernel.scoped(k.when(len(counts) == 1 or item < count)):
                 value = kernel.value(number, spec.shape, k.unravel(item, extents))
@@ -58,7 +58,7 @@ def build(problem: Merged, machine: Machine) -> tirx.PrimFunc:
 
 class _Kernel:
     def __init__(self, problem: Merged, machine: Machine) -> None:
-        self.k = k = GpuBuilder(machine)
+        self.k = k = builder_for(machine)
         self.steps, self._problem = Steps(k, machine.kind), problem
         self._tensors = [self.steps.parameter(spec) for spec in problem.tensors]
         self._scalars = {name: k.scalar_parameter(name) for name in problem.scalars}

@@ -42,7 +42,7 @@ def schedule_rest(
 ) -> tvm.IRModule:
     """With `expect`, a CPU's constants may be recipes, which only our driver can build.
 
-    With `described`, a GPU's small steps are merged.
+    With `described`, small steps are merged.
     """
     schedule = gpu_default.schedule if machine.is_gpu else cpu_default.schedule
     mod, defers = rewrite(mod, _as_views), bool(expect) and not machine.is_gpu
@@ -57,7 +57,7 @@ def schedule_rest(
         transform.DeadCodeElimination(),
     ):
         mod = step(mod)
-    if machine.is_gpu and described is not None:
+    if described is not None:
         mod = merging.merge(mod, machine, described)
     listed: list[notes.Note] = []
     scheduled: dict[int, tuple[tirx.PrimFunc, tirx.PrimFunc]] = {}

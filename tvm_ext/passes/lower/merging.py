@@ -1,8 +1,10 @@
-"""Merges a GPU's small steps into the steps that read them, since each launch costs microseconds.
+"""Merges small steps into the steps that read them, since each call costs microseconds.
 
 A step is a kernel with a formula for one element: a map, a slice, a pad, a gather, a short sum.
 It is merged if only such steps read it, and either about once or it is cheap to repeat.
 Steps whose results must be written still share a launch, if neither needs the other.
+
+A merged kernel has no vectors, so a CPU merges only tiny steps and index arithmetic.
 """
 
 import functools
@@ -21,6 +23,7 @@ from tvm_ext.ir.tensors import (
     SizeNames,
     as_expr,
     dims_of,
+    dtype_of,
     has_shape,
     is_static,
     require,
@@ -37,6 +40,7 @@ _MOST_TENSORS = 48  # OpenCL promises room for 128 parameters
 _MOST_RESULTS = 4
 _DEEPEST = 32  # a kernel is written by recursion
 _LARGE = 1 << 18  # elements, from which the quickest kernel counts for more than a launch
+_TINY, _TINY_LINES = 64, 16
 _ASSUMED_SIZE = 32
 _MOST_ELEMENTS = 2**31 - 1  # a kernel's indices have 32 bits
 
@@ -51,7 +55,7 @@ def merge(mod: tvm.IRModule, machine: Machine, described: Described) -> tvm.IRMo
     steps = Steps(mod, described)
 
     def start(graph: Graph, bb: relax.BlockBuilder) -> Rewriter:
-        plan = _Plan(graph, steps)
+        plan = _Plan(graph, steps, machine.is_gpu)
         graph.bindings, launches = plan.launches()
         results: dict[Var, Expr] = {}
 
@@ -79,9 +83,11 @@ def merge(mod: tvm.IRModule, machine: Machine, described: Described) -> tvm.IRMo
 class _Plan:
     """`merged` has the steps whose results are never written."""
 
-    def __init__(self, graph: Graph, steps: Steps) -> None:
+    def __init__(self, graph: Graph, steps: Steps, is_gpu: bool) -> None:
         self._graph, self.merged = graph, set[Var]()
         calls = (x for x in graph.bindings if graph.op(x.var) == "call_tir")
+        calls = (x for x in calls if is_gpu or _is_tiny(graph, x.var))
+        self._is_gpu = is_gpu
         self._steps = {x.var: step for x in calls if (step := steps.of(x.var, x.value))}
         self._checked: dict[int, list[Dim]] = {}
         self._elements = functools.cache(_elements)
@@ -177,7 +183,11 @@ class _Plan:
         """A model's output that came from a kernel with several would be copied."""
         graph, views = self._graph, [view for x in roots for view in self._views(x)]
         users = (graph.value(user) for view in views for user in graph.users[view])
-        if any(map(graph.escapes, views)) or any(isinstance(x, relax.Tuple) for x in users):
+        if (
+            not self._is_gpu
+            or any(map(graph.escapes, views))
+            or any(isinstance(x, relax.Tuple) for x in users)
+        ):
             return False
         # A lone transpose keeps its tiles, since symbolic sizes may turn out large.
         if any(not self._steps[x].is_in_order and self._steps[x].depth == 1 for x in roots):
@@ -226,7 +236,7 @@ class _Plan:
         dims, own = dims_of(var), math.prod(dims_of(origin))
         gaps = [(-size, "its result would have a negative size: -") for size in dims]
         gaps += [(math.prod(dims) - own, "its new shape has too many elements, by ")]
-        gaps += [(own - _MOST_ELEMENTS, "a tensor is too large for a GPU kernel")]
+        gaps += [(own - _MOST_ELEMENTS, "a tensor is too large for a GPU kernel")] * self._is_gpu
         for gap, cause in gaps:
             if is_static(gap):
                 continue
@@ -234,6 +244,20 @@ class _Plan:
             if not any(tvm_ffi.structural_equal(gap, other) for other in alike):
                 alike.append(gap)
                 require(bb, larger(gap, 0), self._graph.names[var], cause)
+
+
+def _is_tiny(graph: Graph, var: Var) -> bool:
+    """A few elements, or a few lines of integers along one symbolic axis."""
+    if not has_shape(var) or graph.is_constant(var):
+        return False
+    known = [size for size in dims_of(var) if isinstance(size, int)]
+    if len(known) == var.ty.ndim:
+        return math.prod(known) <= _TINY
+    return (
+        var.ty.ndim - len(known) <= 3
+        and math.prod(known) <= _TINY_LINES
+        and "float" not in dtype_of(var)
+    )
 
 
 def _elements(var: Var) -> int:
