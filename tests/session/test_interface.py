@@ -210,7 +210,10 @@ def test_the_files_that_options_ask_for_are_written(tmp_path):
     session = tvm_ext.InferenceSession(model.SerializeToString(), options)
     session.run(None, {"x": X})
     with open(session.end_profiling()) as file:
-        assert [x["name"] for x in json.load(file)] == ["session_initialization", "model_run"]
+        opening, kernel, run = json.load(file)
+    assert (opening["name"], run["name"]) == ("session_initialization", "model_run")
+    assert kernel["args"]["output_type_shape"] == [{"float32": [2, 3]}]
+    assert run["ts"] <= kernel["ts"] and kernel["dur"] <= run["dur"]
     again = onnxruntime.InferenceSession(tmp_path / "better.onnx")
     assert_agrees(again.run(None, {"x": X}), [-X])
 

@@ -1,7 +1,9 @@
 """Times each kernel within whole runs of a program."""
 
 import contextlib
+import contextvars
 import math
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -19,6 +21,11 @@ _MIN_RUNS, _MAX_RUNS = 3, 200
 Arguments = list[tuple[tuple[int, ...], str]]
 
 
+# Hears of each kernel: its kind, when it began and ended in nanoseconds, and its tensors.
+Listener = Callable[[str, int, int, Arguments], None]
+LISTENER = contextvars.ContextVar[Listener | None]("listener", default=None)
+
+
 class Call(NamedTuple):
     """The median time, and the shape and type of each tensor."""
 
@@ -32,6 +39,28 @@ def calls(
     """`functions` names the kernels in the order of their calls. One that never ran gets None."""
     with gpu_queue.of(0).turn() if program.device == "cuda" else contextlib.nullcontext():
         return _timed_calls(program, functions, inputs, threads)
+
+
+def reported(
+    listener: Listener, program: Program, inputs: Sequence[np.ndarray], threads: int
+) -> list[np.ndarray]:
+    """The outputs of one run on a CPU."""
+    machine, begun = program.new_machine(), 0
+
+    def on_call(func: Any, name: str, before: bool, result: Any, *args: Any) -> int:
+        nonlocal begun
+        # TVM's own functions have a dot in their name, or only compute sizes.
+        if not before and not re.match(r"shape_func|.*\.", name):
+            listener(re.sub(r"\d+_*$", "", name), begun, time.time_ns(), _described(args))
+        begun = time.time_ns()
+        return 0
+
+    machine.watch(on_call)
+    return program.run(inputs, threads, machine)
+
+
+def _described(arguments: Sequence[Any]) -> Arguments:
+    return [(tuple(x.shape), str(x.dtype)) for x in arguments if isinstance(x, tvm_ffi.Tensor)]
 
 
 def _timed_calls(
@@ -68,9 +97,7 @@ class _Recorder:
         if not before and name in self._functions[self.position :]:
             n = self._functions.index(name, self.position)
             self.times[n].append(now - self._start)
-            self.arguments[n] = self.arguments[n] or [
-                (tuple(x.shape), str(x.dtype)) for x in args if isinstance(x, tvm_ffi.Tensor)
-            ]
+            self.arguments[n] = self.arguments[n] or _described(args)
             self.position = n + 1
         self._start = time.perf_counter()
         return 0  # go on with the call

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+from tvm_ext.runtime import watching
 from tvm_ext.support import traces
 
 _MAX_EVENTS = 1_000_000
@@ -17,11 +18,23 @@ class Profile:
 
     @contextlib.contextmanager
     def event(self, name: str) -> Iterator[None]:
-        begun = time.time_ns()
-        yield
+        """With one for each kernel that a CPU runs meanwhile."""
+        begun, token = time.time_ns(), watching.LISTENER.set(self._kernel)
+        try:
+            yield
+        finally:
+            watching.LISTENER.reset(token)
+        self._add("Session", name, begun, time.time_ns())
+
+    def _kernel(self, kind: str, begun: int, ended: int, tensors: watching.Arguments) -> None:
+        shapes = [{dtype: list(shape)} for shape, dtype in tensors]
+        facts = {"input_type_shape": shapes[:-1], "output_type_shape": shapes[-1:]}
+        self._add("Node", f"{kind}_kernel_time", begun, ended, op_name=kind, **facts)
+
+    def _add(self, category: str, name: str, begun: int, ended: int, **facts: object) -> None:
         if len(self._events) < _MAX_EVENTS:
-            times = (begun - self.start) // 1000, (time.time_ns() - begun) // 1000
-            self._events.append(traces.event("Session", name, *times))
+            times = (begun - self.start) // 1000, (ended - begun) // 1000
+            self._events.append(traces.event(category, name, *times, **facts))
 
     def write(self) -> str:
         traces.write(self._path, self._events)
