@@ -246,10 +246,8 @@ def few_vectors_product(seed):
 def winograd(seed, op_type):
     case = Case(seed)
     case.dtype = case.pick(["float32"] * 6 + ["float16", "bfloat16"])
-    rank, (inputs, outputs) = (
-        case.pick([1, 2, 2, 3]),
-        (case.pick([8, 16, 19, 40, 70]) for _ in "io"),
-    )
+    rank = case.pick([1, 2, 2, 3])
+    inputs, outputs = (case.pick([8, 16, 19, 40, 70]) for _ in "io")
     strides = [case.pick([1, 2, 2, 3][: 1 if op_type == "Conv" else 4]) for _ in range(rank)]
     dilations = [case.pick([1, 1, 2, 5]) if stride == 1 else 1 for stride in strides]
     kernel = [stride * case.pick([2, 3]) - case.chance(0.2 * (stride > 1)) for stride in strides]
@@ -276,12 +274,12 @@ def winograd(seed, op_type):
     return case
 
 
-def attention(seed, dtype=None, multiple=1):
+def attention(seed, dtype=None, multiple=1, queries=(16, 90)):
     """Any order of axes, keys shared among heads, and masks that hide some keys or whole rows."""
     case = Case(seed)
     drawn = case.pick(["float32"] * 4 + ["float64"])
     case.dtype = dtype or drawn
-    ranges = {"b": (1, 3), "h": (2, 3), "q": (16, 90), "k": (2, 220), "d": (2, 40), "e": (2, 40)}
+    ranges = {"b": (1, 3), "h": (2, 3), "q": queries, "k": (2, 220), "d": (2, 40), "e": (2, 40)}
     sizes = {label: case.between(*bounds) for label, bounds in ranges.items()}
     sizes |= {label: -(-sizes[label] // multiple) * multiple for label in "qkde"}
     declared = dict(zip(sizes, case.declared(sizes.values(), ["b", "", "q", "k", "", ""])))
@@ -290,6 +288,11 @@ def attention(seed, dtype=None, multiple=1):
     *terms, both, result = (
         "".join(case.random.permutation([*x])) if case.chance(0.3) else x for x in terms
     )
+    if sizes["q"] < 16:  # few queries need the values along their last axis
+        terms[1:] = (
+            case.pick([f"bk{heads}d", f"b{heads}dk"]),
+            case.pick([f"bk{heads}e", f"b{heads}ke"]),
+        )
 
     def tensor(term, values, labels="bhqkde"):
         shape = [sizes[x] if x in labels else 1 for x in term]

@@ -98,3 +98,22 @@ def test_only_a_quantised_model_needs_the_hosts_dot_products(monkeypatch):
     assert needs == [False, True]
     record = Record("{}", plain, "panels", {}, "failed")
     assert all(holds(record, target_key(job.target), 2) for job in jobs)
+
+
+@cases.seeds(60)
+def test_random_winograd_layers(seed):
+    g = cases.winograd(seed, ["Conv", "ConvTranspose"][seed % 2])
+    g.verify(force={"conv_last": "winograd"}, rtol=1e-4 if g.dtype == "float32" else None)
+
+
+@pytest.mark.parametrize("taps", [7, 11])
+def test_a_long_filter_is_nested_and_keeps_infinities_and_zeros(taps):
+    g = Graph()
+    x = g.normal(1, 32, 700)
+    x[0, 3, 100], x[0, :, 300:340], x[0, :, 400] = np.inf, 0, -1e9
+    g.Conv(g.input(x, [1, 32, "t"]), g.normal(48, 32, taps), dilations=[3], pads=[4, 9])
+    for force in ({}, {"conv_last": "winograd"}):
+        assert any("nested" in note.parameters for note in g.kernels(force=force))
+        (result,), (expected,) = g.run(force=force), g.expected()
+        assert_agrees([result], [expected], rtol=1e-4)
+        np.testing.assert_array_equal(result == 0, expected == 0)

@@ -103,6 +103,11 @@ def test_attention(seed, verify):
     verify(cases.attention, "attention.online")
 
 
+@cases.seeds(40)
+def test_attention_with_few_queries(seed, verify):
+    verify(lambda seed: cases.attention(seed, queries=(1, 9)), "attention.online")
+
+
 @cases.seeds(12)
 def test_linear_loss(seed, verify):
     verify(cases.linear_loss, "linear_loss.online")
