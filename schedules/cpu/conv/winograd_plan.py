@@ -22,7 +22,8 @@ from tvm_ext.schedules.dsl.kernel import Choice
 # Ranking the choices asks for the same few axes thousands of times.
 _axis = functools.lru_cache(256)(winograd.axis)
 
-# Weights along time are transformed during the run from this size on, or twice it once transformed.
+# Weights along time are transformed during the run if they are this large, or if they would
+# become half as large again.
 _LATE_BYTES = 1 << 20
 
 
@@ -67,7 +68,7 @@ class Plan:
         is_along_time = rank == 1 and isinstance(problem.in_size[0], str)
         size = 4 * math.prod(map(int, problem.inputs[1].shape))
         grown = size * self.points * self.pieces // self.axes[0].taps
-        is_large = size >= _LATE_BYTES or grown >= 2 * _LATE_BYTES
+        is_large = size >= _LATE_BYTES or 2 * grown >= 3 * _LATE_BYTES
         self.is_late = is_along_time and self.points > 1 and is_large and not self.in_16_bits
         # The vectors of input channels whose weights are transformed at once, and stay in L2.
         each = self.points * self.pieces * self.width * self.vectors * machine.vector_bytes
