@@ -2,6 +2,7 @@
 
 import cases
 import numpy as np
+import pytest
 from graphs import Graph
 from machines import AVX512
 
@@ -17,8 +18,9 @@ def test_the_mask_of_a_partial_convolution():
     assert not np.signbit(got).any()
 
 
+@pytest.mark.parametrize("name", ["layer", "conv_last"], ids=["channels first", "channels last"])
 @cases.seeds(32)
-def test_patches_of_zeros_and_of_every_size(seed):
+def test_patches_of_zeros_and_of_every_size(seed, name):
     g = cases.Case(seed)
     rank, op_type = g.pick([1, 1, 2, 2, 3]), ["Conv", "ConvTranspose"][seed % 2]
     strides = [g.pick([2, 3] if seed % 2 else [1]) for _ in range(rank)]
@@ -39,6 +41,16 @@ def test_patches_of_zeros_and_of_every_size(seed):
     data = g.input(x, g.declared(x.shape, ["n", "", "d", "h", "w"]))
     getattr(g, op_type)(data, weights, name="layer", **attributes)
     getattr(bounds, op_type)(bounds.input(np.abs(x)), np.ones_like(weights), **attributes)
-    (got,), (wanted,) = g.run(force={"layer": "winograd"}), g.expected()
+    (got,), (wanted,) = g.run(force={name: "winograd"}), g.expected()
     np.testing.assert_array_equal(np.isnan(got), np.isnan(wanted))
     assert not (np.abs(got - wanted) > 2e-4 * bounds.expected()[0]).any()
+
+
+def test_a_dot_on_black_through_a_chain_of_normalised_layers():
+    g, ones = Graph(), np.ones(32, "float32")
+    image = np.zeros((1, 3, 128, 128), "float32")
+    image[..., 30, 30] = 1
+    x = g.Conv(g.input(image, ["n", 3, "h", "w"]), g.normal(32, 3, 3, 3), pads=[1] * 4)
+    x = g.Conv(g.Relu(g.InstanceNormalization(x, ones, ones)), g.normal(32, 32, 3, 3), pads=[1] * 4)
+    g.InstanceNormalization(x, ones, ones)
+    g.verify(rtol=1e-4)

@@ -108,7 +108,7 @@ def _repair(
 ) -> None:
     transposed, prologue = form
     for lane, at in k.grid(counts[:2]):
-        cell = k.let(dot([lane, at], lines.strides))
+        cell = k.let(lines.start + dot([lane, at], lines.strides))
         for _ in k.when(_is_not_finite(lines.memory[cell])):
             total, outputs = k.variable(constant(0, "float32")), [*first[2:-1], first[-1] + at]
             for taps in k.grid([axis.kernel for axis in axes]):
