@@ -59,6 +59,7 @@ def test_infinities_and_nans_stay_where_they_belong():
 def test_it_is_not_the_default_and_check_reports_the_noise():
     g = layer(Graph().normal(1, 256, 200), Graph().normal(128, 256, 3))
     assert not any("int16" in note.parameters for note in g.kernels())
+    assert tvm_ext.check(g.compile(precision="int16"))
     report = tvm_ext.check(g.model(), precision="int16")
     assert report and 58 < report.outputs[0].snr_db < 90 and "signal to noise" in str(report)
 

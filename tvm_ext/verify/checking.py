@@ -79,6 +79,7 @@ def check(
         raise Error("a device has its own target: give one or the other")
     if isinstance(model, Model):
         proto, signature = source_of(model), Signature(model.inputs, model.outputs)
+        precision = contents_of(model).options.get("precision", precision)
         if proto is None and expected is None:
             raise Error("nothing was checked: the compiled model does not hold its ONNX source")
     else:
