@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from typing import Any
 
 from tvm_ext.runtime import watching
 from tvm_ext.support import traces
@@ -31,7 +32,7 @@ class Profile:
         facts = {"input_type_shape": shapes[:-1], "output_type_shape": shapes[-1:]}
         self._add("Node", f"{kind}_kernel_time", begun, ended, op_name=kind, **facts)
 
-    def _add(self, category: str, name: str, begun: int, ended: int, **facts: object) -> None:
+    def _add(self, category: str, name: str, begun: int, ended: int, **facts: Any) -> None:
         if len(self._events) < _MAX_EVENTS:
             times = (begun - self.start) // 1000, (ended - begun) // 1000
             self._events.append(traces.event(category, name, *times, **facts))

@@ -93,10 +93,9 @@ class Arrangements:
             return [f"other layouts and chains could not be timed: {error}"]
         finally:
             self._remote.release()
-        gain = f"{1 / self._best.ratio:.2f}x"
-        return [f"other layouts and chains {self._best.choice} gain {gain}"] * (
-            self._best.ratio < 1
-        )
+        changed = " and ".join(x for x, value in self._best.choice.items() if value != _USUAL[x])
+        note = f"other {changed} make the whole model {1 / self._best.ratio:.2f}x as fast"
+        return [f"{note}, and were recorded"] * (self._best.ratio < 1)
 
     def _tried(
         self,

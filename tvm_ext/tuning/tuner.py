@@ -236,7 +236,7 @@ def _whole_model(
 ) -> tuple[float | None, float | None, list[str]]:
     """A kernel that wins alone, with its data in cache, can still lose among its neighbours."""
     if not campaign.has_gains:
-        return None, None, ["no candidate beat the defaults"]
+        return None, None, ["no layer's kernel beat its default"]
     if campaign.has_broken_default:
         return None, None, ["a default does not work, so the whole models were not compared"]
     _log.info("timing the whole model, tuned and by default")
