@@ -25,7 +25,8 @@ IMPLEMENTATIONS = [
         choices=linear_loss_tiles.choices,
         knobs=ROLLING,
     ),
-    Implementation(
-        "normalisation", "rows", normalisation.build, priority=20, fuses=True, knobs=THREADING
+    *(
+        Implementation(x, "rows", normalisation.build, priority=20, fuses=True, knobs=THREADING)
+        for x in ("normalisation", "root_mean_square")
     ),
 ]

@@ -266,6 +266,13 @@ class Normalisation:
 
 
 @dataclass(frozen=True)
+class RootMeanSquare(Normalisation):
+    """The same without taking off the mean."""
+
+    operator = "root_mean_square"
+
+
+@dataclass(frozen=True)
 class ColumnNormalisation(Normalisation):
     """Over the static axes from `axis` to just before `end`. Others follow them.
 
@@ -288,18 +295,32 @@ class Attention:
 
     The two share their labels, and the first term of `mixing` is the result of `scores`. With
     `zeroes_nan`, a softmax that is NaN counts as zero, as for a query whose keys are all masked.
+
+    With `room`, the keys and values lie in buffers of that length, and a token of each follows.
     """
 
     scores: Contraction
     key: str
     mixing: Contraction
     zeroes_nan: bool = False
+    room: Size = 0
 
     operator = "attention"
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return (*self.scores.inputs, *self.scores.epilogue.operands, self.mixing.inputs[1])
+        keys, values = (
+            TensorSpec(
+                tuple(
+                    self.room or n if x == self.key else n
+                    for x, n in zip(y.terms[1], y.inputs[1].shape)
+                ),
+                y.inputs[1].dtype,
+            )
+            for y in (self.scores, self.mixing)
+        )
+        tokens = [TensorSpec((self.scores.sizes[self.key],), "uint8")] * 2 * bool(self.room)
+        return (self.scores.inputs[0], keys, *self.scores.epilogue.operands, values, *tokens)
 
     @property
     def epilogue(self) -> Elementwise:

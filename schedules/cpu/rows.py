@@ -10,6 +10,7 @@ from tvm_ext import problems
 from tvm_ext.ir.padding import span
 from tvm_ext.problems import (
     Chain,
+    ColumnNormalisation,
     Contraction,
     Convolution,
     Elementwise,
@@ -78,7 +79,11 @@ def cut(problem: problems.Problem | Map, axis: int) -> Cut | None:
 
     if isinstance(problem, Map):
         return Cut(Map(program(problem.program), rows(problem.output)), by_rows, by_image)
-    if type(problem) is Normalisation and problem.axis > axis:
+    if (
+        isinstance(problem, Normalisation)
+        and not isinstance(problem, ColumnNormalisation)
+        and problem.axis > axis
+    ):
         part = replace(problem, output=rows(problem.output), epilogue=program(problem.epilogue))
         return Cut(part, by_rows, by_image)
     if isinstance(problem, Contraction) and _multiplies_rows(problem, axis):

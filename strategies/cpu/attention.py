@@ -16,7 +16,8 @@ def objection(problem: Attention, machine: Machine) -> str | None:
     labels = Labels(problem)
     if not labels.has_roles or 0 in labels.sizes.values():
         return "it needs one axis each of keys, depth and values"
-    if any(spec.dtype not in ("float32", "float64") for spec in problem.inputs):
+    floats = problem.inputs[: -2 if problem.room else None]  # without the tokens
+    if any(spec.dtype not in ("float32", "float64") for spec in floats):
         return "it takes float32 and float64"
     if any(
         nominal(labels.sizes[x], _MAX_DEPTH + 1) > _MAX_DEPTH for x in labels.depth + labels.value

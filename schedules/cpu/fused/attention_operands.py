@@ -34,14 +34,17 @@ class Operands:
         self.dtype, scores, mixing = problem.output.dtype, problem.scores, problem.mixing
         self.width = machine.lanes(self.dtype)
         self.tile = Tile(instructions.plain(self.dtype), self.width, choice.get("unroll", 4))
-        factors = [k.parameter("input", spec) for spec in scores.inputs]
+        specs = [*problem.inputs[:2], problem.inputs[2 + len(scores.epilogue.operands)]]
+        factors = [k.parameter("input", spec) for spec in specs[:2]]
         self.masking = Epilogue(k, scores.epilogue)
-        factors.append(k.parameter("values", mixing.inputs[1]))
+        factors.append(k.parameter("values", specs[2]))
+        for token in problem.inputs[3 + len(scores.epilogue.operands) :]:
+            k.parameter("token", token)
         epilogue = Epilogue(k, problem.epilogue)
         strides = row_major_strides(k.sizes(problem.output.shape))
         self._output = Output.of(epilogue, k.parameter("output", problem.output), strides)
         self.size = {label: k.size(size) for label, size in self.labels.sizes.items()}
-        terms, specs = (*scores.terms, mixing.terms[1]), (*scores.inputs, mixing.inputs[1])
+        terms = (*scores.terms, mixing.terms[1])
         self.queries, self.keys, self.values = (
             self._labelled(memory, term, row_major_strides(k.sizes(spec.shape)))
             for memory, term, spec in zip(factors, terms, specs)

@@ -7,7 +7,7 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine
 from tvm_ext.ir.equation import spare_labels
-from tvm_ext.problems import Contraction, Normalisation
+from tvm_ext.problems import Contraction, Normalisation, RootMeanSquare
 from tvm_ext.schedules.common.einsum_nest import Nest, Operands
 from tvm_ext.schedules.cpu import driver
 from tvm_ext.schedules.cpu.micro.registers import across_lanes
@@ -38,10 +38,11 @@ def build(problem: Normalisation, machine: Machine, choice: Choice) -> Kernel:
     outer = nest.loops(x for x in labels[: problem.axis] if x in nest.result)
     *inner, line = nest.loops(x for x in labels[problem.axis :] if x in nest.result)
     (data,), length = io.inputs, k.let(product(io.extents([*inner, line])))
+    form = problem.epsilon, width, not isinstance(problem, RootMeanSquare)
     for item in driver.items(k, io.extents(outer), cycles=io.extent(labels) // 2):
         row, found = item.tile, k.scratch(2, nest.dtype)
         start = k.let(io.offset(0, outer, row))
-        _statistics(k, data, as_expr(start), length, found, problem.epsilon, width)
+        _statistics(k, data, as_expr(start), length, found, form)
         mean, scale = (splat(k.let(found[n]), width) for n in range(2))
         for place in k.grid(io.extents(inner)):
             first = k.let(start + io.offset(0, inner, place))
@@ -54,10 +55,17 @@ def build(problem: Normalisation, machine: Machine, choice: Choice) -> Kernel:
 
 @shared
 def _statistics(
-    k: Builder, data: Memory, start: Index, length: Index, found: Memory, epsilon: float, width: int
+    k: Builder,
+    data: Memory,
+    start: Index,
+    length: Index,
+    found: Memory,
+    form: tuple[float, int, bool],
 ) -> None:
     """Finds a row's mean, and the factor that gives it a variance of 1."""
-    mean = _mean(k, data, (start, length), constant(0, found.dtype, width), squared=False)
+    (epsilon, width, is_centred), mean = form, constant(0, found.dtype)
+    if is_centred:
+        mean = _mean(k, data, (start, length), splat(mean, width), squared=False)
     found[0] = mean = k.let(cast(mean, found.dtype))
     variance = _mean(k, data, (start, length), splat(mean, width), squared=True)
     found[1] = constant(1, "float64") / tirx.sqrt(variance + constant(epsilon, "float64"))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from tvm_ext.errors import Error
 from tvm_ext.ir.equation import spare_labels
 from tvm_ext.ir.tensors import Expr, SizeNames, dims_of, has_shape, same_dim
-from tvm_ext.passes.fuse import grouping
+from tvm_ext.passes.fuse import attention_inputs, grouping
 from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.fuse.grouping import Group
 from tvm_ext.passes.fuse.matching import Match, permutation
@@ -143,6 +143,8 @@ def _attention(graph: Graph, groups: Mapping[Var, Group], last: Group) -> _Chain
         mixing = dataclasses.replace(mixing, terms=tuple(terms), result=result)
         problem = Attention(scores, key, mixing, zeroes_nan=bool(guarded))
         inputs = [pair[queries], pair[1 - queries], *first.operands, operands[1 - n]]
+        problem, inputs = attention_inputs.with_shared_heads(graph, problem, inputs)
+        problem, inputs = attention_inputs.with_caches(graph, names, problem, inputs)
         return [first, middle, last], problem, names, inputs
     return None
 

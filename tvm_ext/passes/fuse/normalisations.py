@@ -1,4 +1,7 @@
-"""Recognises (x - mean) / sqrt(variance + epsilon), as `decompose` and exporters spell it."""
+"""Recognises (x - mean) / sqrt(variance + epsilon), as `decompose` and exporters spell it.
+
+It may also lack the mean.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,7 +10,7 @@ from tvm_ext.ir.tensors import Expr, SizeNames, has_shape
 from tvm_ext.passes.graph import Graph, Var
 from tvm_ext.passes.normalise.decompose import is_average
 from tvm_ext.passes.patterns import ANYTHING, Pattern, named, number, op, scalar
-from tvm_ext.problems import ColumnNormalisation, Normalisation, TensorSpec, nominal
+from tvm_ext.problems import ColumnNormalisation, Normalisation, RootMeanSquare, TensorSpec, nominal
 
 # A row goes to one thread and along the lanes. Otherwise separate sums are quicker.
 _SHORT_ROW, _LONG_ROW, _FEW_ROWS = 8, 1 << 16, 4
@@ -36,22 +39,29 @@ def _mean(terms: Pattern) -> Pattern:
 
 _X = named("x")
 _CENTRED = _X - _mean(_X)
-_SPREAD = _mean(_CENTRED * _CENTRED) + scalar("epsilon")
-_STANDARDISED = (
-    _CENTRED / op("sqrt", _SPREAD)
-    | _CENTRED * op("rsqrt", _SPREAD)
-    | _CENTRED * (number(1) / op("sqrt", _SPREAD))
-)
+
+
+def _scaled(terms: Pattern) -> Pattern:
+    spread = _mean(terms * terms) + scalar("epsilon")
+    inverse = op("rsqrt", spread) | number(1) / op("sqrt", spread)
+    return terms / op("sqrt", spread) | terms * inverse
+
+
+_STANDARDISED, _BY_ROOT_MEAN_SQUARE = _scaled(_CENTRED), _scaled(_X)
 
 
 def recognise(graph: Graph, var: Var, names: SizeNames) -> Found | None:
-    found = _STANDARDISED.match(graph, var)
+    centred = _STANDARDISED.match(graph, var)
+    found = centred or _BY_ROOT_MEAN_SQUARE.match(graph, var)
     if found is None or not has_shape(found["x"]) or not found.is_private(graph):
         return None
     spec = names.spec(var)
     if len(spec.shape) != found["x"].ty.ndim or 0 in spec.shape:
         return None
     problem = _problem(spec, found["axes"], found["epsilon"])
+    if problem and not centred:
+        is_by_rows = type(problem) is Normalisation
+        problem = RootMeanSquare(spec, problem.axis, problem.epsilon) if is_by_rows else None
     parts = [x for x in dict.fromkeys(found.members[1:]) if graph.op(x) not in ("", "call_tir")]
     return Found(problem, found["x"], parts) if problem else None
 

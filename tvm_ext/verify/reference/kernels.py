@@ -83,8 +83,9 @@ def _compute(problem: Problem, inputs: Sequence[Array], shape: Sequence[int]) ->
         return _contraction(problem, inputs)
     if isinstance(problem, problems.Normalisation):
         axes = tuple(range(problem.axis, getattr(problem, "end", len(shape))))
-        centred = inputs[0] - inputs[0].mean(axes, keepdims=True)
-        return np.asarray(centred / np.sqrt(centred.var(axes, keepdims=True) + problem.epsilon))
+        is_centred = not isinstance(problem, problems.RootMeanSquare)
+        terms = inputs[0] - is_centred * inputs[0].mean(axes, keepdims=True)
+        return np.asarray(terms / np.sqrt((terms**2).mean(axes, keepdims=True) + problem.epsilon))
     if isinstance(problem, problems.Attention):
         scores = _apply(
             problem.scores.epilogue, _contraction(problem.scores, inputs[:2]), inputs[2:-1]
