@@ -16,6 +16,7 @@ from tvm_ext.strategies import table
 from tvm_ext.strategies.table import Implementation
 
 _ASSUMED_SIDE = 128  # of an image
+_LONE_BYTES = 1 << 18  # of weights, which one thread reads as soon as several would
 _ASSUMED_ELEMENTS = 1 << 20  # in the largest tensor, if its rows are symbolic
 
 
@@ -91,7 +92,10 @@ def saving(problem: Chain, machine: Machine) -> float:
     tiles = ceil_div(
         math.ceil(units), max(1, (_choices(problem, machine)[0]["kilobytes"] << 10) // max(held, 1))
     )
-    if held > machine.l2_bytes:
+    # With one row, as in a step of decoding, a chain would leave all the weights to one thread.
+    may_be_alone = axis == len(shape) - 2 and nominal(shape[axis], 1) < 4 * machine.cores
+    has_products = any(isinstance(cut.problem, Contraction) for cut in cuts)
+    if held > machine.l2_bytes or (may_be_alone and has_products and weights > _LONE_BYTES):
         return -math.inf
     again = weights * (weights > machine.l2_bytes * (1 - costs.cache_share) / 2)
     each_tile = len(cuts) * costs.call + again * costs.weight_again

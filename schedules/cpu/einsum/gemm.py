@@ -7,6 +7,7 @@ packing and by the store.
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 from tvm import te, tirx
 
@@ -16,6 +17,7 @@ from tvm_ext.schedules.common.einsum_nest import Nest, Operands
 from tvm_ext.schedules.cpu import driver
 from tvm_ext.schedules.cpu.einsum.gemm_fetching import Fetcher
 from tvm_ext.schedules.cpu.einsum.gemm_plan import TILES_PER_PACKING, Block, Roles, sharing
+from tvm_ext.schedules.cpu.lookahead import Lookahead
 from tvm_ext.schedules.cpu.micro import instructions
 from tvm_ext.schedules.cpu.micro.product import Source, Tile, multiply, spaced, tile_product
 from tvm_ext.schedules.cpu.sinks.output import DIRECT_DEPTH, FromRegisters, Output, Strided, write
@@ -39,6 +41,7 @@ from tvm_ext.schedules.dsl.kernel import Choice, Kernel, Packing
 
 # Steps of the sum in one turn of its loop, which has one round of prefetches.
 _UNROLL = 4
+_AHEAD = 64  # cache lines of a stream of weights
 
 
 def build(problem: Contraction, machine: Machine, choice: Choice) -> Kernel:
@@ -152,7 +155,7 @@ class _Product:
                 sums = Sums(
                     memory, as_expr(corner), range(rows), as_expr(pitch), width, as_expr(box)
                 )
-            tile_product(k, *sources, sums, self._ahead.lookaheads)
+            self._sum(source, sources[2], depth, sums)
             for _ in k.when(box + 1 >= self.box_count):
                 # Rows that are one loop are evenly spaced, and are written together.
                 outer, inner = (1, present) if len(roles.rows) == 1 else (present, 1)
@@ -161,6 +164,20 @@ class _Product:
                     write(
                         k, self._output(block, row + r, column), finished, [inner, columns], width
                     )
+
+    def _sum(self, rows: Source, panel: Source, depth: Sequence[Index], sums: Sums) -> None:
+        """A step of decoding reads each weight once, so it asks for them as one stream."""
+        k, count, tile = self.k, self.row_count, self.tile
+        is_few = count <= len(rows.lines) if isinstance(count, int) else count <= 1
+        for streams in k.branches(self.roles.prepacked and is_few):
+            if not streams:
+                tile_product(k, tile, rows, panel, depth, sums, self._ahead.lookaheads)
+                continue
+            line, used = panel.memory.line, count if isinstance(count, int) else 1
+            lines, start = ceil_div(tile.unroll * self.panel, line), panel.start + _AHEAD * line
+            ahead = Lookahead.paced(k, panel.memory, lines, start, line)
+            few = rows._replace(lines=rows.lines[:used])
+            tile_product(k, tile, few, panel, depth, sums._replace(rows=range(used)), [ahead])
 
     def _stores_vectors(self) -> bool:
         tensors = range(2, len(self.nest.terms))
