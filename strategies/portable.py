@@ -1,8 +1,10 @@
 """Operators with one implementation for each kind of target, and nothing to tune."""
 
 from tvm_ext.schedules.cpu import bounds as cpu_bounds
+from tvm_ext.schedules.cpu import caches
 from tvm_ext.schedules.cpu import lines as cpu_lines
 from tvm_ext.schedules.cpu import sorting as cpu_sorting
+from tvm_ext.schedules.cpu.einsum import narrow
 from tvm_ext.schedules.gpu import bounds as gpu_bounds
 from tvm_ext.schedules.gpu import column_normalisation
 from tvm_ext.schedules.gpu import lines as gpu_lines
@@ -45,6 +47,9 @@ IMPLEMENTATIONS = [
 ]
 IMPLEMENTATIONS += [
     Implementation("concat", "rows", maps.concatenation, priority=10),
+    Implementation("store", "copy", caches.store, priority=10),
+    Implementation("held", "copy", caches.held, priority=10),
+    Implementation("narrow_product", "panels", narrow.build, priority=10),
     Implementation("bounds", "serial", cpu_bounds.build, priority=10),
     Implementation("bounds", "block", gpu_bounds.build, target_kind="gpu", priority=10),
     Implementation(

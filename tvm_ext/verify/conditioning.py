@@ -20,7 +20,9 @@ from tvm_ext.verify.reference.judging import Tolerance
 
 _log = logging.getLogger(__name__)
 
-_SUMMING = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "GRU", "LSTM", "RNN")
+_SUMMING = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "GRU", "LSTM", "RNN", "Attention"}
+_SUMMING |= {"FusedConv", "FusedGemm", "FusedMatMul"}
+_SUMMING |= {"MatMulNBits", "MatMulBnb4", "DequantizeLinear"}  # narrow weights move by their scales
 _QUANTILES = (0.5, 0.9, 0.99, 1)
 _STEP_SHARE = 0.01  # of rtol: in float32 a few last places, which is what a long sum loses
 _TRIALS, _SLACK = 2, 4

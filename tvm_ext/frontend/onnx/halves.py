@@ -21,6 +21,7 @@ from tvm_ext.ir.tensors import Expr, constant, dims_of, dtype_of, emit_named, is
 _WIDE = "float32"
 _PRODUCTS = {"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "MatMulNBits"}
 _PRODUCTS |= {"FusedConv", "FusedGemm", "FusedMatMul", "MultiHeadAttention", "TransposeMatMul"}
+_PRODUCTS |= {"GroupQueryAttention", "MatMulBnb4"}
 _SUMS = {"CumSum", "ReduceL1", "ReduceL2", "ReduceMean", "ReduceSum", "ReduceSumSquare"}
 _GROWING = ("Exp", "Mul", "Pow")
 _MASKING = ("Add", "Where")

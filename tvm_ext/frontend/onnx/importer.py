@@ -8,7 +8,7 @@ import tvm
 from tvm import relax, tirx
 
 from tvm_ext.errors import Error, NeedsStaticSizes
-from tvm_ext.frontend.onnx import onnx_file, support
+from tvm_ext.frontend.onnx import caches, onnx_file, support
 from tvm_ext.frontend.onnx.functions import building
 from tvm_ext.frontend.onnx.node import Incomplete
 from tvm_ext.frontend.onnx.refusals import Refusals
@@ -31,6 +31,7 @@ def convert(
     builder, refusals = relax.BlockBuilder(), Refusals(model)
     used = onnx_file.used_names(model.graph)
     has_graphs = any(x.HasField("g") for node in model.graph.node for x in node.attribute)
+    inputs, seed = _inputs(signature, refusals), None
     conversion = Conversion(
         model.graph,
         builder,
@@ -40,12 +41,16 @@ def convert(
         has_graphs,
         narrow_products,
         signature.reversed,
+        {x.output: (inputs[x.input], x.axis) for x in signature.kept},
     )
-    inputs, seed = _inputs(signature, refusals), None
     params = list(inputs.values())
     if onnx_file.may_draw(model.graph):
         params.append(seed := relax.Var(SEED, relax.TensorType([1], "int64")))
     with contextlib.suppress(Incomplete), building(builder, params) as finish:
+        for x in signature.kept:
+            inputs[x.input] = caches.held(
+                builder, inputs[x.input], inputs[signature.token_of(x)], x.axis
+            )
         values = Scope(conversion, model.graph, inputs, seed, onnx_file.opset(model)).convert()
         outputs = [_tensor(builder, *pair) for pair in zip(signature.outputs, values)]
         main = finish(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))

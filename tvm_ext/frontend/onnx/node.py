@@ -54,6 +54,12 @@ class Surroundings(Protocol):
     def guess(self, tag: str, likely: bool, is_from_data: bool) -> bool:
         """What this program takes a fact to be. See `ir.guesses`."""
 
+    def buffer(self, output: str) -> tuple[Expr, int] | None:
+        """The buffer and the axis, if a model's output is a cache that grows in place."""
+
+    def has_4_bits(self, name: str) -> bool:
+        """Whether an initializer was stored so. It is read as bytes."""
+
     def seed(self) -> Expr:
         """The run's seed, an int64 vector of one element."""
 

@@ -10,7 +10,7 @@ from tvm.relax import op
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import broadcasting
 from tvm_ext.frontend.onnx.delegating import convert_as
-from tvm_ext.frontend.onnx.node import Node
+from tvm_ext.frontend.onnx.node import Node, common_dtype
 from tvm_ext.ir import primitives
 from tvm_ext.ir.signature import FLOATS
 from tvm_ext.ir.tensors import (
@@ -248,3 +248,11 @@ def _fits_float32(weights: Quantised, summed: Sequence[int]) -> bool:
         return all(_BYTE_SPAN * np.max(side, initial=0) <= _EXACT_IN_FLOAT32 for side in sides)
     sizes = [dims_of(weights.levels)[axis] for axis in summed]
     return is_static(*sizes) and math.prod(sizes) * _BYTE_SPAN**2 <= _EXACT_IN_FLOAT32
+
+
+def with_bias(node: Node, product: Expr, position: int, dtype: str) -> Expr:
+    if (bias := node.optional(position)) is not None:
+        common_dtype([bias], FLOATS)
+        bias = node.conform(bias, dims_of(product)[-1:], "bias")
+        product = op.add(product, node.cast(bias, dtype_of(product)))
+    return node.cast(product, dtype)

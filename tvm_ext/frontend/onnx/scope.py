@@ -43,6 +43,8 @@ from tvm_ext.ir.tensors import (
 from tvm_ext.support import progress
 
 _MAX_READ_ELEMENTS = 1024
+_WIDENED: dict[int, Any] = {onnx.TensorProto.INT4: np.int8, onnx.TensorProto.UINT4: np.uint8}
+_READING_4_BITS = ("Cast", "DequantizeLinear", "GatherBlockQuantized")
 _CHOOSING = ("Concat", "Max", "Min", "Where")
 _SHIFTING = ("Add", "Cast", "Equal", "Mul", "Neg", "Sub")
 
@@ -59,6 +61,8 @@ class Conversion:
     has_bodies: bool
     narrow_products: bool
     reversed: Sequence[str]
+    buffers: dict[str, tuple[Expr, int]]  # see `Surroundings.buffer`
+    narrow: set[str] = field(default_factory=set)  # the initializers of 4 bits
     guessed: dict[str, bool] = field(default_factory=dict)
     has_guessed_sizes: bool = False  # of the inputs
     # Tensors that would be constants if the inputs' sizes were pinned.
@@ -91,6 +95,8 @@ class Scope:
         graph = self._graph
         for tensor in graph.initializer:
             self._values.setdefault(tensor.name, _initializer(tensor))
+            if tensor.data_type in _WIDENED:
+                self._conversion.narrow.add(tensor.name)
         for number, node in enumerate(graph.node):
             self._add(node)
             if graph is self._conversion.graph:
@@ -100,7 +106,20 @@ class Scope:
         for output in graph.output:
             if output.name not in self._values:
                 raise Error(f"no node produces the graph's output {output.name!r}")
-        return [self._halves.declared(output.name) for output in graph.output]
+            if output.name in self._conversion.narrow:
+                raise Error(f"the output {output.name!r} has 4 bits, which is not supported")
+        tokens = (self.shared.get((output.name, "token")) for output in graph.output)
+        return [
+            self._halves.declared(x.name) if y is None else y for x, y in zip(graph.output, tokens)
+        ]
+
+    def buffer(self, output: str) -> tuple[Expr, int] | None:
+        return (
+            self._conversion.buffers.get(output) if self._graph is self._conversion.graph else None
+        )
+
+    def has_4_bits(self, name: str) -> bool:
+        return name in self._conversion.narrow
 
     def sizes(self, name: str) -> Sizes:
         if name not in self._sizes:
@@ -238,6 +257,9 @@ class Scope:
             raise Error(f"an earlier node has already produced its output {min(written)!r}")
         if registry.find(node.domain, node.op_type) is None:
             raise Error(f"its definition uses {node.op_type}, which is not supported")
+        for name in self._conversion.narrow.intersection(node.input):
+            if node.op_type not in _READING_4_BITS:
+                raise Error(f"its input {name!r} has 4 bits, which it does not support")
         validity.check(node, self._opset)
         self._note_origin(node, reads)
 
@@ -334,6 +356,7 @@ def _entry(node: onnx.NodeProto) -> registry.Operator:
 def _initializer(tensor: onnx.TensorProto) -> Expr:
     try:
         array: np.ndarray = onnx.numpy_helper.to_array(tensor)
+        array = array.astype(_WIDENED.get(tensor.data_type, array.dtype), copy=False)
         return constant(array, supported(array.dtype.name))
     except (Error, ValueError, TypeError, KeyError) as error:
         raise Error(f"initializer {tensor.name!r} cannot be read: {cause(error)}") from None

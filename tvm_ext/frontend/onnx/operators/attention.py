@@ -7,8 +7,7 @@ from tvm import tirx
 from tvm.relax import op
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.onnx import broadcasting
-from tvm_ext.frontend.onnx.joining import joined
+from tvm_ext.frontend.onnx import broadcasting, caches
 from tvm_ext.frontend.onnx.node import Node, common_dtype, static
 from tvm_ext.frontend.onnx.operators.slicing import padded
 from tvm_ext.frontend.onnx.registry import operator
@@ -42,10 +41,8 @@ def attention(node: Node) -> list[Expr | None]:
         wanted = [batch, keys, shared * own] if is_flat else [batch, shared, keys, own]
         given[n] = node.conform(given[n], wanted, _ROLES[n])
         if has_cache:
-            given[n], terms[n] = (
-                _with_past(node, n, given[n], [batch, shared, keys, own]),
-                "bhk" + terms[n][-1],
-            )
+            given[n] = _with_past(node, n, given[n], [batch, shared, keys, own])
+            terms[n] = "bhk" + terms[n][-1]
     total = dims_of(given[1])[2] if has_cache else keys
     given[2] = (
         node.conform(given[2], [batch, shared, total, width], "values") if has_cache else given[2]
@@ -103,7 +100,7 @@ def _with_past(node: Node, position: int, tensor: Expr, dims: list[Dim]) -> Expr
         split = viewed(node.builder, tensor, [dims[n] for n in (0, 2, 1, 3)])
         tensor = node.emit(op.permute_dims(split, [0, 2, 1, 3]))
     past = node.optional(position + 3)
-    return tensor if past is None else joined(node, [past, tensor], 2)
+    return tensor if past is None else caches.extended(node, position, past, tensor)
 
 
 def _windows(node: Node) -> tuple[int, int]:

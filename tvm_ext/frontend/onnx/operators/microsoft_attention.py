@@ -8,7 +8,7 @@ from tvm import tirx
 from tvm.relax import op
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.onnx import broadcasting, quantising
+from tvm_ext.frontend.onnx import broadcasting, caches, quantising
 from tvm_ext.frontend.onnx.delegating import convert_as
 from tvm_ext.frontend.onnx.node import Node, common_dtype, static
 from tvm_ext.frontend.onnx.registry import MICROSOFT, operator
@@ -27,6 +27,7 @@ from tvm_ext.ir.tensors import (
 )
 from tvm_ext.problems import accumulator_dtype
 
+_ROLES = ("queries", "keys", "values")
 _MASKED = -10_000.0
 _LIMITS = "A cache of keys and values and rotary embeddings are refused."
 
@@ -60,17 +61,42 @@ def quantised_attention(node: Node) -> Expr:
 @operator(
     "MultiHeadAttention",
     domain=MICROSOFT,
-    outputs=1,
-    limits="The queries, keys and values must come apart, with 3 axes each, and without a cache.",
+    outputs=3,
+    limits="Packed inputs, a shared buffer for the cache, and the output qk are refused.",
 )
-def multi_head_attention(node: Node) -> Expr:
-    _refuse_unsupported(node, range(6, 10))
-    parts = [_with_rank(node, n, 3, role) for n, role in enumerate(("queries", "keys", "values"))]
-    narrow = common_dtype([*parts, node.optional(3), node.optional(5)], FLOATS)
-    parts = [node.cast(part, accumulator_dtype(narrow)) for part in parts]
+def multi_head_attention(node: Node) -> list[Expr]:
+    """Keys and values with 4 axes come from an earlier step, and have their bias already."""
+    for name in (
+        x
+        for n, x in ((8, "past_sequence_length"), (9, "cache_indirection"))
+        if node.given(n) is not None
+    ):
+        raise Error(f"{name} is not supported")
+    rank = 4 if node.required(1, "keys").ty.ndim == 4 else 3
+    parts = [_with_rank(node, n, rank if n else 3, role) for n, role in enumerate(_ROLES)]
+    pasts = [node.optional(n) for n in (6, 7)]
+    narrow = common_dtype([*parts, node.optional(3), node.optional(5), *pasts], FLOATS)
+    if (pasts[0] is None) != (pasts[1] is None) or (rank == 4 and pasts[0] is not None):
+        raise Error("past_key and past_value come together, and only with keys of 3 axes")
+    wide = accumulator_dtype(narrow)
+    parts = [node.cast(part, wide) for part in parts]
     if node.given(3) is not None:
         parts = _rounded(node, _biased(node, parts, 3), narrow)
-    return _attend(node, parts, 4, node.optional(5), narrow)
+    present = list[Expr]()
+    if rank == 3 and (pasts[0] is not None or node.wants(1) or node.wants(2)):
+        for n, past in enumerate(pasts, 1):
+            new = node.cast(op.permute_dims(_by_head(node, parts[n]), [0, 2, 1, 3]), narrow)
+            present.append(new if past is None else caches.extended(node, n, past, new))
+        parts[1:] = [node.cast(x, wide) for x in present]
+    return [_attend(node, parts, 4, node.optional(5), narrow), *present]
+
+
+def _by_head(node: Node, part: Expr) -> Expr:
+    """From [batch, length, heads * size]."""
+    heads, (hidden,) = node.integer("num_heads", 0), static(dims_of(part)[-1:], "hidden sizes")
+    if heads < 1 or hidden % heads:
+        raise Error(f"num_heads must divide the hidden size {hidden}, and is {heads}")
+    return node.emit(reshape(part, [*dims_of(part)[:2], heads, hidden // heads]))
 
 
 def _rounded(node: Node, parts: Sequence[Expr], narrow: str) -> list[Expr]:
@@ -111,35 +137,31 @@ def _columns(node: Node, tensor: Expr, widths: Sequence[int]) -> list[Expr]:
 def _biased(node: Node, parts: Sequence[Expr], position: int) -> list[Expr]:
     if (bias := node.optional(position)) is None:
         return list(parts)
-    widths = static([dims_of(part)[-1] for part in parts], "hidden sizes")
+    sizes = [math.prod(dims_of(x)[1::2]) if x.ty.ndim == 4 else dims_of(x)[-1] for x in parts]
+    widths = static(sizes, "hidden sizes")
     bias = node.cast(node.conform(bias, [sum(widths)], "bias"), dtype_of(parts[0]))
-    return [node.emit(op.add(*pair)) for pair in zip(parts, _columns(node, bias, widths))]
+    pairs = zip(parts, _columns(node, bias, widths))
+    return [x if x.ty.ndim == 4 else node.emit(op.add(x, y)) for x, y in pairs]
 
 
 def _attend(
     node: Node, parts: Sequence[Expr], mask_position: int, bias: Expr | None, narrow: str
 ) -> Expr:
     """`parts` are the queries, keys and values, each [batch, length, heads * size].
+    Keys and values may also be [batch, heads, length, size].
 
     The result has the type `narrow`, and so has each term of the scores that is exact in it.
     """
-    heads, dtype = node.integer("num_heads", 0), dtype_of(parts[0])
-    depth, _, width = static([dims_of(part)[-1] for part in parts], "hidden sizes")
-    if heads < 1 or depth % heads or width % heads:
-        raise Error(f"num_heads must divide the hidden sizes {depth} and {width}, and is {heads}")
-    (batch, queries, _), (_, keys, _) = dims_of(parts[0]), dims_of(parts[1])
-    shapes = [(queries, depth, "queries"), (keys, depth, "keys"), (keys, width, "values")]
-    q, k, v = (
-        node.emit(
-            reshape(
-                node.conform(part, [batch, length, size], role),
-                [batch, length, heads, size // heads],
-            )
-        )
-        for part, (length, size, role) in zip(parts, shapes)
+    dtype, term = dtype_of(parts[0]), "bhk" if parts[1].ty.ndim == 4 else "bkh"
+    q, k, v = (x if x.ty.ndim == 4 else _by_head(node, x) for x in parts)
+    (batch, queries, heads, depth), keys = dims_of(q), dims_of(k)[term.index("k")]
+    outer = [{"b": batch, "h": heads, "k": keys}[label] for label in term]
+    k, v = (
+        node.conform(k, [*outer, depth], "keys"),
+        node.conform(v, [*outer, dims_of(v)[-1]], "values"),
     )
-    scale = node.real("scale", 0) or 1 / math.sqrt(max(depth // heads, 1))
-    scores = op.multiply(op.einsum([q, k], "bqhd,bkhd->bhqk"), constant(scale, dtype))
+    scale = node.real("scale", 0) or 1 / math.sqrt(max(depth, 1))
+    scores = op.multiply(op.einsum([q, k], f"bqhd,{term}d->bhqk"), constant(scale, dtype))
     if bias is not None:
         bias = broadcasting.to_shape(node, bias, [batch, heads, queries, keys], "attention bias")
         scores = op.add(scores, node.cast(bias, dtype))
@@ -149,16 +171,18 @@ def _attend(
         penalties = _penalties(node, mask, [batch, queries, keys], tirx.const(penalty, own))
         scores = op.add(scores, node.cast(penalties, dtype))
     if node.integer("unidirectional", 0):
+        is_cached = node.op_type == "MultiHeadAttention" and node.given(6) is not None
+        past = dims_of(node.required(6, "past keys"))[2] if is_cached else 0
         zero, hidden = (tirx.const(x, narrow) for x in (0, -math.inf))
 
         def causal(at: Sequence[Expr], count: list[Expr]) -> Expr:
             """A lone query is a decoder's newest, and sees every key."""
-            return tirx.Select(tirx.all(at[1] > at[0], count[0] > 1), hidden, zero)
+            return tirx.Select(tirx.all(at[1] > at[0] + count[1], count[0] > 1), hidden, zero)
 
-        later = node.compute([queries, keys], causal, [queries])
+        later = node.compute([queries, keys], causal, [queries, past])
         scores = op.add(scores, node.cast(later, dtype))
-    mixed = node.cast(op.einsum([op.nn.softmax(scores), v], "bhqk,bkhe->bqhe"), narrow)
-    return reshape(mixed, [batch, queries, width])
+    mixed = node.cast(op.einsum([op.nn.softmax(scores), v], f"bhqk,{term}e->bqhe"), narrow)
+    return reshape(mixed, [batch, queries, heads * dims_of(v)[-1]])
 
 
 def _is_exact(number: float, dtype: str) -> bool:

@@ -1,7 +1,6 @@
 """The operators that ONNX Runtime's quantiser writes, in the domain com.microsoft."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 from tvm.relax import op
@@ -11,82 +10,21 @@ from tvm_ext.frontend.onnx import broadcasting, quantising
 from tvm_ext.frontend.onnx.delegating import convert_as
 from tvm_ext.frontend.onnx.node import Node, common_dtype
 from tvm_ext.frontend.onnx.registry import MICROSOFT, operator
-from tvm_ext.ir.signature import FLOATS
 from tvm_ext.ir.tensors import Expr, constant, describe, dims_of, dtype_of, reshape
 
-_BYTE_BITS = 8
 _FLAT_SOFTMAX_BEFORE = 13  # until that operator set, Softmax joined the axes from `axis` on
 
 
 @operator("MatMulIntegerToFloat", domain=MICROSOFT)
 def matmul_to_float(node: Node) -> Expr:
     a, b = quantising.read_left(node, 0, 2, 4), quantising.read_right(node, 1, 3, 5)
-    return _with_bias(node, quantising.real_matmul(node, a, b), 6, dtype_of(a.scale))
+    return quantising.with_bias(node, quantising.real_matmul(node, a, b), 6, dtype_of(a.scale))
 
 
 @operator("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamic_matmul(node: Node) -> Expr:
     a, b = quantising.dynamic(node, node.required(0, "data")), quantising.read_right(node, 1, 2, 3)
-    return _with_bias(node, quantising.real_matmul(node, a, b), 4, "float32")
-
-
-def _with_bias(node: Node, product: Expr, position: int, dtype: str) -> Expr:
-    if (bias := node.optional(position)) is not None:
-        common_dtype([bias], FLOATS)
-        bias = node.conform(bias, dims_of(product)[-1:], "bias")
-        product = op.add(product, node.cast(bias, dtype_of(product)))
-    return node.cast(product, dtype)
-
-
-@operator(
-    "MatMulNBits",
-    domain=MICROSOFT,
-    ignored=["weight_prepacked"],
-    limits="The weights are unpacked to floats. No accuracy_level quantises the data.",
-)
-def packed_matmul(node: Node) -> Expr:
-    """Each column's weights come in blocks, with a scale and a zero point for each block."""
-    data, scales = node.required(0, "data"), node.required(2, "scales")
-    dtype = common_dtype([data, scales], FLOATS)
-    depth, columns, block = (node.integer(name, 0) for name in ("K", "N", "block_size"))
-    if (bits := node.integer("bits", 4)) not in (2, 4, 8):
-        raise Error(f"bits must be 2, 4 or 8, not {bits}")
-    if min(depth, columns, block) < 1:
-        raise Error("K, N and block_size must be given, and positive")
-    if node.given(4) is not None:
-        raise Error("the input g_idx is not supported")
-    blocks, per_byte = math.ceil(depth / block), _BYTE_BITS // bits
-
-    def by_column(tensor: Expr, count: int, role: str) -> Expr:
-        flat = node.emit(reshape(tensor, [math.prod(dims_of(tensor))]))
-        return reshape(node.conform(flat, [columns * count], role), [columns, count])
-
-    def unpacked(tensor: Expr, column: Expr, n: Expr) -> Expr:
-        if tensor.dtype != "uint8":
-            return tensor[column, n].astype("float32")
-        byte = tensor[column, n // per_byte].astype("int32")
-        return ((byte >> (n % per_byte * bits).astype("int32")) & (2**bits - 1)).astype("float32")
-
-    def weight(index: Sequence[Expr], levels: Expr, steps: Expr, *zeros: Expr) -> Expr:
-        term, column = index
-        zero = unpacked(zeros[0], column, term // block) if zeros else 2.0 ** (bits - 1)
-        return (
-            (unpacked(levels, column, term) - zero) * unpacked(steps, column, term // block)
-        ).astype(dtype)
-
-    packed, zeros = node.required(1, "weights"), node.optional(3)
-    common_dtype([packed], ("uint8",))
-    parts = [
-        by_column(packed, blocks * math.ceil(block / per_byte), "weights"),
-        by_column(scales, blocks, "scales"),
-    ]
-    if zeros is not None:
-        is_packed = common_dtype([zeros], ("uint8", dtype)) == "uint8"
-        parts.append(
-            by_column(zeros, math.ceil(blocks / per_byte) if is_packed else blocks, "zero points")
-        )
-    product = convert_as(node, "MatMul", [data, node.compute([depth, columns], weight, *parts)])
-    return _with_bias(node, product, 5, dtype)
+    return quantising.with_bias(node, quantising.real_matmul(node, a, b), 4, "float32")
 
 
 @operator("QGemm", domain=MICROSOFT)

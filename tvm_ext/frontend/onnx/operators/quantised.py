@@ -8,13 +8,14 @@ from tvm.relax import op
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import quantising
 from tvm_ext.frontend.onnx.node import Node, common_dtype, dtype_with_code
+from tvm_ext.frontend.onnx.operators import blocked
 from tvm_ext.frontend.onnx.quantising import BYTES, Fit, Quantised
 from tvm_ext.frontend.onnx.registry import MICROSOFT, operator
 from tvm_ext.ir.signature import FLOATS
 from tvm_ext.ir.tensors import Expr, along, constant, describe, dims_of, dtype_of, reshape, value_of
 
 _LEVELS = (*BYTES, "int16", "uint16")
-_TYPES = "The integers must have 8 bits or more, and floats of 8 bits or fewer are refused."
+_TYPES = "Only weights may have 4 bits. Fewer, and floats of 8 bits or fewer, are refused."
 _EXACT = "The sums are exact. On a CPU, constant weights get integer kernels."
 
 
@@ -44,8 +45,11 @@ def quantise(node: Node) -> Expr:
 def dequantise(node: Node) -> Expr:
     levels = node.required(0, "data")
     common_dtype([levels], (*_LEVELS, "int32"))
+    wanted = _named_type(node, "output_dtype")
+    if (matrix := blocked.dequantised_matrix(node)) is not None:
+        return node.cast(matrix, wanted or dtype_of(matrix))
     data = quantising.read(node, levels, 1, 2, "data", _granularity(node, levels))
-    return node.cast(data.real(node), _named_type(node, "output_dtype") or dtype_of(data.scale))
+    return node.cast(data.real(node), wanted or dtype_of(data.scale))
 
 
 def _named_type(node: Node, attribute: str) -> str | None:

@@ -9,7 +9,7 @@ import onnx
 from tvm import relax, tirx
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.onnx import broadcasting, folding, sizes, stored_tensors
+from tvm_ext.frontend.onnx import broadcasting, caches, folding, sizes, stored_tensors
 from tvm_ext.frontend.onnx.axes import Chosen
 from tvm_ext.frontend.onnx.joining import joined
 from tvm_ext.frontend.onnx.node import Node, common_dtype, supported
@@ -324,7 +324,10 @@ def steps_between(start: Dim, end: Dim, step: int) -> Dim:
 
 @operator("Concat")
 def concat(node: Node) -> Expr:
-    return joined(node, node.tensors(), node.integer("axis", 1 if node.opset < 4 else 0))
+    parts, axis = node.tensors(), node.integer("axis", 1 if node.opset < 4 else 0)
+    if len(parts) == 2:
+        return caches.extended(node, 0, parts[0], parts[1], axis)
+    return joined(node, parts, axis)
 
 
 @operator("DepthToSpace", "SpaceToDepth")
