@@ -1,7 +1,9 @@
-"""Small decoders and voices, for the tests of streaming in Python and in C."""
+"""Small decoders and voices, for the tests of streams and states in Python and in C."""
 
 import numpy as np
 from graphs import Graph
+
+from tvm_ext.verify.reference.ort import onnx_runtime
 
 CHANNELS = 4
 
@@ -116,3 +118,33 @@ def random_decoder(seed):
     for n in (1, *g.random.permutation(len(layers))[:5]):
         x = layers[n](x)
     return g
+
+
+def language_model(in_place=True):
+    """A layer as exporters write it: four heads that share two, over a cache. Also its graph."""
+    g = Graph()
+    x = g.input(g.normal(2, 3, 32), ["batch", "new", 32], "x")
+
+    def heads(count):
+        rows = g.Reshape(g.MatMul(x, weights(g, 32, 8 * count)), [0, 0, count, 8])
+        return g.Transpose(rows, perm=[0, 2, 1, 3])
+
+    def cached(name):
+        past = g.input(g.normal(2, 2, 0, 8), ["batch", 2, "old", 8], f"past_{name}")
+        g.Concat(past if in_place else g.Identity(past), heads(2), axis=2)
+        g.nodes[-1].output[0] = present = f"present_{name}"
+        return g.Reshape(g.Expand(g.Unsqueeze(present, [2]), [1, 1, 2, 1, 1]), [0, 4, -1, 8])
+
+    scores = g.MatMul(heads(4), g.Transpose(cached("key"), perm=[0, 1, 3, 2]))
+    mixed = g.MatMul(g.Softmax(scores, axis=-1), cached("value"))
+    return g, g.model(mixed, "present_key", "present_value")
+
+
+def stepped_by_peer(model, steps):
+    """The first output of each step, from ONNX Runtime with the cache passed in and out."""
+    run, outputs = onnx_runtime(model.SerializeToString(), 1), []
+    key = value = np.zeros((len(steps[0]), 2, 0, 8), np.float32)
+    for x in steps:
+        output, key, value = run({"x": x, "past_key": key, "past_value": value})
+        outputs.append(output)
+    return outputs

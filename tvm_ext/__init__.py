@@ -22,6 +22,7 @@ __all__ = [
     "Predictor",
     "Remote",
     "SessionOptions",
+    "State",
     "Stream",
     "backend",
     "check",
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
     from tvm_ext.passes.pipeline import pipeline
     from tvm_ext.rpc.config import device
     from tvm_ext.runtime.model import Model
+    from tvm_ext.runtime.state import State
     from tvm_ext.runtime.stream import Stream
     from tvm_ext.session.inference import InferenceSession
     from tvm_ext.session.patching import patch_onnxruntime
@@ -71,6 +73,7 @@ _HOMES = {
     "Predictor": "mxnet.predictor",
     "Remote": "verify.remote",
     "SessionOptions": "session.settings",
+    "State": "runtime.state",
     "Stream": "runtime.stream",
     "check": "verify.checking",
     "compile": "compiler.entry",

@@ -9,13 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tvm_ext.compiler import cache as disk
-from tvm_ext.compiler.origin import Origin
+from tvm_ext.compiler.origin import Derived, Origin
 from tvm_ext.errors import Error, NeedsStaticSizes, noting_warnings, warn
 from tvm_ext.hardware import host
-from tvm_ext.ir.signature import Shapes, Signature
+from tvm_ext.ir.signature import Kept, Shapes, Signature
+from tvm_ext.ir.streams import Plan
 from tvm_ext.options import Options
 from tvm_ext.options.records import Sources
 from tvm_ext.runtime import gpus
+from tvm_ext.runtime import state as states
 from tvm_ext.runtime.artifact import Contents
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.failures import SizeError
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 
     from tvm_ext.compiler.driver import Job
     from tvm_ext.frontend.onnx import onnx_file
+    from tvm_ext.frontend.streaming.splitting import Parts
     from tvm_ext.hardware.targets import TargetLike
 
 _SMALLEST_GROUP = 64
@@ -117,26 +120,60 @@ class Order:
             if program.weights.arguments:
                 program.load()
         streaming = functools.partial(self.streaming, executor) if self._origin else None
-        limit = self._memory_limit
-        return Model(contents, executor, threads, limit, self._program, self._shrunk, streaming)
+        keeping = functools.partial(self.keeping, executor) if self._origin else None
+        compiling = self._program, self._shrunk, streaming, keeping
+        return Model(contents, executor, threads, self._memory_limit, *compiling)
+
+    def keeping(self, executor: Executor, declared: Signature, ties: states.Ties) -> Model | None:
+        """The model whose caches grow in place, if any of those that are tied can."""
+
+        def growing() -> list[Kept]:
+            from tvm_ext.frontend.onnx import caches
+
+            assert self._origin
+            graph = self._origin.outline().graph
+            return [x for x in caches.growing(graph) if x.output in declared.outputs]
+
+        assert self._origin
+        kept = states.in_place(declared, ties, self._origin.fact("growing", growing))
+        if not kept:
+            return None
+        other = copy.copy(self)
+        other._signature, other._shapes = declared.keeping(kept), {}
+        vars(other).pop("_job", None)
+        return other.model(None, executor)
 
     def streaming(self, executor: Executor, allows_front: bool) -> Streaming:
         """The parts are compiled like the model, but with every size symbolic."""
-        from tvm_ext.frontend.streaming import splitting
+        origin, (target, options, _, linker) = self._origin, self._arguments
+        assert origin
 
-        assert self._origin
-        whole = self._origin.proto()
-        front, step, plan = splitting.parts_of(whole, allows_front)
-        target, options, _, linker = self._arguments
+        @functools.cache
+        def parts() -> "Parts":
+            from tvm_ext.frontend.streaming import splitting
 
-        def compiled(part: Any) -> Model:
+            return splitting.parts_of(origin.proto(), allows_front)
+
+        def described() -> dict[str, Any]:
+            whole, (*models, plan) = _node_names(origin.proto()), parts()
+            return {
+                "plan": dataclasses.asdict(plan),
+                "parts": [x and _facts(x, whole) for x in models],
+            }
+
+        def compiled(name: str, facts: dict[str, Any]) -> Model:
             own = copy.copy(options)
-            elsewhere = _node_names(whole) - _node_names(part)
-            own.force = {key: name for key, name in options.force.items() if key not in elsewhere}
+            own.force = {x: y for x, y in options.force.items() if x not in facts["elsewhere"]}
+            signature = Signature.restored(facts["signature"])
+            part = Derived(facts["digest"], signature, lambda: getattr(parts(), name))
             order = Order(part, None, target, own, self._memory_limit, linker, self._is_cached)
             return order.model(None, executor)
 
-        return Streaming(compiled(front) if front else None, compiled(step), plan)
+        known = origin.fact(f"stream {allows_front}", described)
+        front, step = known["parts"]
+        return Streaming(
+            front and compiled("front", front), compiled("step", step), Plan.restored(known["plan"])
+        )
 
     def _loads(self, platform: Platform) -> bool:
         """At once, so that the first run is quick, and a server's forks share the weights."""
@@ -198,6 +235,16 @@ class Order:
                 # Running what was linked saves generating the machine code a second time.
                 contents = disk.fetch(entry(self._digest), self._loads) or contents
         return dataclasses.replace(contents, notes={})
+
+
+def _facts(part: Any, whole: set[str]) -> dict[str, Any]:
+    """What finds a stream's part in the cache, and the model's nodes that it lacks."""
+    origin = Origin(part, cached=False)
+    return {
+        "digest": origin.digest,
+        "signature": dataclasses.asdict(origin.signature),
+        "elsewhere": sorted(whole - _node_names(part)),
+    }
 
 
 def _node_names(model: Any) -> set[str]:

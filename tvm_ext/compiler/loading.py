@@ -1,12 +1,19 @@
-"""`load`, which reaches for the compiler only if the model is later asked to stream."""
+"""`load`, which reaches for the compiler only for a later stream or state."""
 
+import functools
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tvm_ext.errors import Error
+from tvm_ext.ir.signature import Signature
 from tvm_ext.runtime import artifact
 from tvm_ext.runtime.executor import InProcess
 from tvm_ext.runtime.model import Model, Streaming
+from tvm_ext.runtime.state import Ties
 from tvm_ext.support.files import PathLike
+
+if TYPE_CHECKING:
+    from tvm_ext.compiler.entry import Order
 
 
 def load(
@@ -27,14 +34,20 @@ def model_of(
     memory_limit: int | None = None,
     linker: Sequence[str] = (),
 ) -> Model:
-    def streaming(allows_front: bool) -> Streaming:
-        from tvm_ext.compiler import entry, protos
+    @functools.cache
+    def order() -> "Order":
+        from tvm_ext.compiler.entry import Order
         from tvm_ext.options import Options
 
         if contents.source is None:
             raise Error(f"{path}: was saved without its source, from which a stream is compiled")
-        proto, options = protos.restored(contents.source), Options.restored(contents.options)
-        order = entry.Order(proto, None, contents.target, options, memory_limit, linker, cache=True)
-        return order.streaming(executor, allows_front)
+        options = Options.restored(contents.options)
+        return Order(contents.source, None, contents.target, options, memory_limit, linker, True)
 
-    return Model(contents, executor, threads, memory_limit, streaming=streaming)
+    def streaming(allows_front: bool) -> Streaming:
+        return order().streaming(executor, allows_front)
+
+    def keeping(declared: Signature, ties: Ties) -> Model | None:
+        return order().keeping(executor, declared, ties) if contents.source else None
+
+    return Model(contents, executor, threads, memory_limit, streaming=streaming, keeping=keeping)

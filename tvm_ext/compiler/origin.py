@@ -34,8 +34,17 @@ class _Stamp(NamedTuple):
     changed: int  # unlike the time of modification, no program can set it
 
 
+@dataclasses.dataclass(frozen=True)
+class Derived:
+    """A model that is made from another only if the cache lacks its program."""
+
+    digest: str
+    signature: Signature
+    make: Callable[[], "onnx.ModelProto"]
+
+
 class Origin:
-    """`given` is a path, a file's bytes, a ModelProto or a saved model's source.
+    """`given` is a path, a file's bytes, a ModelProto, a saved model's source or a `Derived`.
 
     `shapes` are for an MXNet checkpoint.
     """
@@ -47,9 +56,14 @@ class Origin:
         self._stamps: dict[Path, _Stamp] = {}
         self._key: str | None = None
         is_file = isinstance(given, str | os.PathLike) and not is_checkpoint(given)
-        if callable(given):
+        self._is_cached = cached and cache.capacity() > 0
+        if isinstance(given, Derived):
+            self.digest, self.signature = given.digest, given.signature
+        elif callable(given):
             self.rely_on(given)
-        elif cached and cache.capacity() and (is_file or isinstance(given, bytes)):
+            # The graph names each large tensor by its digest.
+            self._key = hashlib.sha256(given().model).hexdigest() if self._is_cached else None
+        elif self._is_cached and (is_file or isinstance(given, bytes)):
             self._key = self._digest_of_files()
         else:
             self.proto()  # now, whatever the caller later does to it
@@ -91,7 +105,9 @@ class Origin:
 
             return protos.digest(self.proto())
 
-        return str(self.fact("digest", find))
+        digest = str(self.fact("digest", find))
+        self._key = self._key or (digest if self._is_cached else None)
+        return digest
 
     def rely_on(self, stored: Callable[[], Source]) -> None:
         """Lets go of the model. Its own file may change, but an open cache entry does not."""
@@ -122,6 +138,8 @@ class Origin:
         from tvm_ext.frontend.onnx import onnx_file
 
         given = self._given
+        if isinstance(given, Derived):
+            return onnx_file.read(given.make())
         if isinstance(given, bytes):
             return onnx_file.prepared(onnx_file.parsed(given), "the model")
         model = onnx_file.read(given, self._shapes)

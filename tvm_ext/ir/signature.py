@@ -5,7 +5,7 @@ import functools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -20,6 +20,7 @@ INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32
 DTYPES = (*FLOATS, *INTEGERS, "bool")
 # What a program may take after the model's inputs, each an int64 vector of one element.
 SEED, MEMORY_LIMIT = "tvm_ext.seed", "tvm_ext.memory_limit"
+_CAPACITY = "tvm_ext.capacity"
 FAULTS = "tvm_ext.faults"  # the last setting: see `ir.faults`
 
 
@@ -43,12 +44,22 @@ class Port:
         return f"{self.name}: {self.dtype}{describe(self.shape)}"
 
 
+class Kept(NamedTuple):
+    """A cache that grows in place along `axis`. `size` is the name that its length had."""
+
+    output: str
+    input: str
+    axis: int
+    size: str = ""
+
+
 @dataclass(frozen=True)
 class Signature:
     inputs: tuple[Port, ...]
     outputs: tuple[str, ...]
     # The guesses that a program makes the other way round: see `ir.guesses`.
     reversed: tuple[str, ...] = ()
+    kept: tuple[Kept, ...] = ()  # only in a program for a `State`
 
     @classmethod
     def restored(cls, stored: Mapping[str, Any]) -> "Signature":
@@ -57,7 +68,24 @@ class Signature:
             Port(x["name"], x["dtype"], None if x["shape"] is None else tuple(x["shape"]))
             for x in stored["inputs"]
         )
-        return cls(inputs, tuple(stored["outputs"]), tuple(stored.get("reversed", ())))
+        kept = tuple(Kept(*x) for x in stored.get("kept", ()))
+        return cls(inputs, tuple(stored["outputs"]), tuple(stored.get("reversed", ())), kept)
+
+    def keeping(self, caches: Sequence[Kept]) -> "Signature":
+        """With a buffer for each of those inputs, and last a token for each of their lengths."""
+        ports, kept = {port.name: port for port in self.inputs}, list[Kept]()
+        for cache in caches:
+            shape = list(ports[cache.input].shape or ())
+            kept.append(cache._replace(size=str(shape[cache.axis])))
+            shape[cache.axis], token = _CAPACITY, self.token_of(kept[-1])
+            ports[cache.input] = dataclasses.replace(ports[cache.input], shape=tuple(shape))
+            ports[token] = Port(token, "uint8", (kept[-1].size,))
+        return dataclasses.replace(self, inputs=tuple(ports.values()), kept=tuple(kept))
+
+    @staticmethod
+    def token_of(cache: Kept) -> str:
+        """The input whose length is that of the cache."""
+        return f"tvm_ext.held.{cache.size}"
 
     def reversing(self, guess: str) -> "Signature":
         return dataclasses.replace(self, reversed=tuple(sorted({*self.reversed} ^ {guess})))
@@ -96,12 +124,11 @@ class Signature:
         return arrays
 
     def check_names(self, given: Collection[str], complete: bool) -> None:
-        names = [port.name for port in self.inputs]
+        names = self._dtypes
         for name in given:
             if name not in names:
                 raise Error(f"the model has no input called {name!r}: {choices(str(name), names)}")
-        missing = [str(port) for port in self.inputs if port.name not in given]
-        if complete and missing:
+        if missing := complete and [str(port) for port in self.inputs if port.name not in given]:
             raise Error(f"no value was given for the input {', '.join(missing)}")
 
     def bind(self, shapes: Shapes) -> dict[str, int]:
@@ -110,31 +137,30 @@ class Signature:
             raise Error(f"shapes go in a dict from input name to shape, not {shapes!r}")
         self.check_names(shapes, complete=False)
         bound: dict[str, tuple[int, str]] = {}
-        for port in self.inputs:
-            if port.name not in shapes:
-                continue
+        last: tuple[Any, Any] = None, None
+        for port in (x for x in self.inputs if x.name in shapes):
             shape = shapes[port.name]
+            if type(shape) is tuple and last == (port.shape, shape):
+                continue  # a decoder has dozens of like caches
+            last = port.shape, shape if type(shape) is tuple else None
             if not isinstance(shape, Sequence) or not all(
-                isinstance(n, Integral) and n >= 0 for n in shape
+                (type(n) is int or isinstance(n, Integral)) and n >= 0 for n in shape
             ):
                 raise Error(
                     f"the shape of input {port.name!r} must list whole numbers, not {shape!r}"
                 )
             if port.shape is None:
                 continue
-            problem = (
-                f"input {port.name!r} has shape {describe(shape)}, "
-                f"but the model takes {describe(port.shape)}"
-            )
             if len(shape) != len(port.shape):
-                raise Error(problem)
+                raise Error(_misfit(port, shape))
             for wanted, size in zip(port.shape, shape):
                 if isinstance(wanted, str):
                     value, origin = bound.setdefault(wanted, (int(size), port.name))
                     if value != size:
-                        raise Error(f"{problem}, and {wanted} is {value} in input {origin!r}")
+                        cause = f"{wanted} is {value} in input {origin!r}"
+                        raise Error(f"{_misfit(port, shape)}, and {cause}")
                 elif wanted != size:
-                    raise Error(problem)
+                    raise Error(_misfit(port, shape))
         return {symbol: value for symbol, (value, _) in bound.items()}
 
     def untied(self) -> "Signature":
@@ -145,7 +171,7 @@ class Signature:
             shape = tuple(f"{port.name}[{n}]" if isinstance(x, str) else x for n, x in sizes)
             return dataclasses.replace(port, shape=port.shape and shape)
 
-        return Signature(tuple(map(renamed, self.inputs)), self.outputs)
+        return Signature(tuple(map(renamed, self.inputs)), self.outputs, (), self.kept)
 
     def with_ones(self, shapes: Shapes) -> "Signature":
         """This signature with those symbolic sizes fixed that are 1 in `shapes`."""
@@ -155,7 +181,7 @@ class Signature:
             shape = port.shape and tuple(1 if size in ones else size for size in port.shape)
             return dataclasses.replace(port, shape=shape)
 
-        return Signature(tuple(map(fixed, self.inputs)), self.outputs)
+        return Signature(tuple(map(fixed, self.inputs)), self.outputs, (), self.kept)
 
     def pin(self, shapes: Shapes) -> "Signature":
         """This signature with `shapes` fixed, in every input that shares their symbolic sizes."""
@@ -171,4 +197,9 @@ class Signature:
             )
             return dataclasses.replace(port, shape=tuple(sizes))
 
-        return Signature(tuple(map(pinned, self.inputs)), self.outputs)
+        return Signature(tuple(map(pinned, self.inputs)), self.outputs, (), self.kept)
+
+
+def _misfit(port: Port, shape: Sequence[int]) -> str:
+    declared = describe(port.shape or ())
+    return f"input {port.name!r} has shape {describe(shape)}, but the model takes {declared}"

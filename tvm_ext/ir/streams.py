@@ -1,6 +1,8 @@
 """Where a streamed tensor lies in time. docs/streaming.md explains the scheme."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 # A step's input after the model's own: the frames before this step, and the frames in all.
 CLOCK = "tvm_ext.clock"
@@ -44,6 +46,12 @@ class Plan:
     axes: tuple[int | None, ...]
     outputs: tuple[Timing, ...]
     least: int
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any]) -> "Plan":
+        """From its fields as JSON holds them."""
+        outputs = tuple(Timing(**x) for x in stored["outputs"])
+        return cls(tuple(stored["axes"]), outputs, stored["least"])
 
     @property
     def flush(self) -> int:

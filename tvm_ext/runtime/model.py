@@ -15,7 +15,8 @@ from tvm_ext.hardware import host
 from tvm_ext.ir import guesses
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.ir.streams import Plan
-from tvm_ext.runtime import artifact, device_tensors, forks, gpu_queue, watching
+from tvm_ext.runtime import artifact, device_tensors, forks, gpu_queue, watching, weights
+from tvm_ext.runtime import state as states
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused, SizeError
 from tvm_ext.runtime.program import Program
@@ -52,18 +53,23 @@ class Model:
         specialise: Specialise | None = None,
         shrink: Callable[[], artifact.Contents | None] | None = None,
         streaming: Callable[[bool], Streaming] | None = None,
+        keeping: "Callable[[Signature, states.Ties], Model | None] | None" = None,
     ) -> None:
         """Not public: use `compile` or `load`."""
         self._compile_streaming, self._streaming = streaming, list[Streaming]()
         self._contents, self._executor, self._specialise = contents, executor, specialise
-        self._shrink = shrink
+        self._shrink, self._keeping = shrink, keeping
+        self._steps: dict[frozenset[tuple[str, str]], Model | None] = {}
         self._programs = Programs(contents.signature, contents.programs, specialise)
         self._memory_limit = host.chosen_memory_limit(memory_limit)
         self._by_shapes: dict[_Sizes, Program] = {}
         self._lock, self._has_warned = threading.Lock(), False
         self._threads = executor.threads(threads)
         is_here = isinstance(executor, InProcess) and contents.platform.device == "cpu"
-        self._reruns = Reruns([port.name for port in self.inputs]) if is_here else None
+        # A recorded run works on copies of its inputs, and so could not add to a cache.
+        may_rerun = is_here and not contents.signature.kept
+        self._reruns = Reruns([port.name for port in self.inputs]) if may_rerun else None
+        self._is_here = is_here
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -95,7 +101,7 @@ class Model:
         and the work is queued on `stream`: by default PyTorch's current one, or CUDA's default.
         """
         reruns = self._reruns
-        if reruns and (listener := watching.LISTENER.get()):
+        if self._is_here and (listener := watching.LISTENER.get()):
             return self._execute(inputs, functools.partial(watching.reported, listener), seed)
         if reruns and seed is stream is None and (outputs := reruns.rerun(inputs, self._threads)):
             return outputs
@@ -163,6 +169,20 @@ class Model:
         if front:
             inputs = dict(zip(front.outputs, run(front, inputs, seed)))
         return pieces(stepper, inputs, frames and int(frames))
+
+    def state(
+        self, ties: states.Ties | None = None, *, length: int = states.DEFAULT_LENGTH
+    ) -> states.State:
+        """A sequence of runs, in which some outputs become the next run's inputs.
+
+        Args:
+            ties: For each such output's name, its input's. By default, `present...` is tied to the
+                `past...` that is named alike.
+            length: The most positions that a cache may reach.
+
+        On a CPU a cache grows in place, for which the first call compiles the model once more.
+        """
+        return state_of(self, self._contents.signature, ties, length)
 
     def time(self, inputs: Mapping[str, Any], seconds: float = 0.3) -> float:
         """The median milliseconds of a run, over about `seconds`. Transfers do not count.
@@ -246,12 +266,12 @@ class Model:
 
     def _program(self, arrays: list[np.ndarray], fit: Fit, wanted: Signature | None) -> Program:
         with self._lock:
-            programs = self._programs
+            programs, dropped = self._programs, self._programs.dropped
             program = (
                 programs.having(wanted) if wanted else programs.find(self._shapes(arrays), fit)
             )
-            known = self._by_shapes.items() if len(self._by_shapes) < _MAX_REMEMBERED_SIZES else ()
-            self._by_shapes = {sizes: x for sizes, x in known if x in programs.held}
+            if programs.dropped != dropped or len(self._by_shapes) >= _MAX_REMEMBERED_SIZES:
+                self._by_shapes = {}
         return program
 
     def _admit(self, program: Program, arrays: list[np.ndarray], sizes: _Sizes) -> None:
@@ -288,6 +308,32 @@ def contents_of(model: Model) -> artifact.Contents:
     return model._contents
 
 
+def state_of(
+    model: Model, declared: Signature, ties: states.Ties | None, length: int
+) -> states.State:
+    """`declared` tells which sizes of the tied inputs the other inputs share."""
+    tied = states.ties_of(declared, ties)
+    step = (model._is_here and stepping_of(model, tied)) or model
+
+    def run(feeds: Mapping[str, Any], seed: int | None) -> list[Any]:
+        step._threads = model._threads
+        return step.run(feeds, seed=seed)
+
+    return states.State(
+        declared, states.links(declared, step._contents.signature, tied), run, length
+    )
+
+
+def stepping_of(model: Model, ties: states.Ties) -> Model | None:
+    """The model whose caches grow in place, if any can. It shares this one's weights."""
+    key = frozenset(ties.items())
+    with model._lock:
+        if key not in model._steps and model._keeping:
+            with weights.shared_with([x.weights for x in model._contents.programs]):
+                model._steps[key] = model._keeping(model._contents.signature, ties)
+        return model._steps.get(key)
+
+
 def streaming_of(model: Model, allows_front: bool) -> Streaming:
     """Compiles the parts on first use."""
     if model._compile_streaming is None:
@@ -295,5 +341,6 @@ def streaming_of(model: Model, allows_front: bool) -> Streaming:
     with model._lock:
         # Without a front the compile fails again, and names the node that is in the way.
         if not model._streaming or (model._streaming[0].front and not allows_front):
-            model._streaming[:] = [model._compile_streaming(allows_front)]
+            with weights.shared_with([x.weights for x in model._contents.programs]):
+                model._streaming[:] = [model._compile_streaming(allows_front)]
         return model._streaming[0]

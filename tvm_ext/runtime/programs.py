@@ -34,8 +34,11 @@ class Programs:
     ) -> None:
         self._general, self.held, self._specialise = general, held, specialise
         self._compiled: dict[Signature, None] = {}  # by `specialise`, the last used last
+        self.dropped = 0
 
     def find(self, shapes: Shapes, fit: Fit) -> Program:
+        if fit is Fit.ANY and len(self.held) == 1 and self._held(self._general):
+            return self.held[0]  # soon, since each step of decoding has new sizes
         pinned = self._general.pin(shapes)
         if fit is Fit.EXACT or pinned in self._compiled or self._held(pinned):
             return self.having(pinned)
@@ -56,6 +59,7 @@ class Programs:
         kept = [x for x in map(self._held, self._compiled) if x]
         for dropped in kept[:-MAX_KEPT]:
             self.held.remove(dropped)
+            self.dropped += 1
         return program
 
     def everything(self) -> list[Program]:

@@ -3,11 +3,13 @@
 Packed weights can be several times as large, and the source would need the plain ones besides.
 """
 
+import contextlib
+import contextvars
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import numpy as np
@@ -81,6 +83,7 @@ class Weights:
     entries: Sequence[Entry] = ()
     arguments: Sequence[int] = ()
     held: Sequence[np.ndarray] | None = None
+    loaded: dict[int, np.ndarray] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def from_block(cls, entries: Sequence[Entry], file: IO[bytes]) -> "Weights":
@@ -98,13 +101,25 @@ class Weights:
         """The arguments, side by side in one block of this process's memory."""
         if self.held is not None:
             return self.held
-        loader = _Loader(self, kernel)
+        known = {x.identity(n): y for x in _OTHERS.get() for n, y in x.loaded.items()}
+        # Both branches of a merged decoder pack the same weights.
+        names = {n: self.identity(n) for n in self.arguments}
+        own = list({name: n for n, name in names.items() if name not in known}.values())
+        loader = _Loader(self, own, kernel)
         # The largest come first, so that their sources are gone before the block is full.
-        order = sorted(self.arguments, key=lambda n: -self.entries[n].size)
+        order = sorted(own, key=lambda n: -self.entries[n].size)
         for is_stored in (True, False):
             due = [n for n in order if bool(self.entries[n].blob) == is_stored]
             parallel.mapped(loader.argument, due, host.usable_threads(None))
-        return list(loader.targets.values())
+        known |= {names[n]: array for n, array in loader.targets.items()}
+        self.loaded.update({n: known[name] for n, name in names.items()})
+        return [self.loaded[n] for n in self.arguments]
+
+    def identity(self, number: int) -> Hashable:
+        """Equal for entries of any programs that have the same contents."""
+        x = self.entries[number]
+        origin = x.blob.digest if x.blob else (x.kernel, *map(self.identity, x.inputs))
+        return x.dtype, x.shape, origin
 
     def send(
         self,
@@ -126,13 +141,26 @@ class Weights:
         return result
 
 
+_OTHERS = contextvars.ContextVar[Sequence[Weights]]("others", default=())
+
+
+@contextlib.contextmanager
+def shared_with(others: Sequence[Weights]) -> Iterator[None]:
+    """Programs that are loaded within take from those whatever they have in common."""
+    token = _OTHERS.set(others)
+    try:
+        yield
+    finally:
+        _OTHERS.reset(token)
+
+
 class _Loader:
-    def __init__(self, weights: Weights, kernel: Callable[[str], Any]) -> None:
+    def __init__(
+        self, weights: Weights, numbers: Sequence[int], kernel: Callable[[str], Any]
+    ) -> None:
         self._entries = entries = weights.entries
         self._kernels = {x.kernel: kernel(x.kernel) for x in entries if x.kernel}
-        self.targets = dict(
-            zip(weights.arguments, _allocate([entries[n] for n in weights.arguments]))
-        )
+        self.targets = dict(zip(numbers, _allocate([entries[n] for n in numbers])))
 
     def argument(self, number: int) -> None:
         self._make(self._entries[number], self.targets[number])

@@ -1,12 +1,14 @@
 """ONNX Runtime's `IOBinding`: inputs and outputs that stay tied to a session from run to run."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tvm_ext.errors import Error, choices
 from tvm_ext.ir.signature import describe
+from tvm_ext.runtime.state import DEFAULT_LENGTH, State, Ties
 from tvm_ext.session import errors, values
 from tvm_ext.session.values import Memory
 
@@ -19,8 +21,11 @@ Device = tuple[str, int]
 class IOBinding:
     """What `InferenceSession.io_binding` gives. Bound memory is read and written in each run."""
 
-    def __init__(self, described: "Description", gpu: int) -> None:
-        self.described, self._gpu = described, gpu
+    def __init__(
+        self, described: "Description", gpu: int, new_state: Callable[[Ties | None, int], State]
+    ) -> None:
+        self.described, self._gpu, self._new_state = described, gpu, new_state
+        self._state: State | None = None
         self._inputs: dict[str, Any] = {}
         self._outputs: dict[str, Memory | Device] = {}
         self._results: dict[str, np.ndarray] = {}
@@ -65,6 +70,17 @@ class IOBinding:
     def bind_ortvalue_output(self, name: str, ortvalue: Any) -> None:
         self._outputs[self._output(name)] = Memory.of(ortvalue, self._gpu)
 
+    def bind_state(self, ties: Ties | None = None, *, length: int = DEFAULT_LENGTH) -> State:
+        """Ties outputs to the next run's inputs, as `Model.state` does. ONNX Runtime lacks this.
+
+        A tied input that is bound gives the next run its value, and is then unbound.
+        """
+        try:
+            self._state = self._new_state(ties, length)
+        except Error as error:
+            raise errors.of_running(error) from None
+        return self._state
+
     def synchronize_inputs(self) -> None:
         """A run waits for the device itself."""
 
@@ -93,11 +109,24 @@ class IOBinding:
     def copy_outputs_to_cpu(self) -> list[np.ndarray]:
         return [self._array(name, place).copy() for name, place in self._outputs.items()]
 
-    def _run(self, run: Callable[[list[str], dict[str, Any]], list[Any]]) -> None:
+    def _stepped(self, state: State, feeds: Mapping[str, Any]) -> list[Any]:
+        """The bound outputs. One that is tied as well costs a copy of its state."""
+        results, ties = dict(zip(state.outputs, state.run(feeds))), state.ties
+        for name in ties.values():
+            self._inputs.pop(name, None)
+        values = state.values() if ties.keys() & self._outputs.keys() else {}
+        return [values[ties[name]] if name in ties else results[name] for name in self._outputs]
+
+    def _run(self, run: Callable[..., list[Any]], watched: Callable[..., list[Any]]) -> None:
+        """`run` is the session's, and `watched` runs another function under the same options."""
         if not self._outputs:
             raise Error("no output is bound")
         feeds = {name: x.read() if isinstance(x, Memory) else x for name, x in self._inputs.items()}
-        results = dict(zip(self._outputs, run([*self._outputs], feeds)))
+        if self._state:
+            outputs = watched(functools.partial(self._stepped, self._state), feeds)
+        else:
+            outputs = run([*self._outputs], feeds)
+        results = dict(zip(self._outputs, outputs))
         placed = {name: x for name, x in self._outputs.items() if isinstance(x, Memory)}
         for name, memory in placed.items():
             array = results[name]

@@ -15,7 +15,8 @@ from tvm_ext.errors import Error, cause, choices
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.options import Options
 from tvm_ext.runtime.executor import InProcess
-from tvm_ext.runtime.model import Model, contents_of
+from tvm_ext.runtime.model import Model, contents_of, state_of
+from tvm_ext.runtime.state import State, Ties
 from tvm_ext.session import values
 from tvm_ext.session.errors import BadArgument
 from tvm_ext.session.opening import Opened
@@ -98,6 +99,12 @@ class Engine:
             raise refusal
         outputs, self._usual = model.run(feeds), model
         return outputs
+
+    def state(self, ties: Ties | None, length: int) -> State:
+        if self._described.has_containers:
+            raise Error("a model with sequences or optional values cannot keep a state")
+        declared = self._origin if self._origin and self._first.untied else contents_of(self.model)
+        return state_of(self.model, declared.signature, ties, length)
 
     def _converted(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(feeds, Mapping):

@@ -102,7 +102,7 @@ class InferenceSession:
                 if run_options is None and self._profile is None:
                     outputs = self._run(input_feed)
                 else:
-                    outputs = self._watched_run(input_feed, run_options)
+                    outputs = self._watched(self._run, input_feed, run_options)
             except Error as error:
                 if not self._substitute or isinstance(error, BadArgument | WrongInput | Stopped):
                     raise
@@ -121,14 +121,14 @@ class InferenceSession:
             known = choices(str(name), self._places)
             raise Error(f"the model has no output called {name!r}: {known}") from None
 
-    def _watched_run(self, feeds: Mapping[str, Any], run_options: Any) -> list[Any]:
+    def _watched(self, run: Run, feeds: Mapping[str, Any], run_options: Any) -> list[Any]:
         def is_terminated() -> bool:
             return bool(getattr(run_options, "terminate", False))
 
         if not is_terminated():
             stopping = pool.stopping_when(is_terminated)
             with contextlib.suppress(Stopped), self._event("model_run"), stopping:
-                return self._run(feeds)
+                return run(feeds)
         raise Stopped("the run was ended, since run_options.terminate is set")
 
     def run_async(
@@ -179,14 +179,15 @@ class InferenceSession:
 
     def io_binding(self) -> IOBinding:
         """Ties memory to inputs and outputs, for `run_with_iobinding`."""
-        return IOBinding(self._opened.described, self._compiling["gpu"])
+        return IOBinding(self._opened.described, self._compiling["gpu"], self._engine.state)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: Any = None) -> None:
         """Runs on what is bound."""
         if getattr(iobinding, "described", None) is not self._opened.described:
             raise BadArgument("the binding must come from this session's io_binding()")
         try:
-            iobinding._run(functools.partial(self.run, run_options=run_options))
+            run = functools.partial(self.run, run_options=run_options)
+            iobinding._run(run, functools.partial(self._watched, run_options=run_options))
         except Error as error:
             raise errors.of_running(error).with_traceback(error.__traceback__) from None
 
