@@ -75,6 +75,23 @@ static void push(void) {
   tvmx_stream_close(stream);
 }
 
+/* Each "input" is one step. Another state runs beside it, and after a reset it all happens again. */
+static void step(void) {
+  tvmx_state *state, *other;
+  tvmx_list* outputs;
+  if (failed(tvmx_state_open(model, 6, &state)) || failed(tvmx_state_open(model, 0, &other))) return;
+  tvmx_close(model);
+  model = NULL;
+  for (size_t n = 0; n < 2 * count; ++n) {
+    if (n == count) tvmx_state_reset(state);
+    if (!tvmx_state_run(other, &inputs[0], 1, &outputs)) tvmx_free(outputs);
+    if (!failed(tvmx_state_run(state, &inputs[n % count], 1, &outputs))) write_and_free(outputs);
+  }
+  printf("error 0 length %d\n", (int)tvmx_state_length(state));
+  tvmx_state_close(state);
+  tvmx_state_close(other);
+}
+
 /* Spoils the last input in each way, and then runs as it should. */
 static void misuse(void) {
   tvmx_tensor *last = &inputs[count - 1], good = *last;
@@ -127,6 +144,7 @@ int main(int argc, char** argv) {
     if (!strcmp(mode, "threads")) run_in_threads(argv[1]);
     if (!strcmp(mode, "pull")) pull();
     if (!strcmp(mode, "push")) push();
+    if (!strcmp(mode, "step")) step();
     if (!strcmp(mode, "misuse")) misuse();
   }
   tvmx_close(model);

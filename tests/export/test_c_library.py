@@ -230,6 +230,20 @@ def test_frames_are_pushed_to_a_saved_decoder(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("in_place", [True, False])
+def test_a_state_keeps_a_cache_up_to_its_length(tmp_path, in_place):
+    g, model = decoders.language_model(in_place)
+    steps = [g.normal(2, count, 32) for count in (3, 1, 3, 2)]
+    export = Export(tmp_path, model, "--state")
+    result = export.drive("step", [("x", x) for x in steps])
+    assert_agrees(result.outputs, 2 * decoders.stepped_by_peer(model, [*steps[:2], steps[3]]))
+    assert re.match("2 .*a length of 7, and was made for 6", result.errors[0])
+    assert result.errors[2:] == ["0 length 6"]
+    assert_agrees(
+        export.drive("run", g.feeds).outputs[:1], decoders.stepped_by_peer(model, [g.feeds["x"]])
+    )
+
+
 def test_a_stream_needs_the_flag(exported):
     assert "export it with --stream" in exported.drive("pull", mixed()[0].feeds).errors[0]
 

@@ -15,6 +15,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="an ONNX or .tvmx file")
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR")
     parser.add_argument("--stream", action="store_true", help="also compile it for streaming")
+    parser.add_argument(
+        "--state",
+        nargs="*",
+        type=_tie,
+        metavar="OUTPUT=INPUT",
+        help="also compile it for a state with these ties (default: each present to its past)",
+    )
     options.add_shapes(parser, "pin the shape of an input")
     options.add_compiling(parser)
     options.add_threads_of_records(parser)
@@ -33,16 +40,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _tie(text: str) -> tuple[str, str]:
+    output, equals, name = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a tie like hidden_out=hidden_in")
+    return output, name
+
+
 def execute(args: argparse.Namespace) -> Outcome:
     from tvm_ext.export import exporting
     from tvm_ext.runtime.model import contents_of
+    from tvm_ext.runtime.state import ties_of
 
     start = time.perf_counter()
     exporting.check_destination(args.output)
     if args.runtime and not args.runtime.is_dir():
         raise Error(f"{args.runtime}: no such folder")
     model, compiler = _saved(args) if options.is_compiled(args) else _compiled(args)
-    glibc = exporting.write(args.output, model, args.stream, compiler, args.runtime)
+    signature = contents_of(model).signature
+    ties = None if args.state is None else ties_of(signature, dict(args.state) or None)
+    glibc = exporting.write(args.output, model, args.stream, ties, compiler, args.runtime)
     seconds, platform = time.perf_counter() - start, contents_of(model).platform
     data = {
         "output": str(args.output),

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from tvm_ext.errors import Error
 from tvm_ext.export import model_folder, toolchain
-from tvm_ext.runtime.model import Model, contents_of, is_built, streaming_of
+from tvm_ext.runtime.model import Model, contents_of, is_built, stepping_of, streaming_of
+from tvm_ext.runtime.state import Ties
 from tvm_ext.support import files, system
 
 _MODEL = "model"
@@ -31,14 +32,20 @@ def check_destination(folder: Path) -> None:
 
 
 def write(
-    folder: Path, model: Model, stream: bool, compiler: Sequence[str], runtime: Path | None
+    folder: Path,
+    model: Model,
+    stream: bool,
+    ties: Ties | None,
+    compiler: Sequence[str],
+    runtime: Path | None,
 ) -> str | None:
     """Nothing in `folder` changes until all is ready. Files that a user added there are kept.
 
     It gives the version of glibc that the export needs.
     """
     streaming = streaming_of(model, allows_front=True) if stream else None
-    parts = [model, *(x for x in (streaming or ())[:2] if isinstance(x, Model))]
+    others = *(streaming or ())[:2], ties and stepping_of(model, ties)
+    parts = [model, *(x for x in others if isinstance(x, Model))]
     if not all(map(is_built, parts)):
         raise Error("this model needs a compile for each input size: pin them with --shape")
     architecture = contents_of(model).platform.architecture
@@ -55,7 +62,7 @@ def write(
         for name, source in copies.items():
             (staged / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(source, staged / name)
-        model_folder.write(staged / _MODEL, model, streaming)
+        model_folder.write(staged / _MODEL, model, streaming, ties)
         if minor := system.glibc_needed(staged.rglob("*.so")):
             with (staged / "include/tvmx.h").open("a") as header:
                 header.write(_GLIBC_CHECK.format(minor))

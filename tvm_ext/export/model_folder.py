@@ -10,18 +10,20 @@ from typing import Any
 import onnx
 
 from tvm_ext.compiler import protos
+from tvm_ext.errors import Error
 from tvm_ext.export.toolchain import tvm_series
 from tvm_ext.frontend.onnx import interface
 from tvm_ext.ir.signature import Port, Signature
-from tvm_ext.runtime.model import Model, Streaming, contents_of
+from tvm_ext.runtime.model import Model, Streaming, contents_of, stepping_of
 from tvm_ext.runtime.program import Program
+from tvm_ext.runtime.state import Ties, links
 from tvm_ext.runtime.weights import Entry
 
 FORMAT, VERSION = "tvm-ext export", 1
 MANIFEST = "manifest.json"
 
 
-def write(folder: Path, model: Model, streaming: Streaming | None) -> None:
+def write(folder: Path, model: Model, streaming: Streaming | None, ties: Ties | None) -> None:
     contents = contents_of(model)
     folder.mkdir()
     # The library takes the first program that fits, so those with more fixed sizes come first.
@@ -36,6 +38,7 @@ def write(folder: Path, model: Model, streaming: Streaming | None) -> None:
         "outputs": [dataclasses.asdict(port) for port in _outputs(model)],
         "programs": [_program(folder, program) for program in programs],
         "stream": streaming and _stream(folder, streaming),
+        "state": ties and _state(folder, model, ties),
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1, ensure_ascii=False), "utf-8")
 
@@ -102,4 +105,30 @@ def _stream(folder: Path, streaming: Streaming) -> dict[str, Any]:
         "outputs": [dataclasses.asdict(timing) for timing in plan.outputs],
         "least": plan.least,
         "flush": plan.flush,
+    }
+
+
+def _state(folder: Path, model: Model, ties: Ties) -> dict[str, Any]:
+    own, declared = stepping_of(model, ties), contents_of(model).signature
+    step = contents_of(own or model)
+    positions = {port.name: n for n, port in enumerate(step.signature.inputs)}
+    given = [port for port in declared.inputs if port.name not in ties.values()]
+    for port in (x for x in declared.inputs if x not in given and x.shape is None):
+        raise Error(f"input {port.name!r} has no shape for its first value: pin it with --shape")
+    described = [
+        {
+            "output": declared.outputs.index(link.output),
+            "input": positions[link.port.name],
+            "port": dataclasses.asdict(link.port),
+            "growing": link.growing,
+            "token": positions.get(link.token, -1),
+        }
+        for link in links(declared, step.signature, ties)
+    ]
+    return {
+        "step": own and _program(folder, step.programs[0]),
+        "inputs": [dataclasses.asdict(port) for port in given],
+        "positions": [positions[port.name] for port in given],
+        "count": len(positions),
+        "links": described,
     }

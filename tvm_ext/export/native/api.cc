@@ -14,6 +14,11 @@ struct tvmx_stream {
   Stream stream;
 };
 
+struct tvmx_state {
+  std::shared_ptr<Model> model;
+  State state;
+};
+
 namespace {
 
 thread_local std::string last_error;
@@ -26,8 +31,10 @@ struct Outputs : tvmx_list {
   std::vector<tvmx_tensor> entries;
 
   Outputs(const Model& model, Tensors results) : lease(model.lease), values(std::move(results)) {
-    for (const Tensor& value : values) {
-      const std::string& name = names.emplace_back(model.outputs.ports.at(entries.size()).name);
+    for (size_t n = 0; n < values.size(); ++n) {
+      const Tensor& value = values[n];
+      if (!value.defined()) continue;  // it stays in a state
+      const std::string& name = names.emplace_back(model.outputs.ports.at(n).name);
       entries.push_back({name.c_str(), TypeOf(value).code, value.ndim(), value.shape().data(),
                          DataOf(value), BytesOf(value)});
     }
@@ -119,11 +126,39 @@ tvmx_status tvmx_run(tvmx_model* model, const tvmx_tensor* inputs, size_t count,
                      tvmx_list** outputs) {
   return Giving(outputs, [&] {
     Model& opened = ModelOf(model);
-    return new Outputs(opened, opened.Run(inputs, count));
+    return new Outputs(opened, opened.Run(opened.inputs.Accept(inputs, count)));
   });
 }
 
 void tvmx_free(tvmx_list* outputs) { delete static_cast<Outputs*>(outputs); }
+
+tvmx_status tvmx_state_open(tvmx_model* model, int64_t length, tvmx_state** state) {
+  return Giving(state, [&] {
+    if (length < 0) Fail(TVMX_BAD_ARGUMENT, "length must be 0 or more, not ", length);
+    Stepping& parts = ModelOf(model).stepping();
+    return new tvmx_state{model->shared, State(parts, length ? length : kDefaultLength)};
+  });
+}
+
+tvmx_status tvmx_state_run(tvmx_state* state, const tvmx_tensor* inputs, size_t count,
+                           tvmx_list** outputs) {
+  return Giving(outputs, [&] {
+    Model& model = *Given(state, "state").model;
+    std::optional<Program>& own = model.stepping().program;
+    auto step = [&](const Tensors& tensors) {
+      return own ? own->Run(tensors, model.settings()) : model.Run(tensors);
+    };
+    return new Outputs(model, state->state.Run(inputs, count, step));
+  });
+}
+
+int64_t tvmx_state_length(const tvmx_state* state) { return state ? state->state.Length() : 0; }
+
+void tvmx_state_reset(tvmx_state* state) {
+  if (state) state->state.Reset();
+}
+
+void tvmx_state_close(tvmx_state* state) { delete state; }
 
 tvmx_status tvmx_stream_start(tvmx_model* model, const tvmx_tensor* inputs, size_t count,
                               int64_t frames, tvmx_stream** stream) {

@@ -2,8 +2,10 @@
 
 #pragma once
 
+#include <atomic>
 #include <deque>
 
+#include "state.h"
 #include "stream.h"
 
 namespace tvmx {
@@ -47,7 +49,8 @@ class Model {
 
   explicit Model(const path& folder)
       : folder_(std::filesystem::absolute(folder)), manifest_(Manifest(folder)) {
-    for (const Json& entry : manifest_["programs"].Items()) programs_.emplace_back(folder_, entry);
+    // A state's step has weights of its own, and may be all that a program runs.
+    if (!HasState()) LoadPrograms();
   }
 
   Settings settings() {
@@ -61,9 +64,16 @@ class Model {
     settings_.*setting = value;
   }
 
-  Tensors Run(const tvmx_tensor* given, size_t count) {
-    Tensors tensors = inputs.Accept(given, count);
+  Tensors Run(const Tensors& tensors) {
+    if (!has_programs_) LoadPrograms();
     return ProgramFor(tensors).Run(tensors, settings());
+  }
+
+  Stepping& stepping() {
+    std::lock_guard lock(loading_);
+    if (!HasState()) Fail(TVMX_BAD_ARGUMENT, "the model keeps no state: export it with --state");
+    if (!stepping_) Loading(folder_, [&] { stepping_.emplace(folder_, manifest_["state"]); });
+    return *stepping_;
   }
 
   // The parts hold weights of their own, so they are loaded on first use.
@@ -77,6 +87,19 @@ class Model {
   }
 
  private:
+  bool HasState() const { return manifest_.Has("state") && !manifest_["state"].IsNull(); }
+
+  void LoadPrograms() {
+    std::lock_guard lock(loading_);
+    Loading(folder_, [&] {
+      std::vector<Json> entries = manifest_["programs"].Items();
+      while (programs_.size() < entries.size()) {
+        programs_.emplace_back(folder_, entries[programs_.size()]);
+      }
+    });
+    has_programs_ = true;
+  }
+
   static Json Manifest(const path& folder) {
     std::ifstream file(folder / "manifest.json");
     if (!file) Fail(TVMX_BAD_MODEL, folder.string(), ": is not a model: it has no manifest.json");
@@ -115,6 +138,8 @@ class Model {
   }
 
   std::deque<Program> programs_;
+  std::atomic<bool> has_programs_ = false;
+  std::optional<Stepping> stepping_;
   std::optional<Streaming> streaming_;
   std::mutex mutex_, loading_;
   Settings settings_{DefaultThreads(), DefaultMemoryLimit(), std::nullopt};

@@ -40,6 +40,20 @@ struct Json {
   }
 };
 
+// The value of a symbolic size, and the input that gave it.
+struct Bound {
+  std::string symbol;
+  int64_t value;
+  std::string origin;
+};
+
+inline const Bound* Find(const std::vector<Bound>& bound, const std::string& symbol) {
+  for (const Bound& size : bound) {
+    if (size.symbol == symbol) return &size;
+  }
+  return nullptr;
+}
+
 struct Port {
   std::string name;
   Type type;
@@ -58,13 +72,16 @@ struct Port {
       words.push_back(fixed ? std::to_string(*fixed) : size.Text());
     }
   }
-};
 
-// The value of a symbolic size, and the input that gave it.
-struct Bound {
-  std::string symbol;
-  int64_t value;
-  std::string origin;
+  // A symbolic size that is not among them is 0.
+  Sizes ShapeWith(const std::vector<Bound>& bound) const {
+    Sizes sizes = shape;
+    for (size_t axis = 0; axis < sizes.size(); ++axis) {
+      const Bound* size = Find(bound, words[axis]);
+      if (sizes[axis] < 0) sizes[axis] = size ? size->value : 0;
+    }
+    return sizes;
+  }
 };
 
 struct Signature {
@@ -124,13 +141,6 @@ struct Signature {
       text += Listed(tensors[n].shape());
     }
     return text;
-  }
-
-  static const Bound* Find(const std::vector<Bound>& bound, const std::string& symbol) {
-    for (const Bound& size : bound) {
-      if (size.symbol == symbol) return &size;
-    }
-    return nullptr;
   }
 
  private:

@@ -137,12 +137,7 @@ class Stream {
     const std::vector<Port>& ports = parts_.step.signature.ports;
     Tensors states;
     for (size_t n = inputs.size() + 1; n < ports.size(); ++n) {
-      Sizes shape = ports[n].shape;
-      for (size_t axis = 0; axis < shape.size(); ++axis) {
-        const Bound* size = Signature::Find(bound, ports[n].words[axis]);
-        if (size && shape[axis] < 0) shape[axis] = size->value;
-      }
-      states.push_back(Zeros(shape, ports[n].type));
+      states.push_back(Zeros(ports[n].ShapeWith(bound), ports[n].type));
     }
     return states;
   }

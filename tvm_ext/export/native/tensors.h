@@ -131,6 +131,15 @@ inline Tensor Zeros(const Sizes& shape, const Type& type) {
   return tensor;
 }
 
+// It takes memory only where it is written.
+inline Tensor UntouchedZeros(const Sizes& shape, const Type& type) {
+  size_t bytes = std::max(BytesOf(shape, type), kCacheLine);
+  void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) throw std::bad_alloc();
+  auto release = [bytes](char* start) { munmap(start, bytes); };
+  return Over(memory, shape, type, {static_cast<char*>(memory), release});
+}
+
 inline Tensor Copy(const void* data, const Sizes& shape, const Type& type) {
   Tensor tensor = Empty(shape, type);
   if (size_t bytes = BytesOf(tensor)) std::memcpy(DataOf(tensor), data, bytes);

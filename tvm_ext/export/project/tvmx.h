@@ -55,6 +55,7 @@ typedef struct {
 } tvmx_list;
 
 typedef struct tvmx_model tvmx_model;
+typedef struct tvmx_state tvmx_state;
 typedef struct tvmx_stream tvmx_stream;
 
 /* The message of this thread's last failure. It is valid until the thread's next failure. */
@@ -85,6 +86,17 @@ tvmx_status tvmx_clear_seed(tvmx_model* model);
 tvmx_status tvmx_run(tvmx_model* model, const tvmx_tensor* inputs, size_t count,
                      tvmx_list** outputs);
 void tvmx_free(tvmx_list* outputs);
+
+/* A state keeps the outputs that --state tied to inputs, from one run to the next. It starts from
+ * empty caches and zeros, and refuses a run that would make a cache longer than `length`, for which
+ * 0 means 4096. One thread at a time may use a state. */
+tvmx_status tvmx_state_open(tvmx_model* model, int64_t length, tvmx_state** state);
+/* As tvmx_run, without the inputs and the outputs that are tied. */
+tvmx_status tvmx_state_run(tvmx_state* state, const tvmx_tensor* inputs, size_t count,
+                           tvmx_list** outputs);
+int64_t tvmx_state_length(const tvmx_state* state);
+void tvmx_state_reset(tvmx_state* state);
+void tvmx_state_close(tvmx_state* state);
 
 /* Streams need an export with --stream. One thread at a time may use a stream.
  * Each piece goes to tvmx_free. */
