@@ -79,6 +79,53 @@ def test_random_decoders(seed):
     assert_agrees(joined(model.stream(g.feeds, frames=1 + seed % 7)), expected, rtol=1e-4)
 
 
+def stretched(mode, transform, factor=3, **more):
+    form = {"mode": mode, "coordinate_transformation_mode": transform, **more}
+    return lambda g, x: g.Resize(x, "", np.float32([1, 1, factor]), **form)
+
+
+def recurrent(op_type, gates, starts):
+    def head(g, x):
+        first = [g.Expand(g.normal(1, 1, 5), [1, 2, 5]) for _ in range(starts)]
+        given = weights(g, 1, 5 * gates, 4), g.normal(1, 5 * gates, 5) / 3, g.normal(1, 10 * gates)
+        x = g.Transpose(x, perm=[2, 0, 1])
+        y, _ = getattr(g, op_type)(x, *given, "", *first, hidden_size=5, outputs=2)
+        return g.Transpose(g.Squeeze(y, [1]), perm=[1, 2, 0])
+
+    return head
+
+
+HEADS = {
+    "sub-pixel": lambda g, x: g.Reshape(g.Transpose(x, perm=[0, 2, 1]), [2, 1, -1]),
+    "split time": lambda g, x: g.ReduceSum(g.Reshape(x, [2, 4, -1, 4]), [3], keepdims=0),
+    "DepthToSpace": lambda g, x: g.Squeeze(g.DepthToSpace(g.Unsqueeze(x, [2]), blocksize=2), [1]),
+    "inverse FFT": lambda g, x: g.ReduceSum(
+        g.DFT(g.Unsqueeze(x, [-1]), "", 1, inverse=1), [-1], keepdims=0
+    ),
+    "phase": lambda g, x: g.Sin(g.CumSum(x, 2)),
+    "exclusive sum": lambda g, x: g.CumSum(x, -1, exclusive=1),
+    "linear": stretched("linear", "half_pixel"),
+    "linear from the left": stretched("linear", "asymmetric", 2),
+    "cubic": stretched("cubic", "pytorch_half_pixel", 4),
+    "nearest above": stretched("nearest", "asymmetric", 2, nearest_mode="ceil"),
+    "LSTM": recurrent("LSTM", 4, starts=2),
+    "GRU": recurrent("GRU", 3, starts=0),
+    "RNN": recurrent("RNN", 1, starts=1),
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_heads_that_stream(name):
+    g = Graph()
+    x = g.input(g.normal(2, 4, 21), [2, 4, "frames"])
+    x = g.Conv(decoders.upsampled(g, x), weights(g, 4, 4, 3), pads=[1, 1])
+    y = HEADS[name](g, x)
+    g.Pad(y, [0, 0, 1, 0, 0, 2])  # it reads what the head leaves beyond its ends
+    model, expected = g.compile(), g.expected() if name == "cubic" else g.peer()
+    for frames in (1, 8):
+        assert_agrees(joined(pushed(model, g.feeds, 2, range(frames, 21, frames))), expected, 1e-4)
+
+
 def test_on_a_gpu(each_target):
     g = decoders.decoder()
     assert_agrees(joined(g.compile().stream(g.feeds, frames=7)), g.peer())
@@ -139,8 +186,10 @@ OBSTACLES = {
     "merges time": lambda g, x: g.Reshape(x, [1, 1, -1], name="bad"),
     "stride 3": lambda g, x: g.Conv(x, g.normal(4, 4, 3), strides=[3], name="bad"),
     "random": lambda g, x: g.Add(x, g.RandomNormalLike(x, name="bad")),
-    "to repeat": lambda g, x: g.Resize(x, "", np.float32([1, 1, 2]), mode="linear", name="bad"),
-    "not among": lambda g, x: g.CumSum(x, 2, name="bad"),
+    "whole number": lambda g, x: g.Resize(x, "", np.float32([1, 1, 1.5]), name="bad"),
+    "backwards": lambda g, x: g.CumSum(x, 2, reverse=1, name="bad"),
+    "transforms all": lambda g, x: g.DFT(g.Unsqueeze(x, [-1]), name="bad"),
+    "not among": lambda g, x: g.Hardmax(x, name="bad"),
     # Each of these sizes stands still around a length of 1000.
     "reads.*whole": lambda g, x: divided_by_size(
         g, x, g.Slice(g.normal(512), [0], length_of(g, x))
@@ -168,6 +217,17 @@ def test_what_cannot_stream_is_refused_by_its_node(reason):
     for allows_front in (False, True):
         with pytest.raises(tvm_ext.Error, match=f"cannot stream exactly: node 'bad' .*{reason}"):
             parts_of(g.model(), allows_front)
+
+
+def test_branches_that_upsample_side_by_side_both_belong_to_the_decoder():
+    g = Graph()
+    x = g.Softmax(g.input(g.normal(1, 4, 9), [1, 4, "frames"]), axis=2)
+    short, long = g.Resize(x, "", np.float32([1, 1, 4])), decoders.upsampled(g, g.Neg(x))
+    g.Add(short, long)
+    assert_agrees(joined(g.compile().stream(g.feeds, frames=2)), g.peer())
+    g.Add(short, g.Sub(long, g.ReduceMean(long, [2], name="bad")))
+    with pytest.raises(tvm_ext.Error, match=r"'bad' .* reduces over all of time"):
+        parts_of(g.model(), allows_front=True)
 
 
 def test_residual_branches_copy_each_tensor_once():

@@ -1,18 +1,18 @@
 """How each operator streams: its part of the step, and the delay of its results."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 from onnx import helper
 
 from tvm_ext.frontend.onnx.ports import DOMAIN
-from tvm_ext.frontend.streaming.facts import FRAMES, Fact
+from tvm_ext.frontend.streaming.rules import Layer, Streamed, rule
 from tvm_ext.frontend.streaming.step import Obstacle, Step, Track
 from tvm_ext.ir import padding
-from tvm_ext.ir.streams import CLOCK, Timing
+from tvm_ext.ir.streams import CLOCK
 
 _POINTWISE = """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast CastLike Ceil Celu Clip Cos Cosh Div Elu Equal
@@ -29,75 +29,11 @@ _OVER_TIME = "normalises over time"
 REASONS = {
     **dict.fromkeys(["InstanceNormalization", "GroupNormalization"], _OVER_TIME),
     **dict.fromkeys(["GlobalAveragePool", "GlobalMaxPool"], "pools over all of time"),
-    **dict.fromkeys(["GRU", "LSTM", "RNN"], "is recurrent, so its context has no limit"),
     "DynamicQuantizeLinear": "takes its scale from all of time",
 }
 
 
-class Layer(NamedTuple):
-    """A node that reads a streamed tensor, and the step that it is written into."""
-
-    node: onnx.NodeProto
-    step: Step
-
-    @property
-    def data(self) -> Track:
-        """The first input, for an operator that streams no other."""
-        if [n for n, name in enumerate(self.node.input) if name in self.step.tracks] != [0]:
-            raise Obstacle("combines positions from all of time")
-        return self.step.tracks[self.node.input[0]]
-
-    @property
-    def result(self) -> Fact:
-        return self.step.facts[self.node.output[0]]
-
-    @property
-    def rest(self) -> Sequence[str]:
-        return self.node.input[1:]
-
-    def timing(self, delay: int = 0, output: int = 0) -> Timing:
-        fact = self.step.facts[self.node.output[output]]
-        if len(axes := fact.growing_axes()) != 1:
-            raise Obstacle("has a result whose length does not follow the number of frames")
-        length, longer = fact.size(axes[0])[:2]
-        return Timing(axes[0], longer - length, length - (longer - length) * FRAMES, delay)
-
-    def attribute(self, name: str, default: Any = None) -> Any:
-        given = [helper.get_attribute_value(x) for x in self.node.attribute if x.name == name]
-        value = given[0] if given and given[0] not in ([], b"") else default
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-    def values(self, position: int, attribute: str = "") -> list[Any]:
-        """An input that is constant, or an older operator set's attribute. Empty if absent."""
-        if not any(self.node.input[position : position + 1]):
-            return list(self.attribute(attribute, []))
-        value = self.step.facts[self.node.input[position]].constant
-        if value is None:
-            raise Obstacle(f"has an input {self.node.input[position]!r} that is not constant")
-        return list(value.ravel().tolist())
-
-    def avoids(self, axes: Sequence[int], reason: str) -> tuple[list[str], int]:
-        """Streams as it is, unless the data's time is among the axes that the node works along."""
-        data = self.data
-        if data.timing.axis in [axis % data.fact.rank for axis in axes]:
-            raise Obstacle(reason)
-        return self.step.copy(self.node, [data.name, *self.rest]), data.timing.delay
-
-
-Streamed = tuple[list[str], int]  # the results' names in the step, and their delay
-Rule = Callable[[Layer], Streamed]
-RULES: dict[str, Rule] = {}
-
-
-def _rule(*names: str) -> Callable[[Rule], Rule]:
-    def add(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names, rule))
-        return rule
-
-    return add
-
-
-@_rule(*_POINTWISE.split(), "Concat")
+@rule(*_POINTWISE.split(), "Concat")
 def pointwise(layer: Layer) -> Streamed:
     """The operands that are early wait for the latest."""
     step, from_end = layer.step, layer.timing().axis - layer.result.rank
@@ -119,32 +55,32 @@ def pointwise(layer: Layer) -> Streamed:
     return step.copy(layer.node, names), delay
 
 
-@_rule("Transpose", "Unsqueeze")
+@rule("Transpose", "Unsqueeze", "Einsum")
 def moved(layer: Layer) -> Streamed:
     return layer.avoids([], "")
 
 
-@_rule("Dropout")
+@rule("Dropout")
 def dropout(layer: Layer) -> Streamed:
     if any(layer.values(2)):
         raise Obstacle("draws random numbers")
     return layer.avoids([], "")
 
 
-@_rule("BatchNormalization")
+@rule("BatchNormalization")
 def batch_normalisation(layer: Layer) -> Streamed:
     if layer.attribute("training_mode"):
         raise Obstacle(_OVER_TIME)
     return layer.avoids([1], "takes time for its channels")
 
 
-@_rule("LayerNormalization", "RMSNormalization")
+@rule("LayerNormalization", "RMSNormalization")
 def layer_normalisation(layer: Layer) -> Streamed:
     rank = layer.data.fact.rank
     return layer.avoids(range(layer.attribute("axis", -1) % rank, rank), _OVER_TIME)
 
 
-@_rule("Softmax", "LogSoftmax")
+@rule("Softmax", "LogSoftmax")
 def softmax(layer: Layer) -> Streamed:
     rank = layer.data.fact.rank
     if layer.step.opset < 13:
@@ -152,29 +88,41 @@ def softmax(layer: Layer) -> Streamed:
     return layer.avoids([layer.attribute("axis", -1)], _OVER_TIME)
 
 
-@_rule(*_REDUCTIONS)
+@rule(*_REDUCTIONS)
 def reduction(layer: Layer) -> Streamed:
     every = [] if layer.attribute("noop_with_empty_axes") else range(layer.data.fact.rank)
     return layer.avoids(layer.values(1, "axes") or every, "reduces over all of time")
 
 
-@_rule("Split")
+@rule("DFT")
+def fourier(layer: Layer) -> Streamed:
+    usual = layer.attribute("axis", 1 if layer.step.opset < 20 else -2)
+    return layer.avoids([*(layer.values(2) or [usual]), -1], "transforms all of time")
+
+
+@rule("DepthToSpace")
+def shuffle(layer: Layer) -> Streamed:
+    names, delay = layer.avoids([1], "takes time for its channels")
+    return names, delay * layer.timing().rate // layer.data.timing.rate
+
+
+@rule("Split")
 def split(layer: Layer) -> Streamed:
     return layer.avoids([layer.attribute("axis", 0)], "splits along time")
 
 
-@_rule("QuantizeLinear", "DequantizeLinear")
+@rule("QuantizeLinear", "DequantizeLinear")
 def quantisation(layer: Layer) -> Streamed:
     is_by_axis = math.prod(layer.step.facts[layer.rest[0]].shapes[0]) > 1
     return layer.avoids([layer.attribute("axis", 1)] * is_by_axis, "has a scale for each frame")
 
 
-@_rule("MatMul")
+@rule("MatMul")
 def product(layer: Layer) -> Streamed:
     return layer.avoids([-1], "sums over all of time")
 
 
-@_rule("Gather")
+@rule("Gather")
 def gather(layer: Layer) -> Streamed:
     table, indices = layer.node.input
     if table in layer.step.tracks:
@@ -183,7 +131,7 @@ def gather(layer: Layer) -> Streamed:
     return layer.step.copy(layer.node, [table, track.name]), track.timing.delay
 
 
-@_rule("Reshape", "Flatten", "Squeeze")
+@rule("Reshape", "Flatten", "Squeeze")
 def reshape(layer: Layer) -> Streamed:
     """The target is written again, since the model's may hold the whole length."""
     step, data, result = layer.step, layer.data, layer.result
@@ -193,22 +141,28 @@ def reshape(layer: Layer) -> Streamed:
     axis, old_axis = layer.timing().axis, data.timing.axis
     if layer.node.op_type == "Squeeze" and sum(len(set(x)) > 1 for x in sizes) > 1:
         raise Obstacle("names no axes, so its result's rank depends on the inputs' sizes")
-    if result.size(axis) != sizes[old_axis] or any(
+    # Time may take in the axes behind it, as in a sub-pixel shuffle, or give some off.
+    factor, *others = set(map(Fraction, result.size(axis), sizes[old_axis]))
+    if others or any(
         math.prod(new[:axis]) != math.prod(old[:old_axis])
         for new, old in zip(result.shapes, data.fact.shapes)
     ):
-        raise Obstacle("merges time with another axis, or splits it")
+        raise Obstacle("merges time with an axis before it, or with one of no fixed size")
+    data = step.delayed(data, data.timing.delay + -data.timing.delay % factor.denominator)
     shape, target = step.emit("Shape", data.name), []
-    for size in map(result.size, range(result.rank)):
-        if len(set(size)) == 1:
+    for n, size in enumerate(map(result.size, range(result.rank))):
+        if n == axis and factor != 1:
+            length = step.emit("Gather", shape, step.constant([old_axis]))
+            parts = step.emit("Div", length, step.constant([factor.denominator]))
+            target.append(step.emit("Mul", parts, step.constant([factor.numerator])))
+        elif len(set(size)) == 1:
             target.append(step.constant(size[:1]))
         elif size in sizes:
             target.append(step.emit("Gather", shape, step.constant([sizes.index(size)])))
         else:
             target.append(step.constant([-1]))
-    return [
-        step.emit("Reshape", data.name, step.emit("Concat", *target, axis=0))
-    ], data.timing.delay
+    name = step.emit("Reshape", data.name, step.emit("Concat", *target, axis=0))
+    return [name], int(data.timing.delay * factor)
 
 
 def _shifted(layer: Layer, by: int, masks: bool) -> tuple[Track, int]:
@@ -220,7 +174,7 @@ def _shifted(layer: Layer, by: int, masks: bool) -> tuple[Track, int]:
     return late, late.timing.delay - by
 
 
-@_rule("Slice")
+@rule("Slice")
 def crop(layer: Layer) -> Streamed:
     step, data, starts = layer.step, layer.data, layer.values(1, "starts")
     axes = [x % data.fact.rank for x in layer.values(3, "axes") or range(len(starts))]
@@ -255,7 +209,20 @@ def crop(layer: Layer) -> Streamed:
     return step.copy(layer.node, [late.name], **lists | {"steps": None}), delay
 
 
-@_rule("Pad")
+def _bordered(step: Step, data: Track, pads: tuple[int, int], mode: str, fill: Any = 0) -> Track:
+    # A reflection reads as far inside the tensor as it writes outside.
+    reach, timing = 2 if mode == "reflect" else 1, data.timing
+    lag, kept = reach * pads[0], reach * sum(pads)
+    step.needs_length(timing, max(pads) + 1 if mode == "reflect" else 1)
+    value = step.constant(fill, helper.tensor_dtype_to_np_dtype(data.fact.code))
+    inputs = (step.window(data, kept), CLOCK, step.timing_of(data), value)
+    where = {"axis": timing.axis, "kept": kept, "lag": lag}
+    name = step.emit("Border", *inputs, domain=DOMAIN, mode=mode, **where)
+    extra, delay = timing.extra + sum(pads), timing.delay + lag - pads[0]
+    return Track(name, name, data.fact, dataclasses.replace(timing, extra=extra, delay=delay))
+
+
+@rule("Pad")
 def pad(layer: Layer) -> Streamed:
     step, data, mode = layer.step, layer.data, layer.attribute("mode", "constant")
     rank, axis, given = data.fact.rank, data.timing.axis, layer.values(1, "pads")
@@ -270,14 +237,8 @@ def pad(layer: Layer) -> Streamed:
     elif mode == "wrap" or min(before, after) < 0:
         raise Obstacle(f"pads time in the mode {mode!r} with {before} and {after}")
     else:
-        # A reflection reads as far inside the tensor as it writes outside.
-        reach = 2 if mode == "reflect" else 1
-        lag, kept = reach * before, reach * (before + after)
-        step.needs_length(data.timing, max(before, after) + 1 if mode == "reflect" else 1)
-        value = step.constant(fill, helper.tensor_dtype_to_np_dtype(data.fact.code))
-        inputs = (step.window(data, kept), CLOCK, step.timing_of(data), value)
-        name = step.emit("Border", *inputs, domain=DOMAIN, axis=axis, mode=mode, kept=kept, lag=lag)
-        delay = data.timing.delay + lag - before
+        padded = _bordered(step, data, (before, after), mode, fill)
+        name, delay = padded.name, padded.timing.delay
     if not pads.any():
         return [name], delay
     if layer.rest:
@@ -285,21 +246,34 @@ def pad(layer: Layer) -> Streamed:
     return step.copy(layer.node, [name], pads=pads.ravel().tolist()), delay
 
 
-@_rule("Resize", "Upsample")
-def repeat(layer: Layer) -> Streamed:
-    """Only where each position is repeated a whole number of times."""
-    data, transform = layer.data, layer.attribute("coordinate_transformation_mode", "half_pixel")
-    form = (transform, layer.attribute("nearest_mode", "round_prefer_floor"))
-    repeats = layer.step.opset < 11 or form == ("asymmetric", "floor")
-    repeats = repeats or (form[0].endswith("half_pixel") and form[1].startswith("round"))
-    timing = layer.timing()
-    factor = timing.rate // data.timing.rate
-    scales = layer.values(1 if layer.step.opset < 11 else 2, "scales")
+@rule("Resize", "Upsample")
+def resize(layer: Layer) -> Streamed:
+    """Only by a whole number, so that every position is treated alike."""
+    step, data, timing = layer.step, layer.data, layer.timing()
+    is_old, mode = step.opset < 11, layer.attribute("mode", "nearest")
+    usual = "asymmetric" if is_old else "half_pixel"
+    transform = layer.attribute("coordinate_transformation_mode", usual)
+    factor, scales = timing.rate // data.timing.rate, layer.values(1 if is_old else 2, "scales")
     axes = [x % data.fact.rank for x in layer.attribute("axes", range(len(scales)))]
+    is_even = transform == "asymmetric" or "half_pixel" in transform
     is_whole = dict(zip(axes, scales)).get(timing.axis) == factor
-    if layer.attribute("mode", "nearest") != "nearest" or not repeats or not is_whole:
-        raise Obstacle("does more along time than to repeat each position by a constant scale")
-    return layer.step.copy(layer.node, [data.name, *layer.rest]), data.timing.delay * factor
+    if (
+        not (is_even and is_whole)
+        or layer.attribute("exclude_outside")
+        or layer.attribute("antialias")
+    ):
+        raise Obstacle("does more along time than to stretch it evenly by a whole number")
+    rounding = layer.attribute("nearest_mode", "floor" if is_old else "round_prefer_floor")
+    is_centred = transform.endswith("half_pixel") and rounding.startswith("round")
+    if mode == "nearest" and (is_centred or (transform, rounding) == ("asymmetric", "floor")):
+        return step.copy(layer.node, [data.name, *layer.rest]), data.timing.delay * factor
+    # Beyond its ends, an interpolation reads the first and the last position again.
+    reach = 2 if mode == "cubic" else 1
+    padded = _bordered(step, data, (reach, reach), "edge")
+    (wide,) = step.copy(layer.node, [step.window(padded, 2 * reach), *layer.rest])
+    where = {"axis": timing.axis, "kept": 2 * reach * factor, "first": reach * factor}
+    delay = (padded.timing.delay + 2 * reach) * factor
+    return [step.emit("Cut", wide, domain=DOMAIN, **where)], delay
 
 
 class _Geometry(NamedTuple):
@@ -344,7 +318,7 @@ def _context(layer: Layer, least: int) -> tuple[str, int]:
     return step.copy(activation, [window])[0], kept
 
 
-@_rule("Conv")
+@rule("Conv")
 def convolution(layer: Layer) -> Streamed:
     data, (stride, span, pads, at) = layer.data, _geometry(layer)
     if data.timing.rate % stride:
@@ -360,7 +334,7 @@ def convolution(layer: Layer) -> Streamed:
     return layer.step.copy(layer.node, [name, *layer.rest], **changes), delay
 
 
-@_rule("ConvTranspose")
+@rule("ConvTranspose")
 def transposed_convolution(layer: Layer) -> Streamed:
     data, (stride, span, pads, at) = layer.data, _geometry(layer)
     # An output is complete once no later input can add to it.

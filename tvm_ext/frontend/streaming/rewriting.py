@@ -10,7 +10,9 @@ from onnx import helper
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.frontend.streaming.facts import Facts
-from tvm_ext.frontend.streaming.layers import REASONS, RULES, Layer, pointwise
+from tvm_ext.frontend.streaming.layers import REASONS, pointwise
+from tvm_ext.frontend.streaming.recurrences import RECURRENT
+from tvm_ext.frontend.streaming.rules import RULES, Layer
 from tvm_ext.frontend.streaming.step import Needs, Obstacle, Step, Track
 from tvm_ext.ir.streams import CLOCK, Plan, Timing
 
@@ -45,6 +47,8 @@ class _Rewriting:
         self._model, self._ports = model, onnx_file.signature(model).inputs
         self._facts, self._step, self.found = step.facts, step, step.found
         self._readers = collections.Counter(x for node in model.graph.node for x in node.input)
+        outputs = [info.name for info in model.graph.output]
+        self._needed = onnx_file.reads(*onnx_file.needed(model.graph.node, outputs))
         # What is not streamed and yet depends on the length, with the node that first did.
         self._lengths: dict[str, onnx.NodeProto] = {}
         self._initializers: list[onnx.TensorProto] = []
@@ -64,7 +68,7 @@ class _Rewriting:
             if info.name not in step.tracks:
                 raise CannotStream(f"its output {info.name!r} does not grow with the frames")
         if not self._slides:
-            raise CannotStream("it has no convolution along a symbolic size")
+            raise CannotStream("it has no convolution or recurrent layer along a symbolic size")
         tracks = [step.tracks[info.name] for info in graph.output]
         inputs = [x for x in graph.input if x.name in {port.name for port in self._ports}]
         inputs.append(helper.make_tensor_value_info(CLOCK, onnx.TensorProto.INT64, [2]))
@@ -132,12 +136,14 @@ class _Rewriting:
             raise Obstacle("has tensors whose sizes cannot be related to the number of frames")
         layer = Layer(node, step)
         names, delay = RULES[op](layer)
+        for name in self._needed.intersection(node.output[len(names) :]):
+            raise Obstacle(f"gives {name!r}, which is known only at the end")
         for n, (name, result) in enumerate(zip(node.output, names)):
             if name:
                 timing, sources = layer.timing(delay, n), self._sources(node)
                 step.tracks[name] = Track(result, name, facts[name], timing, sources)
                 step.needs_length(step.tracks[name].timing, 1)
-        self._slides |= op in ("Conv", "ConvTranspose")
+        self._slides |= op in ("Conv", "ConvTranspose", *RECURRENT)
         if op in _KEEP_ZERO and self._readers[node.input[0]] > 1:
             step.activations[node.output[0]] = node
 

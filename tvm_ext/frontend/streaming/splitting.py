@@ -29,8 +29,13 @@ def parts_of(model: onnx.ModelProto, allows_front: bool) -> Parts:
     except CannotStream:
         if not allows_front or not any(x.op_type in _UPSAMPLING for x in model.graph.node):
             raise
-    front, decoder = _split(model)
-    return Parts(front, *step_of(decoder, _FRAMES))
+    try:
+        front, decoder = _split(model, takes_all=False)
+        return Parts(front, *step_of(decoder, _FRAMES))
+    except CannotStream:
+        # A branch that upsamples beside the first would reach the decoder with a length of its own.
+        front, decoder = _split(model, takes_all=True)
+        return Parts(front, *step_of(decoder, _FRAMES))
 
 
 def _whole(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Plan]:
@@ -46,8 +51,8 @@ def _whole(model: onnx.ModelProto) -> tuple[onnx.ModelProto, Plan]:
     raise refusals[0] if refusals else CannotStream("no input has a symbolic size to stream along")
 
 
-def _split(model: onnx.ModelProto) -> tuple[onnx.ModelProto, onnx.ModelProto]:
-    """The decoder is the first upsampling layer and all that depends on it."""
+def _split(model: onnx.ModelProto, takes_all: bool) -> tuple[onnx.ModelProto, onnx.ModelProto]:
+    """The decoder is the first upsampling layer, or every one, and all that depends on it."""
     graph, ports = model.graph, onnx_file.signature(model).inputs
     outputs = [info.name for info in graph.output]
     nodes = onnx_file.needed(graph.node, outputs)
@@ -57,7 +62,8 @@ def _split(model: onnx.ModelProto) -> tuple[onnx.ModelProto, onnx.ModelProto]:
         reads = onnx_file.reads(node)
         if reads & varying or onnx_file.is_random(node):
             varying.update(node.output)
-        if reads & decoded or (not layers and node.op_type in _UPSAMPLING and reads & varying):
+        may_start = node.op_type in _UPSAMPLING and (takes_all or not layers)
+        if reads & decoded or (may_start and reads & varying):
             decoded.update(filter(None, node.output))
             layers.append(node)
     for node in (x for x in layers if x.op_type in REASONS):
@@ -76,8 +82,9 @@ def _split(model: onnx.ModelProto) -> tuple[onnx.ModelProto, onnx.ModelProto]:
 def _described(
     model: onnx.ModelProto, names: Sequence[str], layers: Sequence[onnx.NodeProto]
 ) -> list[onnx.ValueInfoProto]:
-    """The decoder's inputs. Time is the last axis of its first layer's data."""
-    graph, first = onnx.shape_inference.infer_shapes(model, data_prop=True).graph, layers[0]
+    """The decoder's inputs. Time is the last axis of what it upsamples."""
+    graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    firsts = [x for x in layers if x.op_type in _UPSAMPLING and x.input[0] in names]
     types = {x.name: x.type.tensor_type for x in (*graph.input, *graph.value_info)}
     known = {
         name: (ty.elem_type, [x.dim_value or None for x in ty.shape.dim])
@@ -85,7 +92,7 @@ def _described(
         if ty.HasField("shape")
     }
     known |= {x.name: (x.data_type, list(x.dims)) for x in graph.initializer}
-    if first.op_type == "ConvTranspose" and first.input[1] in known:
+    for first in (x for x in firsts if x.op_type == "ConvTranspose" and x.input[1] in known):
         code, (channels, _, *kernel) = known[first.input[1]]
         _, (batch, _, *sizes) = known.get(
             first.input[0], (code, [None, None, *[None] * len(kernel)])
@@ -98,7 +105,7 @@ def _described(
             raise CannotStream.at(reader, f"reads {name!r}, whose shape cannot be inferred")
         code, sizes = known[name]
         dims = [size or (f"{name}[{n}]" if n else _BATCH) for n, size in enumerate(sizes)]
-        if name == first.input[0]:
+        if any(name == x.input[0] for x in firsts):
             dims[-1] = _FRAMES
         infos.append(helper.make_tensor_value_info(name, code, dims))
     return infos

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -92,6 +92,18 @@ class Step:
         kept = max(self.known.kept[track.origin], least)
         return self.window(track, kept), kept
 
+    def state(self, like: Fact, sizes: Mapping[int, int]) -> tuple[str, str]:
+        """The names of one that starts as zeros, and of its next value. `sizes` are by axis."""
+        dims = [sizes.get(n) or self.facts.named(like.size(n)) for n in range(like.rank)]
+        if None in dims:
+            raise Obstacle("has a size that is neither fixed nor one of the inputs' sizes")
+        old, new = self.fresh(), self.fresh()
+        self.states.append((helper.make_tensor_value_info(old, like.code, dims), new))
+        return old, new
+
+    def assign(self, name: str, value: str) -> None:
+        self.nodes.append(helper.make_node("Identity", [value], [name]))
+
     def window(self, track: Track, kept: int) -> str:
         """The track after its last `kept` positions, with zeros beyond the tensor's ends."""
         key, axis = (track.name, kept), track.timing.axis
@@ -99,14 +111,8 @@ class Step:
             return self._windows[key]
         inputs, outputs = [track.name, CLOCK, self.timing_of(track)], [self.fresh()]
         if kept:
-            dims = [self.facts.named(track.fact.size(n)) for n in range(track.fact.rank)]
-            dims[axis] = kept
-            if None in dims:
-                raise Obstacle("has a size that is neither fixed nor one of the inputs' sizes")
-            inputs.append(self.fresh())
-            outputs.append(self.fresh())
-            state = helper.make_tensor_value_info(inputs[-1], track.fact.code, dims)
-            self.states.append((state, outputs[-1]))
+            old, new = self.state(track.fact, {axis: kept})
+            inputs, outputs = [*inputs, old], [*outputs, new]
         self.nodes.append(helper.make_node("Window", inputs, outputs, domain=DOMAIN, axis=axis))
         return self._windows.setdefault(key, outputs[0])
 
