@@ -14,7 +14,7 @@ import numpy as np
 import tvm_ext
 from tvm_ext.verify.reference import Inputs, Runner
 
-OURS = "tvm-ext"
+OURS, KEPT = "tvm-ext", "state kept"
 
 
 def _ours(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
@@ -22,6 +22,23 @@ def _ours(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
         return tvm_ext.load(path, threads=threads).run
     session = tvm_ext.InferenceSession(path, tvm_ext.SessionOptions(threads))
     return lambda inputs: list(session.run(None, inputs))  # as ONNX Runtime's is called
+
+
+def _with_state(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
+    """Each run takes the step back. Only the first fills the state."""
+    model = tvm_ext.load(path, threads=threads)
+    state, given = model.state(), dict(inputs)
+    step = {name: x for name, x in inputs.items() if name not in state.ties.values()}
+
+    def run(feeds: Inputs) -> list[np.ndarray]:
+        if given:
+            outputs = state.run(given)
+            given.clear()
+            return outputs
+        state.truncate(state.length - 1)
+        return state.run(step)
+
+    return run
 
 
 def _onnx_runtime(path: Path, inputs: Inputs, threads: int, target: str) -> Runner:
@@ -90,6 +107,7 @@ class Engine(NamedTuple):
 
 ENGINES = {
     OURS: Engine("tvm_ffi", _ours),
+    KEPT: Engine("tvm_ffi", _with_state),
     "onnxruntime": Engine("onnxruntime", _onnx_runtime),
     "openvino": Engine("openvino", _openvino),
     "pytorch": Engine("torch", _pytorch),

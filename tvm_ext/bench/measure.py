@@ -19,7 +19,7 @@ import numpy as np
 import onnx
 
 import tvm_ext
-from tvm_ext.bench.engines import OURS
+from tvm_ext.bench.engines import KEPT, OURS
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.runtime.model import is_built
@@ -44,6 +44,7 @@ class Settings:
     choosing: Mapping[str, Any] = field(default_factory=dict)  # keywords of `compile`
     callers: int = 1
     as_session: bool = False  # we open the ONNX file, with a warm cache, as a package would
+    keeps_state: bool = False  # a decoder's step is timed once more, with its cache in a state
 
 
 @dataclass
@@ -94,7 +95,7 @@ def worker(engine: str) -> Iterator[_Worker]:
 
 def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[str, Figures]:
     """Figures by engine. Nothing is timed if our own result is wrong."""
-    figures = {name: Figures() for name in (OURS, *settings.peers)}
+    figures = {name: Figures() for name in (OURS, *[KEPT] * settings.keeps_state, *settings.peers)}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
         paths = {name: f"{folder}/{name}" for name in ("m.onnx", "m.tvmx", "in.npz", "out.npz")}
         onnx.save(model, paths["m.onnx"])
@@ -108,10 +109,13 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
         is_repeatable = not (report.sections or noise.is_random(model) or cuts.is_quantised(model))
         if settings.as_session:
             tvm_ext.InferenceSession(paths["m.onnx"]).run(None, inputs)
+        if settings.keeps_state:
+            compiled.state()  # so that its worker finds the step in the cache
         workers = {name: running.enter_context(worker(name)) for name in figures}
         for name, engine in workers.items():
             with recording_fault(figures[name]):
-                opened = paths["m.tvmx" if name == OURS and not settings.as_session else "m.onnx"]
+                is_saved = name == KEPT or (name == OURS and not settings.as_session)
+                opened = paths["m.tvmx" if is_saved else "m.onnx"]
                 figures[name].file_bytes = Path(opened).stat().st_size
                 figures[name].load_seconds = engine.ask(
                     "open",
@@ -123,7 +127,8 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
                 )["seconds"]
                 figures[name].compile_seconds += figures[name].load_seconds
                 if is_repeatable:
-                    require_agreement(paths["out.npz"], checked, min(0.1, rtol * _PEER_SLACK))
+                    wanted = checked[:1] if name == KEPT else checked
+                    require_agreement(paths["out.npz"], wanted, min(0.1, rtol * _PEER_SLACK))
                 else:
                     _require_likeness(paths["out.npz"], checked)
         take_turns(workers, figures, settings)
@@ -206,5 +211,5 @@ def _median_magnitude(array: np.ndarray) -> float:
 def speedup(figures: Mapping[str, Figures]) -> float | None:
     """The best peer's time over ours."""
     ours = figures[OURS].ms
-    peers = [x.ms for name, x in figures.items() if name != OURS and x.ms is not None]
+    peers = [x.ms for name, x in figures.items() if name not in (OURS, KEPT) and x.ms is not None]
     return min(peers) / ours if ours and peers else None

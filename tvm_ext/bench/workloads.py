@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any
@@ -13,12 +13,18 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tvm_ext.bench import models, random_shapes
 from tvm_ext.bench.published import files, packaged
+from tvm_ext.bench.published.decoders import DECODERS
 from tvm_ext.bench.published.table import MODELS
 from tvm_ext.errors import Error, choices
 
-SUITES = ("standard", "varied", "random", "models", "published", "packaged")
+SUITES = ("standard", "varied", "random", "models", "published", "packaged", "decoders")
 
 Entry = dict[str, Any]
+# By suite and family, the models that know their own file and inputs.
+_FILES: dict[str, Mapping[str, Mapping[str, Any]]] = {
+    "packaged": packaged.FAMILIES,
+    "decoders": {"decoder": DECODERS},
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +39,7 @@ class Workload:
 
     def inputs(self) -> dict[str, np.ndarray]:
         """Those that the workload prescribes. The others are generated."""
-        if self.suite == "packaged":
+        if "model" in self.entry:
             return dict(self.entry["model"].inputs())
         return dict(MODELS[self.name].inputs()) if self.family == "published" else {}
 
@@ -58,8 +64,8 @@ def _entries(suite: str, seed: int) -> dict[str, list[Entry]]:
         return random_shapes.draw(seed)
     if suite == "published":
         return {"published": [{"name": name} for name in MODELS]}
-    if suite == "packaged":
-        listed = packaged.FAMILIES.items()
+    if suite in _FILES:
+        listed = _FILES[suite].items()
         return {x: [{"name": name, "model": y} for name, y in own.items()] for x, own in listed}
     return json.loads(resources.files(__package__).joinpath(f"{suite}.json").read_text())
 
@@ -135,5 +141,7 @@ _FAMILIES: dict[str, Callable[[Entry], onnx.ModelProto]] = {
     "einsum": _einsum,
     "model": _whole,
     "published": lambda entry: onnx.load(files.path(entry["name"])),
-    **dict.fromkeys(packaged.FAMILIES, lambda entry: onnx.load(entry["model"].path())),
+    **dict.fromkeys(
+        [*packaged.FAMILIES, "decoder"], lambda entry: onnx.load(entry["model"].path())
+    ),
 }

@@ -8,14 +8,22 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
-from tvm_ext.bench.engines import BACKEND, DEFAULT_PEERS, ENGINES, OURS, TORCH_ENGINES, TORCH_PEERS
+from tvm_ext.bench.engines import (
+    BACKEND,
+    DEFAULT_PEERS,
+    ENGINES,
+    KEPT,
+    OURS,
+    TORCH_ENGINES,
+    TORCH_PEERS,
+)
 from tvm_ext.cli import bench_stream, options
 from tvm_ext.cli.output import Outcome
 from tvm_ext.errors import Error, choices
 from tvm_ext.support.text import milliseconds, table
 
 _log = logging.getLogger(__name__)
-_WHOLE_MODELS = ("models", "published", "packaged")
+_WHOLE_MODELS = ("models", "published", "packaged", "decoders")
 # The columns after the times: each one's key, its unit and its decimals.
 _COSTS = {
     "compile s": ("compile_seconds", 1, 1),
@@ -32,10 +40,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     suite = parser.add_mutually_exclusive_group()
     suite.add_argument(
         "--suite",
-        choices=["standard", "varied", "random", "models", "published", "packaged", "torch"],
+        choices=[
+            "standard",
+            "varied",
+            "random",
+            "models",
+            "published",
+            "packaged",
+            "decoders",
+            "torch",
+        ],
         default="standard",
         help="random draws 30 shapes a family, from --seed; published downloads or exports; "
-        "packaged fetches wheels with pip; torch times torch.compile",
+        "packaged fetches wheels with pip; decoders times one token; torch times torch.compile",
     )
     suite.add_argument(
         "--models", dest="suite", action="store_const", const="models", help="time whole models"
@@ -96,6 +113,7 @@ def execute(args: argparse.Namespace) -> Outcome:
         options.choosing(args),
         args.callers,
         as_session=args.suite == "packaged" and not args.model,
+        keeps_state=args.suite == "decoders" and not args.model,
     )
     options.load_plugins(args)
     results: list[Result] = []
@@ -177,7 +195,7 @@ def _models(args: argparse.Namespace) -> Iterator[tuple[str, str, Any, dict[str,
 
 def _peer_versions(args: argparse.Namespace) -> dict[str, str]:
     engines = TORCH_ENGINES if args.suite == "torch" else ENGINES
-    versions, known = {}, [name for name in engines if name not in (OURS, BACKEND)]
+    versions, known = {}, [name for name in engines if name not in (OURS, KEPT, BACKEND)]
     # PyTorch reads no ONNX, and so has no whole model.
     usual = [x for x in DEFAULT_PEERS if x != "pytorch" or args.suite not in _WHOLE_MODELS]
     usual = list(TORCH_PEERS) if args.suite == "torch" else usual
@@ -206,7 +224,7 @@ def _cost(ours: Result, best: Result | None, key: str, unit: float, decimals: in
 
 
 def _report(data: dict[str, Any]) -> str:
-    names = [OURS, *data["peers"]]
+    names = data["results"][0]["engines"] if data["results"] else [OURS]
     rows = [["", *(f"{name} ms" for name in names), "speedup", *_COSTS]]
     faults = []
     for result in data["results"]:
