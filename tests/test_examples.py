@@ -15,18 +15,22 @@ import tvm_ext
 from tvm_ext.frontend.onnx import registry, support
 
 
-def test_the_voice_speaks_and_agrees_with_onnx_runtime_at_every_length(tmp_path):
+def test_the_voice_agrees_with_onnx_runtime_at_every_length_and_is_understood(tmp_path):
     try:
         speak.voice_files(speak.VOICE)
     except OSError as error:
         pytest.skip(f"the voice cannot be downloaded: {error}")
     output = tmp_path / "said.wav"
-    done = execute(sys.executable, ROOT / "examples/speak.py", "Yes. It speaks well.", "-o", output)
+    done = execute(
+        sys.executable, ROOT / "examples/speak.py", "Yes. It works very well.", "-o", output
+    )
     assert "the waveforms agree" in done.stdout
     assert len({line.split()[0] for line in done.stdout.splitlines() if line.endswith("x")}) == 2
     with wave.open(str(output)) as file:
         samples = np.frombuffer(file.readframes(file.getnframes()), "<i2")
         assert 1 < samples.size / file.getframerate() < 5 and samples.std() > 300
+    heard = execute(sys.executable, ROOT / "examples/transcribe.py", output).stdout
+    assert "well" in heard.lower()
 
 
 @pytest.mark.filterwarnings("ignore")
