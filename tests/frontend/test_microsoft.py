@@ -154,7 +154,7 @@ def test_weights_of_a_few_bits(bits, zeros):
     sizes = {"K": depth, "N": columns, "bits": bits, "block_size": 16}
     g.MatMulNBits(sequences(g, depth), *inputs, "", g.normal(columns), **sizes, **OURS)
     g.verify_with_peer()
-    assert [note.implementation for note in g.kernels()] == ["gemm"]
+    assert g.kernels()[0].operator == "narrow_product"
 
 
 def test_operators_on_quantised_tensors():

@@ -90,7 +90,8 @@ def test_einsum_from_tvms_onnx_frontend(equation, shapes):
     g = Graph(opset=17)
     g.Einsum(*(g.input(g.normal(*shape)) for shape in shapes), equation=equation)
     mod = from_onnx(g.model())
-    assert {x.operator for x in kernels(mod)} == {"einsum"}
+    # Unless they are forced, such tiny steps are merged.
+    assert {x.operator for x in kernels(mod, force={"einsum": "naive"})} == {"einsum"}
     assert_agrees(tvm_ext.compile(mod).run(g.feeds), g.expected())
 
 

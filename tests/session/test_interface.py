@@ -46,7 +46,8 @@ def test_the_public_members_are_the_same(pair):
     ours, theirs = map(parameters, pair)
     assert ours.keys() == theirs.keys()
     assert {x for x in ours if ours[x] != theirs[x]} <= {"create_ortvalue_from_shape_and_type"}
-    assert parameters(pair[0].io_binding()) == parameters(pair[1].io_binding())
+    ours, theirs = (parameters(x.io_binding()) for x in pair)
+    assert ours == theirs | {"bind_state": ["ties", "length"]}
 
 
 def test_the_small_members_answer_alike(pair):

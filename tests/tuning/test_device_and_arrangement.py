@@ -45,7 +45,7 @@ def test_a_quicker_arrangement_is_recorded_and_used(tmp_path, monkeypatch):
     times = iter([(2.0, 1.0), (0.5, 1.0)])
     monkeypatch.setattr(arrangement, "in_turns", lambda *pair: next(times, (2.0, 1.0)))
     path, g = tmp_path / "net.jsonl", block()
-    assert "gain 2.00x" in str(tvm_ext.tune(g.model(), records=path, trials=1))
+    assert "2.00x as fast" in str(tvm_ext.tune(g.model(), records=path, trials=1))
     found = [x for x in lines(path) if x["problem"]["operator"] == "arrangement"]
     assert [x["choice"] for x in found if x["status"] == "confirmed"] == [
         {"layouts": 100, "chains": 0}
