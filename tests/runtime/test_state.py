@@ -49,9 +49,21 @@ def test_a_refused_step_changes_nothing(decoder):
     assert_agrees(outputs + stepped(state, steps[1:]), decoders.stepped_by_peer(model, steps))
 
 
-def test_wrong_guesses_are_cut_off(decoder):
-    g, model, compiled = decoder
-    state, steps = compiled.state(), [g.normal(2, count, 32) for count in (3, 2)]
+def test_only_a_cache_that_grew_in_place_can_be_cut():
+    g, model = decoders.language_model(in_place=False)
+    state = tvm_ext.compile(model).state()
+    stepped(state, [g.feeds["x"]])
+    with pytest.raises(tvm_ext.Error, match="'past_key' does not grow in place"):
+        state.truncate(1)
+    with pytest.raises(tvm_ext.Error, match=r"'past_key' as \[2, 2, 3, 8\].*reset"):
+        stepped(state, [g.normal(1, 1, 32)])
+    state.truncate(0)
+    assert state.values() == {}
+
+
+def test_wrong_guesses_are_cut_off():
+    g, model = decoders.language_model()
+    state, steps = tvm_ext.compile(model).state(), [g.normal(2, count, 32) for count in (3, 2)]
     outputs = stepped(state, [steps[0], np.full((2, 4, 32), np.nan, np.float32)])[:1]
     with pytest.raises(tvm_ext.Error, match="length 7 cannot be cut to 8"):
         state.truncate(8)

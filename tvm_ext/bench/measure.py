@@ -22,7 +22,7 @@ import tvm_ext
 from tvm_ext.bench.engines import KEPT, OURS
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.runtime.model import is_built
+from tvm_ext.runtime.model import is_built, stepping_of
 from tvm_ext.support import tensor_files
 from tvm_ext.verify import cuts, noise
 from tvm_ext.verify.reference import Inputs
@@ -109,8 +109,9 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
         is_repeatable = not (report.sections or noise.is_random(model) or cuts.is_quantised(model))
         if settings.as_session:
             tvm_ext.InferenceSession(paths["m.onnx"]).run(None, inputs)
-        if settings.keeps_state:
-            compiled.state()  # so that its worker finds the step in the cache
+        # Its worker then finds the step in the cache.
+        if settings.keeps_state and not stepping_of(compiled, compiled.state().ties):
+            del figures[KEPT]
         workers = {name: running.enter_context(worker(name)) for name in figures}
         for name, engine in workers.items():
             with recording_fault(figures[name]):

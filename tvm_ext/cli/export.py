@@ -15,12 +15,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="an ONNX or .tvmx file")
     parser.add_argument("-o", "--output", required=True, type=Path, metavar="DIR")
     parser.add_argument("--stream", action="store_true", help="also compile it for streaming")
+    parser.add_argument("--state", action="store_true", help="also compile it for a state")
     parser.add_argument(
-        "--state",
-        nargs="*",
+        "--tie",
+        action="append",
+        default=[],
         type=_tie,
         metavar="OUTPUT=INPUT",
-        help="also compile it for a state with these ties (default: each present to its past)",
+        help="one of the state's ties (default: each present to its past)",
     )
     options.add_shapes(parser, "pin the shape of an input")
     options.add_compiling(parser)
@@ -58,7 +60,7 @@ def execute(args: argparse.Namespace) -> Outcome:
         raise Error(f"{args.runtime}: no such folder")
     model, compiler = _saved(args) if options.is_compiled(args) else _compiled(args)
     signature = contents_of(model).signature
-    ties = None if args.state is None else ties_of(signature, dict(args.state) or None)
+    ties = ties_of(signature, dict(args.tie) or None) if args.state or args.tie else None
     glibc = exporting.write(args.output, model, args.stream, ties, compiler, args.runtime)
     seconds, platform = time.perf_counter() - start, contents_of(model).platform
     data = {

@@ -8,8 +8,10 @@ import numpy as np
 from tvm_ext.errors import Error, amount, choices
 from tvm_ext.ir.signature import Kept, Port, Signature, dtype_called
 from tvm_ext.runtime import arrays, device_tensors
+from tvm_ext.runtime.failures import InputsRefused
 
 DEFAULT_LENGTH = 4096
+_TOO_LONG = "the state would have a length of "  # the kernel that stores says so too
 # How exporters name a cache: an output's prefix, and its input's.
 _PREFIXES = (("present.", "past_key_values."), ("present_", "past_"), ("present", "past"))
 
@@ -38,6 +40,11 @@ def ties_of(signature: Signature, given: Ties | None) -> dict[str, str]:
             if x.startswith(old)
         )
         given = {output: name for output, name in renamed if name in names}
+        if not given:
+            raise Error(
+                "no output `present...` has an input `past...`, so name the ties among the outputs "
+                f"{list(signature.outputs)} and the inputs {names}"
+            )
     if not isinstance(given, Mapping) or not given:
         raise Error("a state needs a dict from each output's name to that of the input it becomes")
     for output in (x for x in given if x not in signature.outputs):
@@ -59,7 +66,11 @@ def in_place(signature: Signature, ties: Ties, growing: Sequence[Sequence[Any]])
         for x in tied
         if -len(shapes[x.input]) <= x.axis < len(shapes[x.input])
     )
-    return [x for x in kept if isinstance(shapes[x.input][x.axis], str)]
+    # A size that another input shares is not the cache's own.
+    others = {n for name, shape in shapes.items() if name not in ties.values() for n in shape}
+    return [
+        x for x in kept if isinstance(size := shapes[x.input][x.axis], str) and size not in others
+    ]
 
 
 def links(declared: Signature, step: Signature, ties: Ties) -> list[Link]:
@@ -117,16 +128,18 @@ class State:
         """Forgets the positions from `length` on, as when a guessed token was wrong."""
         if not isinstance(length, int | np.integer) or not 0 <= length <= self.length:
             raise Error(f"a state of the length {self.length} cannot be cut to {length!r}")
-        if any(len(link.growing) > 1 for link in self._links.values()):
-            raise Error("a cache has several axes that grow, so it cannot be cut")
-        for name, link in self._links.items() if self._values else ():
-            for axis in link.growing:
-                key, before = (link.token, 0) if link.token else (name, axis)
-                self._values[key] = self._values[key][(*[slice(None)] * before, slice(length))]
+        if not length:
+            return self.reset()
+        for name in (name for name, link in self._links.items() if not link.token):
+            raise Error(f"input {name!r} does not grow in place, so its earlier values are gone")
+        for link in self._links.values():
+            if len(self._values[link.token]) != self.length:
+                raise Error("the caches have different lengths, so they cannot be cut to one")
+        self._values |= {x.token: self._values[x.token][:length] for x in self._links.values()}
 
     def values(self) -> dict[str, Any]:
         """Copies of the tied inputs, by name. There are none before the first run."""
-        current = self._current().items()
+        current = self._current(self._values).items()
         return {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in current}
 
     def run(self, inputs: Mapping[str, Any], *, seed: int | None = None) -> list[Any]:
@@ -139,7 +152,10 @@ class State:
         values = self._values
         if not values or not self._links.keys().isdisjoint(inputs):
             values = self._started(inputs)
-        results = dict(zip(self._declared.outputs, self._run({**inputs, **values}, seed=seed)))
+        try:
+            results = dict(zip(self._declared.outputs, self._run({**inputs, **values}, seed=seed)))
+        except Error as error:
+            raise self._explained(error, inputs, values) from None
         later = dict(values)
         for name, link in self._links.items():
             result = results.pop(link.output)
@@ -151,19 +167,38 @@ class State:
         self._values = later
         return list(results.values())
 
-    def _current(self) -> dict[str, Any]:
-        found = {name: self._values[name] for name in self._links if self._values}
+    def _explained(
+        self, error: Error, inputs: Mapping[str, Any], values: Mapping[str, Any]
+    ) -> Error:
+        """In the terms of the model's own inputs, and with the way out."""
+        if _TOO_LONG in str(error):
+            return Error(_TOO_LONG + str(error).partition(_TOO_LONG)[2])
+        if not isinstance(error, InputsRefused) and "has shape" not in str(error):
+            return error
+        given = {name: x.shape for name, x in inputs.items() if hasattr(x, "shape")}
+        self._declared.bind(given)
+        held = {name: tuple(x.shape) for name, x in self._current(values).items()}
+        try:
+            self._declared.bind(given | held)
+        except Error as misfit:
+            error = misfit
+        name, shape = next(iter(held.items()))
+        way_out = "call reset() first" if self._values else "give the tied inputs' first values"
+        return Error(
+            f"{error}; the state has {name!r} as {list(shape)}: for other sizes, {way_out}"
+        )
+
+    def _current(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        found = {name: values[name] for name in self._links if values}
         for name, link in self._links.items():
             if found and link.token:
-                held = slice(len(self._values[link.token]))
+                held = slice(len(values[link.token]))
                 found[name] = found[name][(*[slice(None)] * link.growing[0], held)]
         return found
 
     def _require_room(self, link: Link, shape: Sequence[int]) -> None:
         for n in (n for n in link.growing if shape[n:] and shape[n] > self._limit):
-            raise Error(
-                f"the state would have a length of {shape[n]}, and was made for {self._limit}"
-            )
+            raise Error(f"{_TOO_LONG}{shape[n]}, and was made for {self._limit}")
 
     def _started(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """In memory of their own, so that the old values stay whole."""
@@ -171,7 +206,7 @@ class State:
         on_gpu = {name: x for name, x in inputs.items() if device_tensors.is_on_gpu(x)}
         here = {name: x for name, x in inputs.items() if name not in on_gpu}
         ports = Signature(tuple(x for x in self._declared.inputs if x.name in here), ())
-        found = self._current() | on_gpu
+        found = self._current(self._values) | on_gpu
         found |= zip((port.name for port in ports.inputs), ports.arrays(here))
         sizes = self._declared.bind({name: tuple(x.shape) for name, x in found.items()})
         values = {}

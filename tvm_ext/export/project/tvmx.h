@@ -87,7 +87,7 @@ tvmx_status tvmx_run(tvmx_model* model, const tvmx_tensor* inputs, size_t count,
                      tvmx_list** outputs);
 void tvmx_free(tvmx_list* outputs);
 
-/* A state keeps the outputs that --state tied to inputs, from one run to the next. It starts from
+/* A state keeps the outputs that --state or --tie tied to inputs, from one run to the next. It starts from
  * empty caches and zeros, and refuses a run that would make a cache longer than `length`, for which
  * 0 means 4096. One thread at a time may use a state. */
 tvmx_status tvmx_state_open(tvmx_model* model, int64_t length, tvmx_state** state);
