@@ -108,6 +108,11 @@ HEADS = {
     "linear from the left": stretched("linear", "asymmetric", 2),
     "cubic": stretched("cubic", "pytorch_half_pixel", 4),
     "nearest above": stretched("nearest", "asymmetric", 2, nearest_mode="ceil"),
+    "to sizes": lambda g, x: g.Resize(x, "", "", g.Mul(g.Shape(x), [1, 1, 4]), mode="linear"),
+    "each twice": lambda g, x: g.Reshape(
+        g.Tile(g.Unsqueeze(x, [3]), [1, 1, 1, 2]),
+        g.Concat(g.Slice(g.Shape(x), [0], [2]), [-1], axis=0),
+    ),
     "LSTM": recurrent("LSTM", 4, starts=2),
     "GRU": recurrent("GRU", 3, starts=0),
     "RNN": recurrent("RNN", 1, starts=1),

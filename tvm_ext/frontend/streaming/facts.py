@@ -120,7 +120,8 @@ class Facts(dict[str, Fact]):
         if not _UNEVEN.fullmatch(node.op_type):
             return True
         data, result = inputs[0], Fact(0, shapes)
-        if time_axis is None and any(x.values and x.constant is None for x in inputs):
+        sizing = inputs[node.op_type == "Slice" :]  # what is sliced may be a list of sizes
+        if time_axis is None and any(x.values and x.constant is None for x in sizing):
             return False
         cut = self._sliced_axes(node) if node.op_type == "Slice" else []
         varying = [n for n in range(data.rank) if n != time_axis and len(set(data.size(n))) > 1]
@@ -180,17 +181,17 @@ class Facts(dict[str, Fact]):
         varying = [n for n, x in enumerate(node.input) if x and self[x].constant is None]
         if not varying or op in _SUMS or (op in _MOVES and varying == [0]):
             return True
+        probed = {n: self[node.input[n]].values or () for n in varying}
+        growing = [n for n, x in probed.items() if not np.array_equal(x[0], x[1])]
         if op == "Mul":
-            return len(varying) == 1
-        if varying != [0] or op not in (*_ROUNDINGS, "Div"):
+            return len(growing) < 2
+        if 1 in growing or op not in (*_ROUNDINGS, "Div"):
             return False
         is_to_bool = any(x.name == "to" and x.i == onnx.TensorProto.BOOL for x in node.attribute)
-        divisor = self[node.input[1]].constant if op == "Div" else 1
         values = self[node.input[0]].values or ()
-        return (
-            not is_to_bool
-            and bool(np.all(divisor))
-            and not any(np.any(x % divisor) for x in values)
+        divisors: Any = self[node.input[1]].values or () if op == "Div" else [1] * len(values)
+        return not is_to_bool and all(
+            np.all(y) and not np.any(x % y) for x, y in zip(values, divisors)
         )
 
 

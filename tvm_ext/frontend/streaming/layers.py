@@ -106,6 +106,11 @@ def shuffle(layer: Layer) -> Streamed:
     return names, delay * layer.timing().rate // layer.data.timing.rate
 
 
+@rule("Tile")
+def tile(layer: Layer) -> Streamed:
+    return layer.avoids([n for n, x in enumerate(layer.values(1)) if x != 1], "repeats all of time")
+
+
 @rule("Split")
 def split(layer: Layer) -> Streamed:
     return layer.avoids([layer.attribute("axis", 0)], "splits along time")
@@ -254,7 +259,13 @@ def resize(layer: Layer) -> Streamed:
     usual = "asymmetric" if is_old else "half_pixel"
     transform = layer.attribute("coordinate_transformation_mode", usual)
     factor, scales = timing.rate // data.timing.rate, layer.values(1 if is_old else 2, "scales")
-    axes = [x % data.fact.rank for x in layer.attribute("axes", range(len(scales)))]
+    axes = [x % data.fact.rank for x in layer.attribute("axes", range(data.fact.rank))]
+    rest = layer.rest
+    if any(rest[2:]):  # the sizes hold the whole length, so scales take their place
+        ratios = [set(map(Fraction, layer.result.size(n), data.fact.size(n))) for n in axes]
+        scales = [int(min(x)) for x in ratios if x == {int(min(x))}]
+        scales = scales * (len(scales) == len(axes))
+        rest = [rest[0], step.constant(scales, np.float32)]
     is_even = transform == "asymmetric" or "half_pixel" in transform
     is_whole = dict(zip(axes, scales)).get(timing.axis) == factor
     if (
@@ -266,11 +277,11 @@ def resize(layer: Layer) -> Streamed:
     rounding = layer.attribute("nearest_mode", "floor" if is_old else "round_prefer_floor")
     is_centred = transform.endswith("half_pixel") and rounding.startswith("round")
     if mode == "nearest" and (is_centred or (transform, rounding) == ("asymmetric", "floor")):
-        return step.copy(layer.node, [data.name, *layer.rest]), data.timing.delay * factor
+        return step.copy(layer.node, [data.name, *rest]), data.timing.delay * factor
     # Beyond its ends, an interpolation reads the first and the last position again.
     reach = 2 if mode == "cubic" else 1
     padded = _bordered(step, data, (reach, reach), "edge")
-    (wide,) = step.copy(layer.node, [step.window(padded, 2 * reach), *layer.rest])
+    (wide,) = step.copy(layer.node, [step.window(padded, 2 * reach), *rest])
     where = {"axis": timing.axis, "kept": 2 * reach * factor, "first": reach * factor}
     delay = (padded.timing.delay + 2 * reach) * factor
     return [step.emit("Cut", wide, domain=DOMAIN, **where)], delay

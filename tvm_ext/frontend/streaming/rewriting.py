@@ -18,7 +18,7 @@ from tvm_ext.ir.streams import CLOCK, Plan, Timing
 
 _KEEP_ZERO = ("LeakyRelu", "Relu", "Elu")
 # The input that may hold the whole length, since the operator's rule does without it.
-_LENGTH_INPUTS = {"Reshape": 1, "Slice": 2}
+_LENGTH_INPUTS = {"Reshape": 1, "Slice": 2, "Resize": 3}
 
 
 class CannotStream(Error):
