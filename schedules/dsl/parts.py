@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 from tvm_ffi.serialization import to_json_graph_str
 
@@ -148,4 +149,19 @@ def included(mod: tvm.IRModule) -> tvm.IRModule:
         whole[name] = part.with_body(
             tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(f"{name}_body"), part.body)
         )
+    for name, func in whole.functions_items():
+        if isinstance(func, tirx.PrimFunc) and PARTS in func.attrs:
+            whole[name] = func.with_body(
+                tvm_ffi.structural_map(func.body, (tvm.ir.Call, _kept_wide))
+            )
     return whole
+
+
+def _kept_wide(call: tvm.ir.Call) -> tvm.ir.Call:
+    """TVM's own passes narrow a loop's counter to 32 bits, even where a call takes 64."""
+    if getattr(call.op, "name", "") != "tirx.call_extern":
+        return call
+    zero = tirx.call_llvm_pure_intrin("int64", "llvm.smax", as_expr(0), as_expr(0))
+    is_fixed = tirx.IntImm | tvm.ir.StringImm
+    arguments = [x if isinstance(x, is_fixed) or x.ty != "int64" else x + zero for x in call.args]
+    return tvm.ir.Call(call.op, arguments, call.attrs, ret_ty=call.ty)

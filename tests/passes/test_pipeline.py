@@ -2,6 +2,7 @@
 
 import re
 
+import cases
 import numpy as np
 import pytest
 import tvm
@@ -9,6 +10,7 @@ from graphs import Graph, assert_agrees
 from tvm import relax
 
 import tvm_ext
+from tvm_ext.runtime.arrays import to_array, to_tensor
 
 
 def test_composes_with_stock_passes():
@@ -19,6 +21,21 @@ def test_composes_with_stock_passes():
     mod = tvm.transform.Sequential(passes)(tvm_ext.from_onnx(g.model()))
     machine = relax.VirtualMachine(tvm.compile(mod, tvm_ext.target()), tvm.cpu())
     assert_agrees([machine["main"](tvm.runtime.tensor(g.feeds[x])).numpy()], g.expected())
+
+
+KINDS = "conv", "conv_transpose", "einsum", "loss", "attention", "channels_last", "linear_loss"
+
+
+@cases.seeds(14)
+def test_kernels_of_every_kind_survive_tvms_own_passes(seed):
+    g = getattr(cases, KINDS[seed % len(KINDS)])(seed)
+    shapes = {name: x.shape for name, x in g.feeds.items()}
+    mod = tvm_ext.pipeline()(tvm_ext.from_onnx(g.model(), shapes=shapes))
+    machine = relax.VirtualMachine(tvm.compile(mod, tvm_ext.target()), tvm.cpu())
+    results = machine["main"](*map(to_tensor, g.feeds.values()))
+    results = [results] if hasattr(results, "dtype") else results
+    rtol = 1e-4 if g.dtype == "float32" else None
+    assert_agrees([*map(to_array, results)], g.expected(), rtol)
 
 
 def test_compiles_hand_written_relax():
