@@ -34,6 +34,7 @@ _ASSUMED_SIZE = {1: 4096, 2: 64, 3: 24}
 _FRAMES = 1 << 24  # along time, times the square of the channels
 # Tiles in a box, mostly multiples of the register tiles' rows.
 _BOX_TILES = (12, 18, 24, 36, 48, 72, 96, 144)
+_PACKED_VECTOR = 8  # cycles to write one, and to read it back
 # The smallest box may outgrow L2, up to so many vectors, so that a wide layer still has a plan.
 _MAX_SCRATCH_VECTORS = 1 << 16
 
@@ -43,8 +44,6 @@ def objection(problem: Convolution, machine: Machine) -> str | None:
         return "it sums in float32 only"
     if problem.groups > 1 or min(problem.in_channels, problem.out_channels) < _MIN_CHANNELS:
         return f"it needs one group, and {_MIN_CHANNELS} channels on each side"
-    if not problem.constant_weights:
-        return "the weights are not constant"
     if problem.exact:
         return "it rounds, and the sums are cast to integers"
     pairs = list(zip(problem.strides, problem.dilations))
@@ -83,8 +82,16 @@ def _estimates(problem: Convolution, machine: Machine) -> list[tuple[float, Choi
             shape = {f"spans{n}": size for n, size in enumerate(box)} | {"images": images}
             plan = Plan(problem, machine, choice := form | shape | tile)
             if _fits(plan, machine) and (cycles := _cycles(problem, plan, machine, spans)):
-                found.append((cycles, choice))
+                found.append((cycles + _packing_cycles(problem, plan), choice))
     return sorted(found, key=lambda entry: entry[0])
+
+
+def _packing_cycles(problem: Convolution, plan: Plan) -> float:
+    """Weights that change are transformed in each run, with a multiply-add for each tap."""
+    vectors = (
+        0 if problem.constant_weights or plan.is_late else math.prod(plan.packed_shape) / plan.width
+    )
+    return vectors * (math.prod(problem.kernel) + _PACKED_VECTOR)
 
 
 def _forms(problem: Convolution) -> Iterator[tuple[Sequence[int], int, int]]:
@@ -112,7 +119,9 @@ def _growth(axes: Sequence[Axis]) -> float:
 
 def _suits_16_bits(problem: Convolution, machine: Machine, axes: Sequence[Axis]) -> bool:
     """Each tile has a scale of its own, so a sum cannot run over the tiles of several pieces."""
-    is_wanted = machine.precision == "int16" and not problem.decides_sizes
+    is_wanted = (
+        machine.precision == "int16" and problem.constant_weights and not problem.decides_sizes
+    )
     return is_wanted and axes[0].pieces == 1 and _growth(axes) <= _MAX_GROWTH_IN_16_BITS
 
 

@@ -70,7 +70,10 @@ class _Kernel:
         how = (plan.in_16_bits and instructions.of_shorts(machine)) or instructions.plain(DTYPE)
         self.tile = Tile(how, plan.width, choice.get("unroll", how.unroll))
         data = k.parameter("data", problem.inputs[0])
-        self.packed = k.parameter("packed", TensorSpec(plan.packed_shape, plan.packed_dtype))
+        shape = plan.packed_shape
+        if not (problem.constant_weights or plan.is_late):
+            shape = (*shape[:-1], plan.vectors, plan.width)
+        self.packed = k.parameter("packed", TensorSpec(shape, plan.packed_dtype))
         epilogue = Epilogue(k, problem.epilogue)
         weights = self.packed if plan.is_late else k.parameter("weights", problem.inputs[1])
         self.weights = winograd_weights.plain(problem, plan, weights)

@@ -1,5 +1,6 @@
 """The weights of a Winograd kernel: transformed when compiling, or only rearranged."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,6 +24,10 @@ def packing(problem: Convolution, plan: Plan) -> Packing:
         elements = np.array(plan.axes[0].elements, np.int64)
         return Packing(lambda *tensors: _rearranged(problem, plan, *tensors), (elements,))
     tables = tuple(axis.weights(size) for axis, size in zip(plan.axes, problem.kernel))
+    if not problem.constant_weights:
+        return Packing(
+            lambda *tensors: _transformed_quickly(problem, plan, *tensors), (_joined(tables),)
+        )
     return Packing(lambda *tensors: _transformed(problem, plan, *tensors), tables)
 
 
@@ -39,7 +44,7 @@ def _column(plan: Plan, block: Expr, panel: Expr, lane: Expr) -> tuple[Expr, Exp
 def _transformed(
     problem: Convolution, plan: Plan, weights: te.Tensor, *factors: te.Tensor
 ) -> te.Tensor:
-    """Transforms in float64, so that each weight is rounded once."""
+    """Constants are transformed in float64, so that each weight is rounded once."""
     sizes = [axis.points for axis in plan.axes]
     taps = [te.reduce_axis((0, size)) for size in problem.kernel]
 
@@ -57,6 +62,32 @@ def _transformed(
     if plan.in_16_bits:
         return shorts.weights(exact)
     return te.compute(shape, lambda *index: exact[index].astype(_DTYPE), name="packed")
+
+
+def _joined(tables: Sequence[np.ndarray]) -> np.ndarray:
+    """One table for all axes, by phase, piece, point and tap."""
+    return functools.reduce(np.kron, tables).astype(_DTYPE)
+
+
+def _transformed_quickly(
+    problem: Convolution, plan: Plan, weights: te.Tensor, table: te.Tensor
+) -> te.Tensor:
+    """For weights that change in each run: turned first, so that the sums are of vectors."""
+    parts, points, panels, depth, _ = plan.packed_shape
+    sources, taps, width = plan.in_vectors * plan.width, math.prod(problem.kernel), plan.width
+    tap = te.reduce_axis((0, taps))
+
+    def turned(source: Expr, tap: Expr, target: Expr) -> Expr:
+        return weight_at(problem, weights, (0, source, target), tap).astype(_DTYPE)
+
+    plain = te.compute((sources, taps, plan.blocks * plan.block * width), turned, name="turned")
+
+    def element(part: Expr, point: Expr, panel: Expr, step: Expr, vector: Expr, lane: Expr) -> Expr:
+        target, inner = _column(plan, part % plan.blocks, panel, vector * width)
+        factor = table[part // plan.blocks * plan.phases + inner, step // sources, point, tap]
+        return te.sum(factor * plain[step % sources, tap, target + lane], tap)
+
+    return te.compute((parts, points, panels, depth, plan.vectors, width), element, name="packed")
 
 
 def _rearranged(
