@@ -63,6 +63,12 @@ class _Axis:
         pads = [x if is_static(x) else span for x in (*self.borders, self.after)]
         return max(pads) > max(_SMALL_PAD, self.size if is_static(self.size) else 0)
 
+    def all_taps(self, window: Expr, size: Expr, before: Expr) -> tuple[Expr, Expr, Expr]:
+        """As `inner_taps`, with a loop that can be unrolled."""
+        loop = te.reduce_axis((0, self.kernel))
+        at = self.tap(window, loop) - (self.before if is_static(self.before) else before)
+        return loop, at, tirx.all(at >= 0, at < size)
+
     def inner_taps(self, window: Expr, size: Expr, before: Expr) -> tuple[Expr, Expr, Expr]:
         """A loop over those of a window's taps that can meet the data, unpadded.
 
@@ -174,7 +180,8 @@ def _peak_places(node: Node, data: Expr, peaks: Expr, axes: Sequence[_Axis]) -> 
     """The flat index of the first element of each window that is its peak."""
 
     def element(index: Sequence[Expr], x: Expr, found: Expr, befores: list[Expr]) -> Expr:
-        taps, place, inside = zip(*map(_Axis.inner_taps, axes, index[2:], x.shape[2:], befores))
+        walk = _Axis.inner_taps if any(axis.is_roomy for axis in axes) else _Axis.all_taps
+        taps, place, inside = zip(*map(walk, axes, index[2:], x.shape[2:], befores))
         value, never = x[(*index[:2], *place)], as_expr(2**62)
         matches = tirx.EQ(value, found[index])
         matches = tirx.any(matches, tirx.isnan(value)) if "float" in str(x.dtype) else matches
