@@ -1,10 +1,12 @@
 """Operators with one implementation for each kind of target, and nothing to tune."""
 
+from tvm_ext.schedules.common import naive
 from tvm_ext.schedules.cpu import bounds as cpu_bounds
 from tvm_ext.schedules.cpu import caches
 from tvm_ext.schedules.cpu import lines as cpu_lines
 from tvm_ext.schedules.cpu import sorting as cpu_sorting
 from tvm_ext.schedules.cpu.einsum import narrow
+from tvm_ext.schedules.cpu.gradients import filters, head
 from tvm_ext.schedules.gpu import bounds as gpu_bounds
 from tvm_ext.schedules.gpu import column_normalisation
 from tvm_ext.schedules.gpu import lines as gpu_lines
@@ -50,6 +52,15 @@ IMPLEMENTATIONS += [
     Implementation("store", "copy", caches.store, priority=10),
     Implementation("held", "copy", caches.held, priority=10),
     Implementation("narrow_product", "panels", narrow.build, priority=10),
+    Implementation("filter_gradient", "boxes", filters.build, priority=10),
+    Implementation(
+        "filter_gradient",
+        "naive",
+        lambda x, *_: naive.filter_gradient(x),
+        target_kind="any",
+        priority=0,
+    ),
+    Implementation("head_gradients", "blocks", head.build, priority=10),
     Implementation("bounds", "serial", cpu_bounds.build, priority=10),
     Implementation("bounds", "block", gpu_bounds.build, target_kind="gpu", priority=10),
     Implementation(

@@ -8,7 +8,14 @@ import operator
 
 from tvm import te, tirx
 
-from tvm_ext.problems import Contraction, Convolution, Problem, TensorSpec, accumulator_dtype
+from tvm_ext.problems import (
+    Contraction,
+    Convolution,
+    Primitive,
+    Problem,
+    TensorSpec,
+    accumulator_dtype,
+)
 from tvm_ext.schedules.dsl.index import Expr, Index, as_expr, maximum
 
 
@@ -92,3 +99,25 @@ def contraction(problem: Contraction) -> tirx.PrimFunc:
         return te.sum(tirx.if_then_else(exists, term, tirx.const(0, dtype)), list(summed.values()))
 
     return tensors.function(te.compute(tensors.shape(problem.output), element), problem.dtype)
+
+
+def filter_gradient(problem: Primitive) -> tirx.PrimFunc:
+    tensors = Placeholders(problem)
+    small, large = tensors.inputs
+    sizes = [small.shape[0], *small.shape[2:]]
+    image, *place = summed = [te.reduce_axis((0, maximum(size, 1)), "sum") for size in sizes]
+    rows, columns, *_ = problem.output.shape
+
+    def element(*index: Expr) -> Expr:
+        row, column, *taps = index
+        axes = zip(place, taps, problem["strides"], problem["dilations"], problem["pads"])
+        reads = [at * stride + tap * step - pad for at, tap, stride, step, pad in axes]
+        exists = [axis.var < size for axis, size in zip(summed, sizes)]
+        exists += [(at >= 0) & (at < size) for at, size in zip(reads, large.shape[2:])]
+        channel = row // (rows // problem["groups"]) * columns + column
+        term = small[(image, row, *place)] * large[(image, channel, *reads)]
+        return te.sum(
+            tirx.if_then_else(tirx.all(*exists), term, tirx.const(0, small.dtype)), summed
+        )
+
+    return tensors.function(te.compute(tensors.shape(problem.output), element), small.dtype)
