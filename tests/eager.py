@@ -28,3 +28,28 @@ def agree(function, *calls, tolerance=None, **options):
                 msg=f"result {n}: {{}}".format,
             )
     return compiled
+
+
+def gradients(function, arguments, wanted):
+    """The results, and the gradients of a weighted sum of them."""
+    results = tree_leaves(function(*arguments))
+    generator = torch.Generator().manual_seed(0)
+    trained = [x for x in results if x.requires_grad]
+    given = [torch.randn(x.shape, generator=generator).to(x.dtype) for x in trained]
+    return [*results, *torch.autograd.grad(trained, wanted, given, materialize_grads=True)]
+
+
+def agree_in_training(function, *calls, tolerance=1e-10, modules=(), **options):
+    """As `agree`, with the gradients of the arguments and of the parameters."""
+    compiled = torch.compile(function, backend="tvm_ext", **options)
+    modules = [function] if isinstance(function, torch.nn.Module) else modules
+    for arguments in calls:
+        wanted = [x for x in arguments if x.requires_grad]
+        wanted += [x for module in modules for x in module.parameters()]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "tvm-ext leaves|the model is compiled again")
+            results, expected = (gradients(f, arguments, wanted) for f in (compiled, function))
+        torch.testing.assert_close(
+            results, expected, rtol=tolerance, atol=tolerance, equal_nan=True
+        )
+    return compiled

@@ -1,4 +1,4 @@
-"""Runs PyTorch's own samples of its operators, `op_db`, through the backend and eagerly.
+"""Runs PyTorch's own samples of operators and layers, `op_db` and `module_db`, through us.
 
 It is a program, since importing the database changes PyTorch's global settings. It prints a line
 for each operator and type, with the reason if it was left to PyTorch, and fails if one is wrong.
@@ -13,15 +13,18 @@ import random
 import re
 import sys
 import warnings
+from types import SimpleNamespace
 
 import torch
+from eager import gradients
 from torch.testing._internal import common_methods_invocations as database
+from torch.testing._internal.common_modules import module_db
 from torch.utils import _pytree as trees
 
 from tvm_ext.dynamo.backend import Backend
 from tvm_ext.dynamo.running import Runner
 
-TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3}
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 3e-2, torch.float16: 4e-3, torch.float64: 1e-7}
 # Their values are noise, or whatever the memory held.
 UNDEFINED = re.compile(
     r"empty|rand|dropout|bernoulli|multinomial|normal$|normal\.|uniform|cauchy|exponential$"
@@ -32,7 +35,7 @@ reasons = []  # why graphs of the present case were left to PyTorch
 
 
 def name_of(op):
-    return ".".join(filter(None, (op.name, op.variant_test_name)))
+    return ".".join(filter(None, (op.name, getattr(op, "variant_test_name", ""))))
 
 
 def as_function(op, samples):
@@ -132,6 +135,72 @@ def fault_among(op, dtype, samples):
     return fault if fault and not difference(outcome(function, tensors, "eager"), wanted) else None
 
 
+def with_gradients(function, tensors, backend=None):
+    """As `outcome`, for the results and the gradients of a weighted sum of them."""
+    torch.compiler.reset()
+    try:
+        call = torch.compile(function, backend=backend, dynamic=False) if backend else function
+        wanted = [x for x in tensors if x.requires_grad]
+        wanted += function.parameters() if isinstance(function, torch.nn.Module) else []
+        return gradients(call, tensors, wanted)
+    except Exception as error:
+        return error
+
+
+def fault_in_training(function, tensors, name):
+    if isinstance(wanted := with_gradients(function, tensors), Exception):
+        return None
+    got = with_gradients(function, tensors, "tvm_ext")
+    if UNDEFINED.search(name.lower()) and not isinstance(got, Exception):
+        return None
+    fault = difference(got, wanted)
+    # Some samples go wrong in PyTorch's own tracing.
+    is_traced_right = fault and not difference(
+        with_gradients(function, tensors, "aot_eager"), wanted
+    )
+    return fault if is_traced_right else None
+
+
+def wrong_gradients(op, count, seed):
+    torch.manual_seed(seed)
+    samples = op.sample_inputs("cpu", torch.float64, requires_grad=True)
+    samples = [x for x in samples if not x.kwargs.get("dropout_p")]
+    samples = random.Random(seed).sample(samples, min(count, len(samples)))
+    return fault_in_training(*as_function(op, samples), name_of(op))
+
+
+class Layers(torch.nn.ModuleList):
+    def forward(self, *tensors):
+        return self.call(*tensors)
+
+
+def wrong_layer(info, kind, count, seed):
+    torch.manual_seed(seed)
+    trains = kind == "training"
+    samples = info.module_inputs_func(info, "cpu", torch.float64, trains, training=trains)
+    samples = [x for x in samples if x.forward_input and x.constructor_input]
+    samples = random.Random(seed).sample(samples, min(count, len(samples)))
+    made = (
+        info.module_cls(*x.constructor_input.args, **x.constructor_input.kwargs) for x in samples
+    )
+    layers = Layers(made).double().train(trains)
+    for module in layers.modules():
+        if isinstance(module, torch.nn.Dropout | torch.nn.MultiheadAttention):
+            module.p = module.dropout = 0.0
+    calls = [
+        SimpleNamespace(input=n, args=x.forward_input.args, kwargs=x.forward_input.kwargs)
+        for n, x in enumerate(samples)
+    ]
+    op = SimpleNamespace(get_op=lambda: lambda n, *args, **named: layers[n](*args, **named))
+    layers.call, tensors = as_function(op, calls)
+    if trains:
+        return fault_in_training(layers, tensors, name_of(info))
+    if isinstance(wanted := outcome(layers, tensors), Exception):
+        return None
+    got = outcome(layers, tensors, "tvm_ext")
+    return None if UNDEFINED.search(name_of(info).lower()) else difference(got, wanted)
+
+
 def missed_errors(op):
     for case in op.error_inputs("cpu") if op.error_inputs_func else ():
         call = as_function(op, [case.sample_input])
@@ -152,7 +221,7 @@ def main():
     # Its seeding cannot be traced, so the operators that it wraps would never reach a backend.
     database.wrapper_set_seed = lambda call, *arguments, **named: call(*arguments, **named)
     warnings.simplefilter("ignore")
-    Backend._warn = lambda _, reason: reasons.append(reason)
+    Backend._warn = lambda _, what, reason: reasons.append(reason)
     logging.disable()  # PyTorch logs each sample that its tracing refuses
     kinds = ["float32", "int64", "bfloat16", "errors"]
     cases = [
@@ -166,6 +235,16 @@ def main():
             else op.supports_dtype(getattr(torch, kind), "cpu")
         )
     ]
+    trained = [
+        op
+        for op in database.op_db
+        if op.supports_autograd and op.supports_dtype(torch.float64, "cpu")
+    ]
+    more = [
+        *((op, "gradients") for op in trained),
+        *((x, y) for x in module_db for y in ("training", "inference")),
+    ]
+    cases += [(op, kind) for op, kind in more if re.search(args.only, f"{name_of(op)} {kind}")]
     random.Random(args.seed).shuffle(cases)
     verdicts = collections.Counter()
     for op, kind in cases[args.share[0] :: args.share[1]]:
@@ -174,9 +253,13 @@ def main():
         reasons.clear()
         if kind == "errors":
             fault = missed_errors(op)
+        elif kind == "gradients":
+            fault = wrong_gradients(op, args.samples, args.seed)
+        elif kind in ("training", "inference"):
+            fault = wrong_layer(op, kind, args.samples, args.seed)
         else:
             fault = wrong_values(op, getattr(torch, kind), args.samples, args.seed)
-        verdict = "wrong" if fault else "compiled" if runs else "left"
+        verdict = "wrong" if fault else "left" if not runs else "in part" if reasons else "compiled"
         verdicts[verdict] += 1
         print(verdict, " ".join((fault or "; ".join(set(reasons))).split())[:300], flush=True)
     print(dict(verdicts), "of", len(cases))

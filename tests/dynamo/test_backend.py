@@ -165,28 +165,24 @@ def test_torchs_seed_repeats_noise():
     assert abs(draws[0].std() - 1) < 0.1
 
 
-def test_training_is_left_to_pytorch_with_one_warning():
-    layer, x = nn.Linear(3, 2), normal(4, 3)
-
+def test_an_operator_that_we_lack_costs_only_itself(compiled):
     def function(x):
-        y = layer(x)
-        torch._dynamo.graph_break()
-        return y.sum()
+        y = torch.lgamma(x.exp() + 1).t()
+        return torch.lgamma(y @ x).tanh() + x.exp(), y
 
-    with pytest.warns(UserWarning, match="needs gradients") as caught:
-        torch.compile(function, backend="tvm_ext")(x).backward()
+    x = normal(4, 4).abs()
+    with pytest.warns(UserWarning, match="a node to PyTorch.*lgamma") as caught:
+        torch.testing.assert_close(torch.compile(function, backend="tvm_ext")(x), function(x))
     assert sum("tvm-ext" in str(warning.message) for warning in caught) == 1
-    torch.testing.assert_close(layer.weight.grad, x.sum(0).expand(2, 3))
+    assert len(compiled) == 3
 
 
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
         (torch.lgamma, "lacks the operator aten.lgamma"),
-        (lambda x: F.leaky_relu(x.double(), 0.1), "0.1 would be rounded"),
         (lambda x: F.interpolate(x[None], None, 1.2, "linear"), "resizes 4 to 4 by the inexact"),
         (lambda x: torch.fft.fft(x).abs(), "the type complex64"),
-        (lambda x: F.max_pool2d(x[None], 2, return_indices=True)[1], "lacks output 1"),
     ],
 )
 def test_what_we_lack_is_left_to_pytorch(function, reason):

@@ -6,7 +6,7 @@ import sys
 import pytest
 from processes import ROOT, execute
 
-SHARES = 40
+SHARES = 50
 
 
 def compiled_among(*flags):
@@ -15,7 +15,7 @@ def compiled_among(*flags):
 
 
 def test_a_seeded_sample():
-    assert compiled_among("--share", 0, 120, "--samples", 3) >= 4
+    assert compiled_among("--share", 0, 150, "--samples", 3) >= 4
 
 
 @pytest.mark.parametrize("share", range(SHARES))

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from tvm_ext.dynamo import operators, splicing, whole
+from tvm_ext.dynamo import operators, protecting, splicing
 from tvm_ext.dynamo.writer import Unsupported
 from tvm_ext.errors import Error, choices
 from tvm_ext.support import system
 
 _OPTIONS = ("force", "records", "winograd", "memory_limit", "cache")
-_GRADIENTS = "it needs gradients: call it under torch.no_grad() or torch.inference_mode()"
 _TANGENTS = "it needs derivatives in forward mode"
 
 
@@ -37,61 +37,56 @@ class Backend:
         for name in (x for x in options or () if x not in _OPTIONS):
             raise Error(f"the option {name!r} is not supported: {choices(name, _OPTIONS)}")
         try:
-            if _records_gradients(module):
-                raise Unsupported(_GRADIENTS)
-            if any(
-                getattr(x.target, "__name__", "") == "_enter_dual_level" for x in module.graph.nodes
-            ):
-                raise Unsupported(_TANGENTS)
+            _refuse_as_a_whole(module, examples)
             lower = aot_autograd(
-                fw_compiler=_refuse_training,
-                inference_compiler=functools.partial(_compile, examples, options or {}),
+                # In training the weights change at each step, so none is packed in advance.
+                fw_compiler=functools.partial(self._compile, (), options or {}),
+                inference_compiler=functools.partial(self._compile, examples, options or {}),
+                partition_fn=min_cut_rematerialization_partition,
                 decompositions=operators.decompositions(),
             )
-            compiled = lower(whole.protected(module), examples)
+            compiled = lower(protecting.protected(module), examples)
         except Unsupported as reason:
-            self._warn(str(reason).partition("\n")[0])  # PyTorch may add a traceback
+            self._warn("a graph", str(reason))
             return module.forward
 
         def run(*arguments: Any) -> Any:
             # PyTorch does not trace again for inputs with tangents, and our kernels drop those.
-            if whole.has_tangents():
-                self._warn(_TANGENTS)
+            if protecting.has_tangents():
+                self._warn("a graph", _TANGENTS)
                 return module.forward(*arguments)
             return compiled(*arguments)
 
         return run
 
-    def _warn(self, reason: str) -> None:
-        if reason not in self._reasons:
+    def _compile(
+        self, examples: Sequence[Any], options: Mapping[str, Any], module: fx.GraphModule, _: Any
+    ) -> Callable[[list[Any]], Any]:
+        spliced, reasons = splicing.spliced(module, examples, options)
+        for reason in reasons:
+            self._warn("a node", reason)
+
+        def boxed(arguments: list[Any]) -> Any:
+            return spliced.forward(*arguments)
+
+        boxed._boxed_call = True  # type: ignore[attr-defined]
+        return boxed
+
+    def _warn(self, what: str, text: str) -> None:
+        if (reason := text.partition("\n")[0]) not in self._reasons:  # PyTorch may add a traceback
             self._reasons.add(reason)
-            warnings.warn(f"tvm-ext leaves a graph to PyTorch, since {reason}", stacklevel=1)
+            warnings.warn(f"tvm-ext leaves {what} to PyTorch, since {reason}", stacklevel=1)
 
     def reset(self) -> None:
         """`torch.compiler.reset` calls it."""
         self._reasons.clear()
 
 
-def _records_gradients(module: fx.GraphModule) -> bool:
-    computed = (node for node in module.graph.nodes if node.op != "placeholder")
-    values = (node.meta.get("example_value") for node in computed)
-    return torch.is_grad_enabled() and any(getattr(x, "grad_fn", None) for x in values)
-
-
-def _refuse_training(module: fx.GraphModule, examples: Sequence[Any]) -> None:
-    raise Unsupported(_GRADIENTS)
-
-
-def _compile(
-    examples: Sequence[Any], options: Mapping[str, Any], module: fx.GraphModule, fakes: Any
-) -> Callable[[list[Any]], Any]:
-    forward = splicing.spliced(module, examples, options).forward
-
-    def boxed(arguments: list[Any]) -> Any:
-        return forward(*arguments)
-
-    boxed._boxed_call = True  # type: ignore[attr-defined]
-    return boxed
+def _refuse_as_a_whole(module: fx.GraphModule, examples: Sequence[Any]) -> None:
+    if any(getattr(x.target, "__name__", "") == "_enter_dual_level" for x in module.graph.nodes):
+        raise Unsupported(_TANGENTS)
+    for tensor in (x for x in examples if torch.is_tensor(x) and x.device.type != "cpu"):
+        raise Unsupported(f"it has a tensor on {tensor.device}, and this backend is for the CPU")
 
 
 backend = Backend()

@@ -1,7 +1,7 @@
 """Writes the part of an ATen graph that some nodes need as an ONNX model."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import onnx
@@ -11,10 +11,31 @@ from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tvm_ext.dynamo import tensors
-from tvm_ext.dynamo.operators.registry import CONVERTERS
-from tvm_ext.dynamo.writer import OPSET, SYMBOLIC, Unsupported, Value, Writer, onnx_type, plain
+from tvm_ext.dynamo.operators.registry import CONVERTERS, aten
+from tvm_ext.dynamo.writer import (
+    OPSET,
+    SYMBOLIC,
+    TracedOtherwise,
+    Unsupported,
+    Value,
+    Writer,
+    onnx_type,
+    plain,
+)
+from tvm_ext.frontend.onnx.ports import DOMAIN
 
 _IR_VERSION = 11
+_PRODUCTS = {
+    getattr(aten, name).default
+    for name in (
+        "convolution",
+        "convolution_backward",
+        "mm",
+        "addmm",
+        "bmm",
+        "_scaled_dot_product_flash_attention_for_cpu",
+    )
+}
 
 
 class Translation(NamedTuple):
@@ -24,22 +45,72 @@ class Translation(NamedTuple):
     sources: list[fx.Node]
 
 
-def translate(module: fx.GraphModule, results: Sequence[fx.Node]) -> Translation:
+class Cut(NamedTuple):
+    """The `inner` nodes make the `results` from the `sources`."""
+
+    results: Sequence[fx.Node]
+    inner: set[fx.Node]
+    sources: set[fx.Node]
+
+
+def cut(results: Sequence[fx.Node], is_source: Callable[[fx.Node], bool]) -> Cut:
+    """Numbers are left out: each is written from its formula, where it is used."""
+    found, due = Cut(results, set(), set()), list(results)
+    while due:
+        node = due.pop()
+        if is_number(node) or node in found.inner:
+            continue
+        if is_source(node):
+            found.sources.add(node)
+        else:
+            found.inner.add(node)
+            due += node.all_input_nodes
+    return found
+
+
+def lacking(module: fx.GraphModule) -> dict[fx.Node, str]:
+    """The nodes that cannot be written, each with the reason."""
+    w, values, found = Writer(), dict[fx.Node, Any](), dict[fx.Node, str]()
+    for node in (x for x in module.graph.nodes if x.op != "output"):
+        value = plain(node.meta.get("val"))
+        owner = node.args[0] if node.target is operator.getitem else None
+        if node.op == "placeholder" or owner in found or is_number(node):
+            if node.op == "placeholder" and isinstance(value, torch.SymInt):
+                w.define(value, node.name)
+        else:
+            try:
+                for given in (x for x in node.all_input_nodes if not is_number(x)):
+                    _checked(given)
+                values[node] = _converted(w, module, node, values)
+            except TracedOtherwise:
+                raise
+            except Unsupported as reason:
+                found[node] = str(reason)
+        if node not in values:
+            values[node] = Value(node.name, value)
+            for size in map(plain, value.shape if torch.is_tensor(value) else ()):
+                if not isinstance(size, int):
+                    w.define(size, node.name)
+    return found
+
+
+def translate(module: fx.GraphModule, part: Cut) -> Translation:
     # A converter may fix a size that an input was already written with, so it takes two passes.
-    _written(module, results)
-    return _written(module, results)
+    _written(module, part)
+    return _written(module, part)
 
 
-def _written(module: fx.GraphModule, results: Sequence[fx.Node]) -> Translation:
-    used, w = needed(results), Writer()
+def _written(module: fx.GraphModule, part: Cut) -> Translation:
+    results, used, _ = part
+    w = Writer(widens=any(map(_is_autocast, module.graph.nodes)))
     values: dict[fx.Node, Any] = {}
     given = [node for node in module.graph.nodes if node.op == "placeholder"]
-    sources = [node for node in given if node in used]
+    sources = [node for node in module.graph.nodes if node in part.sources]
     for node in sources:
         fake = _checked(node)
         order = tensors.memory_order(fake)
         w.input(node.name, fake.dtype, [fake.shape[axis] for axis in order])
-        values[node] = Value(w.transpose(node.name, tensors.inverse(order)), fake)
+        values[node] = _held(w, w.transpose(node.name, tensors.inverse(order)), fake)
     for node in given:
         size = plain(node.meta.get("val"))
         if isinstance(size, torch.SymInt) and size.node.expr.is_Symbol and not w.knows(size):
@@ -51,39 +122,51 @@ def _written(module: fx.GraphModule, results: Sequence[fx.Node]) -> Translation:
             values[node] = _converted(w, module, node, values)
     for n, node in enumerate(results):
         name, fake = values[node]
+        name = name if w.held(fake.dtype) == fake.dtype else w.rounded(name, fake.dtype)
         ordered = w.transpose(name, tensors.memory_order(fake))
         w.graph.node.append(helper.make_node("Identity", [ordered], [f"result.{n}"]))
         info = helper.make_tensor_value_info(f"result.{n}", onnx_type(fake.dtype), None)
         w.graph.output.append(info)
-    opsets = [helper.make_opsetid("", OPSET)]
+    opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)]
     model = helper.make_model(w.graph, opset_imports=opsets, ir_version=_IR_VERSION)
     return Translation(model, sources)
+
+
+def _held(w: Writer, name: str, fake: Any) -> Value:
+    return Value(name if w.held(fake.dtype) == fake.dtype else w.cast(name, fake.dtype), fake)
+
+
+def _narrows(node: fx.Node) -> bool:
+    return node.target is aten._to_copy.default and node.meta["val"].dtype == torch.bfloat16
+
+
+def _is_autocast(node: fx.Node) -> bool:
+    """Rounding a product's operand would only cost time here, where it multiplies in float32."""
+    return _narrows(node) and _is_multiplied(node)
+
+
+def _is_multiplied(node: fx.Node) -> bool:
+    """Or kept for the backward pass."""
+    users = [x for x in node.users if x.op != "output"]
+    return bool(users) and all(
+        _is_multiplied(x) if getattr(x.target, "is_view", False) else x.target in _PRODUCTS
+        for x in users
+    )
 
 
 def is_number(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), (*SYMBOLIC, int, float))
 
 
-def needed(results: Sequence[fx.Node]) -> set[fx.Node]:
-    """Numbers are left out: each is written from its formula, where it is used."""
-    found, due = set[fx.Node](), list(results)
-    while due:
-        node = due.pop()
-        if node not in found and not is_number(node):
-            found.add(node)
-            due += node.all_input_nodes
-    return found
-
-
 def _checked(node: fx.Node) -> Any:
     fake = node.meta.get("val")
-    if torch.is_tensor(fake):
-        onnx_type(fake.dtype)
-        if fake.device.type != "cpu":
-            raise Unsupported(f"it has a tensor on {fake.device}, and this backend is for the CPU")
-        if fake.layout != torch.strided or fake.is_neg():
+    for x in filter(torch.is_tensor, fake if isinstance(fake, list | tuple) else [fake]):
+        onnx_type(x.dtype)
+        if x.device.type != "cpu":
+            raise Unsupported(f"it has a tensor on {x.device}, and this backend is for the CPU")
+        if x.layout != torch.strided or x.is_neg():
             raise Unsupported("it has a tensor that is sparse, or negated lazily")
-    elif node.op == "placeholder":
+    if node.op == "placeholder" and not torch.is_tensor(fake):
         raise Unsupported(f"its input {node.name} is not a tensor")
     return fake
 
@@ -94,12 +177,10 @@ def _converted(w: Writer, module: fx.GraphModule, node: fx.Node, values: dict[fx
         if not torch.is_tensor(known):
             raise Unsupported("it has control flow with subgraphs")
         with _disable_current_modes():
-            return Value(w.constant(tensors.to_array(known)), known)
+            return _held(w, w.constant(tensors.to_array(known)), known)
     w.title, w.result = node.name, _checked(node)
     if node.target is operator.getitem:
         owner, position = node.args
-        if position >= len(values[owner]):
-            raise Unsupported(f"tvm-ext lacks output {position} of the operator {owner.target}")
         return Value(values[owner][position], w.result)
     if node.target not in CONVERTERS:
         raise Unsupported(f"tvm-ext lacks the operator {node.target}")
@@ -108,7 +189,13 @@ def _converted(w: Writer, module: fx.GraphModule, node: fx.Node, values: dict[fx
         lambda x: plain(x.meta["val"]) if is_number(x) else _as_eager_sees(w, x, values[x]),
     )
     written = CONVERTERS[node.target](w, *arguments)
-    return Value(written, w.result) if isinstance(written, str) else written
+    if w.widens and _narrows(node) and not _is_autocast(node):
+        written = w.cast(w.rounded(written, torch.bfloat16), torch.float32)
+    if isinstance(written, str):
+        return Value(written, w.result)
+    for position in (x.args[1] for x in node.users if x.users and x.args[1] >= len(written)):
+        raise Unsupported(f"tvm-ext lacks output {position} of the operator {node.target}")
+    return [*written, *[""] * (len(w.result) - len(written))]
 
 
 def _as_eager_sees(w: Writer, source: fx.Node, value: Any) -> Any:
@@ -119,7 +206,7 @@ def _as_eager_sees(w: Writer, source: fx.Node, value: Any) -> Any:
     if not is_half or not is_decision or source.op == "placeholder":
         return value
     # A Cast rounds if another reads it.
-    rounded = w.cast(w.cast(value.name, value.dtype), torch.float32)
+    rounded = w.cast(w.rounded(value.name, value.dtype), torch.float32)
     return Value(w.cast(rounded, value.dtype), value.fake)
 
 

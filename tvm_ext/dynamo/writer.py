@@ -11,6 +11,7 @@ import sympy
 import torch
 from onnx import helper, numpy_helper
 
+from tvm_ext.frontend.onnx.ports import DOMAIN
 from tvm_ext.ir.signature import DTYPES, dtype_called
 
 OPSET = 23
@@ -30,7 +31,11 @@ _ROUNDINGS = {"TruncToInt": "Identity", "FloorToInt": "Floor", "CeilToInt": "Cei
 
 
 class Unsupported(Exception):
-    """The graph is left to PyTorch. The message follows the word "since"."""
+    """A node, or the graph, is left to PyTorch. The message follows the word "since"."""
+
+
+class TracedOtherwise(Unsupported):
+    """Eager may refuse what the traced nodes accept, so the whole graph is left to it."""
 
 
 class Value(NamedTuple):
@@ -88,7 +93,7 @@ def fitting(value: Any, dtype: Any) -> Any:
         limits = (torch.finfo if dtype.is_floating_point else torch.iinfo)(dtype)
         is_special = dtype.is_floating_point and not math.isfinite(value)
         if not (is_special or limits.min <= value <= limits.max):
-            raise Unsupported(f"the number {value} does not fit {dtype}")
+            raise TracedOtherwise(f"the number {value} does not fit {dtype}")
     return value
 
 
@@ -102,7 +107,9 @@ def _refuse_rounded(attributes: dict[str, Any]) -> None:
 class Writer:
     """`title` names the nodes that are written, and `result` is the fake tensor that they give."""
 
-    def __init__(self) -> None:
+    def __init__(self, widens: bool = False) -> None:
+        """If it `widens`, a tensor that PyTorch has in bfloat16 is in float32 within the model."""
+        self.widens = widens
         self.title: str = "input"
         self.result: Any = None
         self.graph = onnx.GraphProto(name="torch")
@@ -134,7 +141,10 @@ class Writer:
         first = self.result[0] if isinstance(self.result, list | tuple) else self.result
         if getattr(first, "dtype", None) == torch.float64:
             _refuse_rounded(attributes)
-        self.graph.node.append(helper.make_node(kind, names, outputs, title, **attributes))
+        domain = None if onnx.defs.has(kind) else DOMAIN
+        self.graph.node.append(
+            helper.make_node(kind, names, outputs, title, domain=domain, **attributes)
+        )
         return outputs
 
     def constant(self, array: np.ndarray) -> str:
@@ -143,6 +153,13 @@ class Writer:
         return name
 
     def cast(self, name: str, dtype: Any) -> str:
+        return self.op("Cast", name, to=onnx_type(self.held(dtype)))
+
+    def held(self, dtype: Any) -> Any:
+        return torch.float32 if self.widens and dtype == torch.bfloat16 else dtype
+
+    def rounded(self, name: str, dtype: Any) -> str:
+        """In that very type."""
         return self.op("Cast", name, to=onnx_type(dtype))
 
     def number(self, value: Any, dtype: Any = torch.int64) -> str:
@@ -152,7 +169,9 @@ class Writer:
         if isinstance(value, complex | torch.SymBool):
             raise Unsupported(f"it computes with {value}")
         if not isinstance(value := plain(value), SYMBOLIC):
-            return self.constant(np.array(value).astype(numpy_type(dtype)))
+            return self.constant(
+                np.array(value).astype(numpy_type(dtype)).astype(numpy_type(self.held(dtype)))
+            )
         is_integer = isinstance(value, torch.SymInt)
         name = self._integer(value.node.expr) if is_integer else self._float(value.node.expr)
         return name if is_integer and dtype == torch.int64 else self.cast(name, dtype)

@@ -9,12 +9,12 @@ from tvm_ext.dynamo.operators.registry import aten
 from tvm_ext.dynamo.writer import Unsupported
 
 
-def _require(holds: Tensor, message: str) -> None:
+def require(holds: Tensor, message: str) -> None:
     aten._assert_async.msg(holds.all(), message)
 
 
 def _probabilities(x: Tensor, *_: Any, **named: Any) -> None:
-    _require((x >= 0) & (x <= 1), "a probability is not between 0 and 1")
+    require((x >= 0) & (x <= 1), "a probability is not between 0 and 1")
 
 
 def _cross_entropy(x: Tensor, target: Tensor, *_: Any, **named: Any) -> None:
@@ -27,7 +27,7 @@ def _slices(x: Tensor, axis: int, indices: Tensor, source: Tensor, **named: Any)
         axis %= x.ndim
         if list(source.shape) != [*x.shape[:axis], indices.numel(), *x.shape[axis + 1 :]]:
             raise Unsupported("it writes slices of the wrong shape")
-    _require(indices >= 0, "an index is negative")
+    require(indices >= 0, "an index is negative")
 
 
 _CHECKS: dict[Any, Any] = {

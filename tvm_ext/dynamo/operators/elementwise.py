@@ -86,9 +86,22 @@ _formula("fmod.Tensor fmod.Scalar")(lambda f, x, y: f("Mod", x, f.divisor(y), fm
 _formula("rsqrt")(lambda f, x: f("Reciprocal", f("Sqrt", x)))
 _formula("silu")(lambda f, x: f("Mul", x, f("Sigmoid", x)))
 _formula("gelu")(lambda f, x, approximate: f("Gelu", x, approximate=approximate))
-_formula("leaky_relu")(lambda f, x, slope: f("LeakyRelu", x, alpha=float(slope)))
-_formula("hardsigmoid")(lambda f, x: f("HardSigmoid", x, alpha=1 / 6, beta=0.5))
 _formula("_prelu_kernel")(lambda f, x, slope: f("PRelu", x, slope))
+
+
+# In float64 these are spelt out, since ONNX would round their coefficients to float32.
+@_formula("leaky_relu")
+def _leaky_relu(f: _Arithmetic, x: Value, slope: Any) -> str:
+    if f.dtype == torch.float64:
+        return f.where(f("Greater", x, 0), x, f("Mul", x, slope))
+    return f("LeakyRelu", x, alpha=float(slope))
+
+
+@_formula("hardsigmoid")
+def _hard_sigmoid(f: _Arithmetic, x: Value) -> str:
+    if f.dtype == torch.float64:
+        return f("Div", f("Min", f("Max", f("Add", x, 3), 0), 6), 6)
+    return f("HardSigmoid", x, alpha=1 / 6, beta=0.5)
 
 
 def _logarithm(w: Writer, x: Value, base: int) -> str:
@@ -198,6 +211,9 @@ def _angle(f: _Arithmetic, y: Value, x: Value) -> str:
 
 @_formula("elu")
 def _elu(f: _Arithmetic, x: Value, alpha: Any, scale: Any, input_scale: Any) -> Any:
+    if f.dtype == torch.float64:
+        below = f("Mul", f("Elu", f("Mul", x, input_scale)), alpha)
+        return f.scaled(f.where(f("Greater", x, 0), x, below), scale)
     is_plain = static(input_scale) == 1
     inner = x if is_plain else f.where(f("Greater", x, 0), x, f("Mul", x, input_scale))
     return f.scaled(f("Elu", inner, alpha=float(alpha)), scale)

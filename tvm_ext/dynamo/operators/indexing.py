@@ -1,6 +1,7 @@
 """Reading and writing at indices."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,13 @@ from tvm_ext.dynamo.operators.registry import converts
 from tvm_ext.dynamo.writer import Unsupported, Value, Writer, fitting, is_same
 
 NEGATIVE = -(2**62)  # stands for any negative index, and is outside every axis
+# ONNX's name for each, and the value that changes nothing.
+_REDUCTIONS: dict[str, tuple[str, float]] = {
+    "sum": ("add", 0),
+    "mean": ("add", 0),
+    "prod": ("mul", 1),
+}
+_REDUCTIONS |= {"amax": ("max", -math.inf), "amin": ("min", math.inf)}
 
 
 def _from_the_start(w: Writer, indices: Value) -> str:
@@ -60,6 +68,48 @@ def _scatter(w: Writer, x: Value, axis: int, indices: Value, source: Any, how: s
 
 converts("scatter.src scatter.value")(_scatter)
 converts("scatter_add")(functools.partial(_scatter, how="add"))
+
+
+@converts("scatter_reduce.two")
+def _scatter_reduce(
+    w: Writer, x: Value, axis: int, indices: Value, source: Value, how: str, counts_own: bool
+) -> str:
+    if not x.dtype.is_floating_point:
+        raise Unsupported("it reduces integers at indices")
+    kind, neutral = _REDUCTIONS[how]
+    start = x if counts_own else x._replace(name=_scatter(w, x, axis, indices, neutral))
+    reduced = _scatter(w, start, axis, indices, source, kind)
+    if how != "mean":
+        return reduced
+    own = x._replace(name=w.expand(w.number(int(counts_own), x.dtype), x.shape))
+    return w.op(
+        "Div", reduced, w.op("Max", _scatter(w, own, axis, indices, 1, "add"), w.number(1, x.dtype))
+    )
+
+
+@converts("as_strided")
+def _as_strided(
+    w: Writer, x: Value, shape: Sequence[Any], strides: Sequence[Any], start: Any
+) -> str:
+    """Only within a tensor that is all of its memory."""
+    order, fake = tensors.memory_order(x.fake), x.fake
+    is_whole = is_same(fake.untyped_storage().nbytes(), fake.numel() * fake.element_size())
+    if not (is_whole and fake.permute(order).is_contiguous() and is_same(fake.storage_offset(), 0)):
+        raise Unsupported("it has as_strided on a part of a tensor")
+    axes = zip(x.shape, shape, fake.stride(), strides)
+    if (
+        is_same(x.shape, [*shape])
+        and not start
+        and all(is_same(n, 1) or is_same(a, b) for n, _, a, b in axes)
+    ):
+        return x.name
+    places = w.number(start or 0)
+    for size, stride in zip(shape, strides):
+        steps = w.op(
+            "Mul", w.op("Range", w.number(0), w.number(size), w.number(1)), w.number(stride)
+        )
+        places = w.op("Add", w.op("Unsqueeze", places, w.vector([-1])), steps)
+    return w.op("Gather", w.reshape(w.transpose(x, order), [fake.numel()]), places)
 
 
 class _Advanced:

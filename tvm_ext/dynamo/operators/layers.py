@@ -1,25 +1,25 @@
 """Convolutions, products, normalisations, pooling, resizing and attention."""
 
 import math
-import string
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
-from tvm_ext.dynamo import whole
+from tvm_ext.dynamo import opaque_operators as opaque
 from tvm_ext.dynamo.operators.registry import converts, working_type
-from tvm_ext.dynamo.writer import Unsupported, Value, Writer, is_same, onnx_type, static
+from tvm_ext.dynamo.writer import Unsupported, Value, Writer, is_same, static
 
 Numbers = Sequence[int]
 
 
-def _per_axis(values: Numbers, rank: int) -> list[int]:
+def per_axis(values: Numbers, rank: int) -> list[int]:
     return list(values) * (rank // len(values))
 
 
 @converts("convolution")
-def _convolution(
+def convolution(
     w: Writer,
     x: Value,
     weight: Value,
@@ -33,13 +33,13 @@ def _convolution(
 ) -> str:
     rank = len(static(weight.shape)) - 2
     geometry = {
-        "strides": _per_axis(strides, rank),
-        "pads": _per_axis(pads, rank) * 2,
-        "dilations": _per_axis(dilations, rank),
+        "strides": per_axis(strides, rank),
+        "pads": per_axis(pads, rank) * 2,
+        "dilations": per_axis(dilations, rank),
         "group": groups,
     }
     if is_transposed:
-        geometry["output_padding"] = _per_axis(extras, rank)
+        geometry["output_padding"] = per_axis(extras, rank)
     return w.op("ConvTranspose" if is_transposed else "Conv", x, weight, bias, **geometry)
 
 
@@ -48,22 +48,17 @@ converts("mm bmm")(lambda w, x, y: w.op("MatMul", x, y))
 
 @converts("addmm")
 def _product_and_sum(w: Writer, bias: Value, x: Value, y: Value, beta: Any, alpha: Any) -> str:
+    if (dtype := w.result.dtype) == torch.float64 and {alpha, beta} != {1}:  # Gemm would round them
+        product = w.op("Mul", w.op("MatMul", x, y), w.number(alpha, dtype))
+        return w.op("Add", product, w.op("Mul", bias, w.number(beta, dtype))) if beta else product
     # With a beta of 0, NaNs in the bias have no effect.
     return w.op("Gemm", x, y, bias if beta else None, alpha=float(alpha), beta=float(beta))
 
 
-@converts(whole.EINSUM)
+@converts(opaque.EINSUM)
 def _einsum(w: Writer, equation: str, operands: Sequence[Value]) -> str:
-    """PyTorch sums over an ellipsis that the result lacks, so each axis gets a letter."""
-    given, arrow, result = equation.replace(" ", "").partition("->")
-    spare = "".join(x for x in string.ascii_letters if x not in equation)
-    terms = given.split(",")
-    counts = [x.rank - len(term.replace("...", "")) for x, term in zip(operands, terms)]
-    if not arrow:
-        result = "..." + "".join(sorted(x for x in given if x.isalpha() and given.count(x) == 1))
-    letters = spare[: max(counts)]
-    terms = [term.replace("...", letters[len(letters) - n :]) for term, n in zip(terms, counts)]
-    written = f"{','.join(terms)}->{result.replace('...', letters)}"
+    terms, result = opaque.spelt_out(equation, [x.rank for x in operands])
+    written = f"{','.join(terms)}->{result}"
     return w.op("Einsum", *(w.number(x, w.result.dtype) for x in operands), equation=written)
 
 
@@ -91,31 +86,64 @@ def _batch_norm(
     return [w.cast(w.op("Add", scaled, w.reshape(offset, along)), x.dtype)]
 
 
+def _statistics(w: Writer, rows: str, epsilon: Any) -> tuple[str, list[str]]:
+    """Each row with a mean of 0 and a variance of 1. Also its mean, and 1 over its deviation."""
+    last, dtype = w.vector([-1]), working_type(w.result[0].dtype)
+    centred = w.op("Sub", rows, mean := w.op("ReduceMean", rows, last))
+    variance = w.op("ReduceMean", w.op("Mul", centred, centred), last)
+    factor = w.op("Reciprocal", w.op("Sqrt", w.op("Add", variance, w.number(epsilon, dtype))))
+    pairs = zip((mean, factor), w.result[1:])
+    return w.op("Mul", centred, factor), [w.cast(w.reshape(x, y.shape), y.dtype) for x, y in pairs]
+
+
 @converts("native_layer_norm")
 def _layer_norm(w: Writer, x: Value, shape: Numbers, scale: Any, shift: Any, eps: Any) -> list[str]:
-    dtype = working_type(x.dtype)
-    inputs = w.number(x, dtype), *_scale_and_shift(w, scale, shift, shape, dtype)
-    precision = {"stash_type": onnx_type(dtype), "epsilon": float(eps)}
-    return [w.cast(w.op("LayerNormalization", *inputs, axis=-len(shape), **precision), x.dtype)]
+    dtype, axis = working_type(x.dtype), -len(shape)
+    data, (scale, shift) = w.number(x, dtype), _scale_and_shift(w, scale, shift, shape, dtype)
+    normal, statistics = _statistics(w, w.reshape(data, [*x.shape[:axis], math.prod(shape)]), eps)
+    if dtype == torch.float64:  # ONNX's operator would round the epsilon
+        result = w.op("Add", w.op("Mul", w.reshape(normal, x.shape), scale), shift)
+    else:
+        result = w.op("LayerNormalization", data, scale, shift, axis=axis, epsilon=float(eps))
+    return [w.cast(result, x.dtype), *statistics]
 
 
 @converts("native_group_norm")
 def _group_norm(w: Writer, x: Value, scale: Any, shift: Any, *rest: Any) -> list[str]:
-    dtype, (*_, groups, epsilon) = working_type(x.dtype), rest
-    inputs = w.number(x, dtype), *_scale_and_shift(w, scale, shift, x.shape[1:2], dtype)
-    precision = {"stash_type": onnx_type(dtype), "epsilon": float(epsilon)}
-    return [w.cast(w.op("GroupNormalization", *inputs, num_groups=groups, **precision), x.dtype)]
+    dtype, (batch, channels, size, groups, eps) = working_type(x.dtype), rest
+    data, vectors = w.number(x, dtype), _scale_and_shift(w, scale, shift, x.shape[1:2], dtype)
+    normal, statistics = _statistics(
+        w, w.reshape(data, [batch, groups, channels // groups * size]), eps
+    )
+    if dtype == torch.float64:
+        scale, shift = (w.reshape(vector, [channels, *[1] * (x.rank - 2)]) for vector in vectors)
+        result = w.op("Add", w.op("Mul", w.reshape(normal, x.shape), scale), shift)
+    else:
+        result = w.op("GroupNormalization", data, *vectors, num_groups=groups, epsilon=float(eps))
+    return [w.cast(result, x.dtype), *statistics]
 
 
 def _pool(
     w: Writer, kind: str, rank: int, x: Value, window: Sequence[Numbers], **attributes: Any
-) -> str:
-    kernel, strides, pads = (_per_axis(values or window[0], rank) for values in window)
+) -> list[str]:
+    kernel, strides, pads = (per_axis(values or window[0], rank) for values in window)
     first = w.vector([0])
     has_batch = x.rank == rank + 2
     batched = x if has_batch else w.op("Unsqueeze", x, first)
-    pooled = w.op(kind, batched, kernel_shape=kernel, strides=strides, pads=pads * 2, **attributes)
-    return pooled if has_batch else w.op("Squeeze", pooled, first)
+    geometry = {"kernel_shape": kernel, "strides": strides, "pads": pads * 2, **attributes}
+    pooled = w.ops(1 + (kind == "MaxPool"), kind, batched, **geometry)
+    return pooled if has_batch else [w.op("Squeeze", name, first) for name in pooled]
+
+
+def _divided_sums(w: Writer, x: Value, window: Sequence[Numbers], divisor: int) -> str:
+    """With zeros under every window that `ceil_mode` may add."""
+    kernel, strides, pads = window
+    rank, dtype = len(kernel), working_type(x.dtype)
+    axes, ends = w.vector(range(-rank, 0)), [pad + stride for pad, stride in zip(pads, strides)]
+    padded = x._replace(name=w.op("Pad", w.number(x, dtype), w.vector([*pads, *ends]), None, axes))
+    (means,) = _pool(w, "AveragePool", rank, padded, [kernel, strides, [0]])
+    means = w.op("Slice", means, w.vector([0] * rank), w.vector(w.result.shape[-rank:]), axes)
+    return w.cast(w.op("Mul", means, w.number(math.prod(kernel) / divisor, dtype)), x.dtype)
 
 
 for _rank in (2, 3):
@@ -123,19 +151,25 @@ for _rank in (2, 3):
     @converts(f"max_pool{_rank}d_with_indices")
     def _max_pool(w: Writer, x: Value, *arguments: Any, rank: int = _rank) -> list[str]:
         *window, dilations, ceils = arguments
-        dilations = _per_axis(dilations, rank)
-        return [_pool(w, "MaxPool", rank, x, window, dilations=dilations, ceil_mode=int(ceils))]
+        dilations = per_axis(dilations, rank)
+        peaks, places = _pool(
+            w, "MaxPool", rank, x, window, dilations=dilations, ceil_mode=int(ceils)
+        )
+        # ONNX counts from the start of the tensor, and PyTorch from that of the channel.
+        return [peaks, w.op("Mod", places, w.number(math.prod(x.shape[-rank:])))]
 
     @converts(f"avg_pool{_rank}d")
     def _average_pool(w: Writer, x: Value, *arguments: Any, rank: int = _rank) -> str:
         *window, ceils, counts_pads, divisor = arguments
         if divisor is not None:
-            raise Unsupported("it pools with divisor_override")
+            return _divided_sums(
+                w, x, [per_axis(values or window[0], rank) for values in window], divisor
+            )
         attributes = {"ceil_mode": int(ceils), "count_include_pad": int(counts_pads)}
-        return _pool(w, "AveragePool", rank, x, window, **attributes)
+        return _pool(w, "AveragePool", rank, x, window, **attributes)[0]
 
 
-@converts(whole.INTERPOLATE)
+@converts(opaque.INTERPOLATE)
 def _interpolate(w: Writer, x: Value, size: Any, scale: Any, mode: str, corners: Any) -> str:
     if scale:
         target = [w.constant(np.array([1, 1, *scale], np.float32))]
@@ -168,4 +202,7 @@ def _attention(
         raise Unsupported("it attends with a scale that is not positive")
     if mask is not None and not is_same(mask.shape[-1], k.shape[-2]):
         mask = w.expand(mask, [k.shape[-2]])  # ONNX would pad a short mask
-    return [w.op("Attention", q, k, v, mask, is_causal=int(is_causal), scale=factor)]
+    queries: Value | str = q
+    if q.dtype == torch.float64:  # ONNX's operator would round the scale
+        queries, factor = w.op("Mul", q, w.number(factor, q.dtype)), 1.0
+    return [w.op("Attention", queries, k, v, mask, is_causal=int(is_causal), scale=factor)]

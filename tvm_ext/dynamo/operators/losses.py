@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tvm_ext.dynamo import whole
+from tvm_ext.dynamo import opaque_operators as opaque
 from tvm_ext.dynamo.operators.registry import converts, working_type
 from tvm_ext.dynamo.writer import Value, Writer
 
@@ -38,6 +38,15 @@ class _Loss:
         terms = w.op("Mul", w.op("LogSoftmax", self.scores, axis=1), shares)
         return w.op("Neg", w.op("ReduceSum", terms, w.vector([1]), keepdims=0))
 
+    def total_weight(self, ignore: int) -> str:
+        w, counts = self.w, self.number(1)
+        is_ignored = w.op("Equal", self.labels, w.number(ignore))
+        if self.weight:
+            counts = w.op(
+                "Gather", self.weight, w.op("Where", is_ignored, w.number(0), self.labels)
+            )
+        return w.op("ReduceSum", w.op("Where", is_ignored, self.number(0), counts), keepdims=0)
+
     def number(self, value: Any) -> str:
         return self.w.number(value, self.dtype)
 
@@ -49,10 +58,12 @@ class _Loss:
 def _nll(w: Writer, scores: Value, labels: Value, weight: Any, how: int, ignore: int) -> list[str]:
     loss = _Loss(w, scores, labels, weight)
     name = loss.of_labels("NegativeLogLikelihoodLoss", ignore, _REDUCTIONS[how])
-    return [loss.finished(name, w.result[0])]
+    # The second result is what a mean divides by. Without a reduction, PyTorch gives 0 for a batch.
+    total = loss.number(0) if how == 0 and scores.rank > 1 else loss.total_weight(ignore)
+    return [loss.finished(name, w.result[0]), loss.finished(total, w.result[1])]
 
 
-@converts(whole.CROSS_ENTROPY)
+@converts(opaque.CROSS_ENTROPY)
 def _cross_entropy(
     w: Writer, scores: Value, labels: Value, weight: Any, ignore: int, how: str, smoothing: float
 ) -> str:
@@ -90,11 +101,4 @@ def _smoothed(loss: _Loss, ignore: int, how: str, smoothing: float) -> str:
     if how == "none":
         return each
     total = w.op("ReduceSum", each, keepdims=0)
-    if how == "sum":
-        return total
-    counts = loss.number(1)
-    if loss.weight:
-        counts = w.op("Gather", loss.weight, w.op("Where", is_ignored, w.number(0), loss.labels))
-    return w.op(
-        "Div", total, w.op("ReduceSum", w.op("Where", is_ignored, zero, counts), keepdims=0)
-    )
+    return total if how == "sum" else w.op("Div", total, loss.total_weight(ignore))

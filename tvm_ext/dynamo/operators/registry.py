@@ -4,6 +4,7 @@ Each takes a `Writer`, then the operator's arguments in the order of its schema.
 of the result, or a list of names for the first of several results.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,18 +14,22 @@ Converter = TypeVar("Converter", bound=Callable[..., Any])
 
 aten = torch.ops.aten
 CONVERTERS: dict[Any, Callable[..., Any]] = {}
+REWRITES: dict[Any, Callable[..., Any]] = {}  # these call simpler operators, while PyTorch traces
 
 
-def converts(*targets: Any) -> Callable[[Converter], Converter]:
+def converts(*targets: Any, table: dict[Any, Any] = CONVERTERS) -> Callable[[Converter], Converter]:
     """A string lists operators of ATen, as in "relu add.Tensor"."""
 
     def register(converter: Converter) -> Converter:
         for target in targets:
             for overload in map(_overload, target.split()) if isinstance(target, str) else [target]:
-                CONVERTERS[overload] = converter
+                table[overload] = converter
         return converter
 
     return register
+
+
+rewrites = functools.partial(converts, table=REWRITES)
 
 
 def _overload(name: str) -> Any:

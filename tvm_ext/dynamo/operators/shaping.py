@@ -153,7 +153,9 @@ def _filled(w: Writer, value: Any) -> str:
 
 converts("full full_like")(lambda w, like, value, *_: _filled(w, value))
 converts("scalar_tensor")(lambda w, value, *_: _filled(w, value))
-converts("empty.memory_format empty_strided empty_permuted")(lambda w, *_: _filled(w, 0))
+converts("empty.memory_format empty_strided empty_permuted new_empty_strided")(
+    lambda w, *_: _filled(w, 0)
+)
 
 
 @converts("arange.start_step")
@@ -169,10 +171,16 @@ def _range(w: Writer, start: Any, _: Any, step: Any, *rest: Any) -> str:
 
 def _random(w: Writer, kind: str) -> str:
     dtype = w.result.dtype
-    return w.op(kind, _filled(w, 0), dtype=onnx_type(dtype))
+    return w.op(kind, _filled(w, 0), dtype=onnx_type(w.held(dtype)))
 
 
 converts("randn randn_like")(lambda w, *_: _random(w, "RandomNormalLike"))
+
+
+@converts(torch.ops.prims.uniform.default)
+def _between(w: Writer, _: Any, low: Any, high: Any, *rest: Any) -> str:
+    start, length = (w.number(x, w.result.dtype) for x in (low, high - low))
+    return w.op("Add", w.op("Mul", _uniform(w), length), start)
 
 
 @converts("rand rand_like")

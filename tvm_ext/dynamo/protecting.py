@@ -8,48 +8,24 @@ from torch import Tensor, fx
 from torch.autograd import forward_ad
 from torch.nn import functional
 
-from tvm_ext.dynamo.writer import Unsupported
-
-_LIBRARY = torch.library.Library("tvm_ext", "DEF")
-
-
-def _operator(schema: str, function: Callable[..., Tensor]) -> Any:
-    """On the tracer's fake tensors, PyTorch's own function gives the result's shape and strides."""
-    name = _LIBRARY.define(f"{schema} -> Tensor")
-    _LIBRARY.impl(name, function, "CPU")
-    torch.library.register_fake(f"tvm_ext::{name}", function, lib=_LIBRARY)
-    return getattr(torch.ops.tvm_ext, name).default
+from tvm_ext.dynamo import bags, heads
+from tvm_ext.dynamo import opaque_operators as opaque
+from tvm_ext.dynamo.writer import Unsupported, is_same
 
 
-def _cross_entropy(
-    scores: Tensor, labels: Tensor, weight: Tensor | None, ignore: int, how: str, smoothing: float
-) -> Tensor:
-    return functional.cross_entropy(scores, labels, weight, None, ignore, None, how, smoothing)
+def _is_plain_call() -> bool:
+    """Our operators have no rules for batching, or for derivatives in forward mode."""
+    return not (torch._C._are_functorch_transforms_active() or has_tangents())
 
 
-def _interpolate(x: Tensor, size: Any, scale: Any, mode: str, corners: bool | None) -> Tensor:
-    return functional.interpolate(x, size, scale, mode, corners)
+def _is_trained(*operands: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands)
 
 
-EINSUM = _operator("einsum(str equation, Tensor[] operands)", torch.einsum)
-CROSS_ENTROPY = _operator(
-    "cross_entropy(Tensor scores, Tensor labels, Tensor? weight, int ignore, str how,"
-    " float smoothing)",
-    _cross_entropy,
-)
-INTERPOLATE = _operator(
-    "interpolate(Tensor x, SymInt[]? size, float[]? scale, str mode, bool? corners)", _interpolate
-)
-
-
-def _is_plain_call(*operands: Tensor | None) -> bool:
-    """Our operators have no rules for autocast, for batching or for derivatives."""
-    return not (
-        torch.is_autocast_enabled("cpu")
-        or torch._C._are_functorch_transforms_active()
-        or has_tangents()
-        or (torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in operands))
-    )
+def _as_autocast(x: Any) -> Any:
+    """PyTorch computes a loss in float32 under autocast, which does not know our operators."""
+    is_half = x is not None and x.dtype in (torch.float16, torch.bfloat16)
+    return x.float() if is_half and torch.is_autocast_enabled("cpu") else x
 
 
 def has_tangents() -> bool:
@@ -70,9 +46,25 @@ def _whole_einsum(*arguments: Any) -> Tensor:
     if not isinstance(equation, str):  # the form with lists of labels
         return torch.einsum(*arguments)
     operands = operands if torch.is_tensor(operands[0]) else list(operands[0])
-    if _may_be_view(equation) or not _is_plain_call(*operands):
+    if _may_be_view(equation) or not _is_plain_call() or torch.is_autocast_enabled("cpu"):
         return torch.einsum(*arguments)
-    return EINSUM(equation, operands)
+    if _is_trained(*operands) and not _has_plain_labels(equation, operands):
+        return torch.einsum(*arguments)
+    return opaque.EINSUM(equation, operands)
+
+
+def _has_plain_labels(equation: str, operands: Sequence[Tensor]) -> bool:
+    """No diagonal, no broadcasting and one type."""
+    torch.einsum(equation, *operands)  # which refuses a wrong one
+    terms, _ = opaque.spelt_out(equation, [x.ndim for x in operands])
+    sizes = {label: size for term, x in zip(terms, operands) for label, size in zip(term, x.shape)}
+    return all(
+        len(set(term)) == len(term)
+        and x.dtype == operands[0].dtype
+        and not x.is_complex()
+        and all(is_same(sizes[label], size) for label, size in zip(term, x.shape))
+        for term, x in zip(terms, operands)
+    )
 
 
 def _whole_cross_entropy(
@@ -84,11 +76,17 @@ def _whole_cross_entropy(
     reduce: bool | None = None,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
+    head: Sequence[Any] = (),
 ) -> Tensor:
+    """`head` has the data, the weights and the bias of the product that the input comes from."""
     if size_average is not None or reduce is not None:  # the older way to choose a reduction
         reduction = "none" if reduce is False else "sum" if size_average is False else "mean"
-    whole = CROSS_ENTROPY if _is_plain_call(input, target, weight) else _cross_entropy
-    return whole(input, target, weight, ignore_index, reduction, label_smoothing)
+    if not _is_plain_call() or _is_trained(weight):
+        return opaque.cross_entropy(input, target, weight, ignore_index, reduction, label_smoothing)
+    if head and _is_trained(*head) and heads.suits(head, target, weight, label_smoothing):
+        return heads.loss(head, target, weight, ignore_index, reduction, label_smoothing)
+    scores, target, weight = map(_as_autocast, (input, target, weight))
+    return opaque.CROSS_ENTROPY(scores, target, weight, ignore_index, reduction, label_smoothing)
 
 
 def _whole_interpolate(
@@ -109,9 +107,10 @@ def _whole_interpolate(
     is_plain = not (recompute_scale_factor or antialias) and input.is_floating_point()
     # With other factors, ONNX and PyTorch round a position in different ways.
     is_whole = all(isinstance(x, int | float) and x == int(x) for x in scales or ())
-    has_converter = "linear" in mode or (mode == "nearest" and scales)
-    if is_plain and is_whole and has_converter and _is_plain_call(input):
-        return INTERPOLATE(input, sizes, scales, mode, align_corners)
+    is_linear = "linear" in mode and input.dtype != torch.float64  # ONNX has float32 positions
+    has_converter = is_linear or (mode == "nearest" and scales)
+    if is_plain and is_whole and has_converter and _is_plain_call():
+        return opaque.INTERPOLATE(input, sizes, scales, mode, align_corners)
     if scales and not is_whole and not recompute_scale_factor:
         _refuse_shortcuts(input.shape[2:], scales)
     return functional.interpolate(
@@ -142,6 +141,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
     torch.einsum: _whole_einsum,
     functional.cross_entropy: _whole_cross_entropy,
     functional.interpolate: _whole_interpolate,
+    functional.embedding_bag: bags.embedding_bag,
 }
 
 
@@ -149,8 +149,10 @@ def protected(module: fx.GraphModule) -> fx.GraphModule:
     """A copy, since the module itself runs if we cannot compile it."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    for node in graph.nodes:
+    for node in list(graph.nodes):
         _refuse_if_traced_otherwise(node)
+        if node.target is functional.cross_entropy and node.args:
+            node.kwargs = {**node.kwargs, "head": heads.found(node)}
         if node.op == "call_function" and node.target in _REPLACEMENTS:
             node.target = _REPLACEMENTS[node.target]
     return fx.GraphModule(module, graph)
