@@ -52,3 +52,9 @@ def test_own_operators(monkeypatch):
     restored = g.Deemphasis(filtered, factor=0.5, domain="example")
     wanted = x - np.pad(x[..., :-1], [(0, 0), (0, 0), (1, 0)]) / 2
     assert_agrees(g.run(filtered, restored), [wanted, x])
+
+
+def test_a_u_net_learns_as_it_does_eagerly():
+    done = execute(sys.executable, ROOT / "examples/train_unet.py", "--steps", 40)
+    first, second = (float(line.split()[1]) for line in done.stdout.splitlines()[1:3])
+    assert "the loss follows" in done.stdout and second < first and "leaves" not in done.stderr

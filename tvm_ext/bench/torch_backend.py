@@ -9,11 +9,13 @@ import numpy as np
 from tvm_ext.bench import measure
 from tvm_ext.bench.engines import BACKEND, EAGER, OURS
 from tvm_ext.bench.measure import Figures, Settings
+from tvm_ext.errors import Error
 from tvm_ext.support import tensor_files
 from tvm_ext.verify.reference.compare import default_rtol
 
 # The eager result has its own rounding errors.
 _RTOL = 3 * default_rtol(["float32"])
+_GRADIENTS_RTOL = 0.02
 
 Shape = tuple[int, ...]
 
@@ -39,6 +41,13 @@ WORKLOADS = {
     "hifigan": Workload("hifigan", (1, 64, 80)),
     "language-head": Workload("head", (2, 512, 768), (1024,), 32000),
 }
+# One step, forward and backward. The results are the loss and every gradient.
+TRAINING = {
+    "unet-2d": Workload("unet-training", (2, 3, 96, 96), (2, 96, 96), 19),
+    "dcgan": Workload("dcgan-training", (16, 100, 1, 1)),
+    "language-head": Workload("head-training", (512, 768), (512,), 50257),
+}
+SUITES = {"torch": WORKLOADS, "training": TRAINING}
 
 
 def figures_of(workload: Workload, settings: Settings) -> dict[str, Figures]:
@@ -56,7 +65,21 @@ def figures_of(workload: Workload, settings: Settings) -> dict[str, Figures]:
         for name in (x for x in engines if x != EAGER):
             with measure.recording_fault(figures[name]):
                 figures[name].compile_seconds = workers[name].ask("open", **opening)["seconds"]
-                measure.require_agreement(paths["outputs"], [*expected.values()], _RTOL)
+                if workload in TRAINING.values():
+                    _require_gradients(paths["outputs"], [*expected.values()])
+                else:
+                    measure.require_agreement(paths["outputs"], [*expected.values()], _RTOL)
         timed = {name: figures[name] for name in (OURS, *settings.peers)}
         measure.take_turns({name: workers[name] for name in timed}, timed, settings)
     return timed
+
+
+def _require_gradients(path: str, expected: list[np.ndarray]) -> None:
+    """As a whole, since one ReLU that rounds the other way moves every gradient before it."""
+    outputs = tensor_files.read(path)
+    assert isinstance(outputs, dict)
+    measure.require_agreement(path, expected[:1], _RTOL)
+    gaps = [np.linalg.norm(x - y) for x, y in zip(outputs.values(), expected, strict=True)]
+    error = np.linalg.norm(gaps) / np.linalg.norm([np.linalg.norm(x) for x in expected[1:]])
+    if not error < _GRADIENTS_RTOL:
+        raise Error(f"its gradients differ from the eager ones by {error:.1%}")

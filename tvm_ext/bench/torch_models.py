@@ -57,6 +57,11 @@ class _WithLoss(nn.Module):
         return functional.cross_entropy(self.scores(x), labels)
 
 
+class _MeanSquare(nn.Sequential):
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x).square().mean()
+
+
 def _hifigan() -> nn.Module:
     from tvm_ext.bench.published import exporting, networks
 
@@ -71,6 +76,11 @@ _MODULES: dict[str, Callable[[], nn.Module]] = {
     "hifigan": _hifigan,
     "head": lambda: _WithLoss(nn.Linear(_WIDTH, _VOCABULARY), nn.Flatten(0, 1)),
 }
+_TRAINED: dict[str, Callable[[], nn.Module]] = {
+    "unet-training": lambda: _WithLoss(_Level(3, 32, 1), nn.Conv2d(32, 19, 1)),
+    "dcgan-training": lambda: _MeanSquare(*_generator().children()),
+    "head-training": lambda: _WithLoss(nn.Linear(_WIDTH, 50257, bias=False)),
+}
 
 
 def runner(name: str, threads: int, backend: str | None) -> Runner:
@@ -78,11 +88,20 @@ def runner(name: str, threads: int, backend: str | None) -> Runner:
     torch.set_num_threads(threads)
     torch.manual_seed(0)
     with torch.no_grad():
-        module = _MODULES[name]().eval()
+        module = _TRAINED[name]() if name in _TRAINED else _MODULES[name]().eval()
     call = torch.compile(module, backend=backend) if backend else module
 
     def run(feeds: Inputs) -> list[np.ndarray]:
         with torch.no_grad():
             return [call(*map(torch.from_numpy, feeds.values())).numpy()]
 
-    return run
+    def step(feeds: Inputs) -> list[np.ndarray]:
+        data, *labels = map(torch.from_numpy, feeds.values())
+        module.zero_grad()
+        # A head passes a gradient on to the layers before it.
+        loss = call(data.requires_grad_(name.startswith("head")), *labels)
+        loss.backward()
+        gradients = (x.grad for x in (data, *module.parameters()) if x.requires_grad)
+        return [x.detach().numpy() for x in (loss, *gradients)]
+
+    return step if name in _TRAINED else run
