@@ -5,6 +5,7 @@ as constants, and each call hashes them: PyTorch's own counter misses writes thr
 they have changed, the graph is compiled again with them as inputs, which it packs in each call.
 """
 
+import ctypes
 import logging
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -23,9 +24,11 @@ from tvm_ext.dynamo.operators.indexing import NEGATIVE
 from tvm_ext.dynamo.translating import Translation
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.runtime import pool
 from tvm_ext.runtime.model import Model
 
 _log = logging.getLogger(__name__)
+_TEAM = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)  # PyTorch's own threads
 
 
 class DataRefused(Error, IndexError, RuntimeError):
@@ -70,7 +73,8 @@ class Runner:
         # Drawn from PyTorch's generator, so that `torch.manual_seed` repeats a run.
         seed = int(torch.randint(2**62, ())) if self._is_random else None
         try:
-            outputs = model.run({x: feeds[x] for x in feeds if x not in hashes}, seed=seed)
+            with pool.borrowing(_TEAM):
+                outputs = model.run({x: feeds[x] for x in feeds if x not in hashes}, seed=seed)
         except Error as error:
             raise DataRefused(str(error).replace(f"index {NEGATIVE}", "a negative index")) from None
         return [tensors.to_tensor(x.transpose(order)) for x, order in zip(outputs, self._orders)]

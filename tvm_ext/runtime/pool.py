@@ -33,6 +33,7 @@ class _Native:
     enter: Callable[[int], None]
     leave: Callable[[], None]
     stop_when: Callable[[Any], None]
+    borrow: Callable[[Any], None]
 
 
 class _Process:
@@ -100,7 +101,9 @@ def _load(path: Path) -> _Native:
     code, loaded = path.read_bytes(), ctypes.PyDLL(str(path))
     if loaded.tvm_ext_pool_install(host.usable_threads(None)):
         raise Error("TVM refused the thread pool")
-    functions = [getattr(loaded, f"tvm_ext_pool_{x}") for x in ("enter", "leave", "stop_when")]
+    functions = [
+        getattr(loaded, f"tvm_ext_pool_{x}") for x in ("enter", "leave", "stop_when", "borrow")
+    ]
     for function in functions:
         function.restype = None
     return _Native(code, *functions)
@@ -128,6 +131,20 @@ def stopping_when(is_stopped: Callable[[], bool]) -> Iterator[None]:
     finally:
         stop_when(None)
         del test
+
+
+@contextlib.contextmanager
+def borrowing(team: Any) -> Iterator[None]:
+    """Within, this thread's kernels run on OpenMP's threads, if `team` is its `GOMP_parallel`.
+
+    Another library's threads spin for a while after their work, and would take our cores.
+    """
+    borrow = _Process.native.borrow if _Process.native else lambda team: None
+    borrow(team)
+    try:
+        yield
+    finally:
+        borrow(None)
 
 
 def dedicate(threads: int) -> None:

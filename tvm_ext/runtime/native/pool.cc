@@ -172,6 +172,9 @@ struct alignas(128) Worker {
   }
 };
 
+// OpenMP's GOMP_parallel: runs the function on so many threads, the caller among them.
+using Team = void (*)(void (*function)(void*), void* argument, unsigned threads, unsigned flags);
+
 struct Caller {
   int depth;    // of tvm_ext_pool_enter
   int threads;  // asked for
@@ -179,6 +182,7 @@ struct Caller {
   int tasks;    // that the next loop was told to expect, or 0
   int64_t signals_due;  // when to look for them next, or 0 at the start of a run
   int (*is_stopped)();  // the caller's own test, or null
+  Team team;            // threads that it lends us in place of the workers, or null
   Affinity affinity;
   Grain grain;
 };
@@ -251,6 +255,34 @@ int Tasks(Caller& self, int threads) {
   return threads == 1 ? 1 : threads * self.grain.TasksPerThread();
 }
 
+void WorkWithWorkers(Caller& self, Job& job) {
+  auto offer = reinterpret_cast<uintptr_t>(&job);
+  Worker* helpers[kMaxThreads];
+  int count = 0, usable = Limit(self) - callers;
+  for (int n = 0; n < usable && count < job.threads - 1 && Start(n); ++n) {
+    if (!workers[n].Replace(0, offer)) continue;
+    workers[n].Wake();
+    helpers[count++] = &workers[n];
+  }
+  job.Work(0);
+  for (int n = 0; n < count; ++n) {
+    if (!helpers[n]->Replace(offer, 0)) helpers[n]->WaitWhile(offer + Worker::kTaken, kCallerSpin);
+  }
+}
+
+void WorkInTeam(Team team, Job& job) {
+  struct Seats {
+    Job& job;
+    pthread_t caller;
+    std::atomic<int> taken;
+  } seats{job, pthread_self(), {0}};
+  auto work = [](void* argument) {
+    Seats& own = *static_cast<Seats*>(argument);
+    own.job.Work(pthread_equal(pthread_self(), own.caller) ? 0 : ++own.taken);
+  };
+  team(work, &seats, job.threads, 0);
+}
+
 int Launch(FTVMParallelLambda body, void* closure, int tasks) {
   Caller& self = caller;
   if (!self.depth || tasks) return TVMBackendParallelLaunch(body, closure, tasks);
@@ -273,18 +305,7 @@ int Launch(FTVMParallelLambda body, void* closure, int tasks) {
   for (int n = 0; n < tasks; ++n) job.claimed[n].store(false, std::memory_order_relaxed);
 
   int64_t start = Now();
-  auto offer = reinterpret_cast<uintptr_t>(&job);
-  Worker* helpers[kMaxThreads];
-  int count = 0, usable = Limit(self) - callers;
-  for (int n = 0; n < usable && count < threads - 1 && Start(n); ++n) {
-    if (!workers[n].Replace(0, offer)) continue;
-    workers[n].Wake();
-    helpers[count++] = &workers[n];
-  }
-  job.Work(0);
-  for (int n = 0; n < count; ++n) {
-    if (!helpers[n]->Replace(offer, 0)) helpers[n]->WaitWhile(offer + Worker::kTaken, kCallerSpin);
-  }
+  self.team ? WorkInTeam(self.team, job) : WorkWithWorkers(self, job);
   int64_t end = Now();
   self.grain.Record(end - start, end - job.first_idle);
 
@@ -378,6 +399,9 @@ EXPORTED void tvm_ext_pool_enter(int threads) {
 
 // This thread's runs end with an error once `is_stopped` says so. Null takes the test away.
 EXPORTED void tvm_ext_pool_stop_when(int (*is_stopped)()) { caller.is_stopped = is_stopped; }
+
+// This thread's loops run on that team. Null gives them back to the workers.
+EXPORTED void tvm_ext_pool_borrow(Team team) { caller.team = team; }
 
 EXPORTED void tvm_ext_pool_leave() {
   if (!--caller.depth) --callers;
