@@ -42,8 +42,8 @@ def test_reshaping_compiles_nothing_and_keeps_the_outputs(fcn, monkeypatch):
     assert_close(fcn.get_output(0), y)
 
 
-def test_reshape_works_in_place_and_the_old_shapes_still_run():
-    (x, y), (other_x, other_y) = runs("fcn")
+def test_reshape_works_in_place_and_refuses_the_old_shapes():
+    (x, _), (other_x, other_y) = runs("fcn")
     symbol, params = contents("fcn")
     predictor = Predictor(
         symbol_file=symbol,
@@ -55,7 +55,8 @@ def test_reshape_works_in_place_and_the_old_shapes_still_run():
         predictor.forward(data=other_x)
     predictor.reshape({"data": other_x.shape})
     assert_close(output(predictor, data=other_x.ravel()), other_y)
-    assert_close(output(predictor, data=x), y)
+    with pytest.raises(Error, match="call `reshape`"):
+        predictor.forward(data=x)
     with pytest.raises(Error, match="symbol_json or symbol_file, not both"):
         Predictor(symbol, params, {}, symbol_file=symbol)
 

@@ -1,6 +1,5 @@
 """MXNet's predictor over a compiled model. Loading a saved one imports neither TVM nor ONNX."""
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable, Mapping
@@ -83,7 +82,6 @@ class Predictor:
     def _start(self, model: Model, shapes: Shapes, source: "_Source | None") -> None:
         self._source = source
         self._binding = self._bound(model, shapes)
-        self._earlier: dict[Signature, _Binding] = {}  # from before each `reshape`, oldest first
         self._outputs: list[np.ndarray] | None = None
         self._monitor: Callable[[Model], Monitor] | None = None
 
@@ -98,20 +96,10 @@ class Predictor:
         """Runs the model on arrays, which are converted to the inputs' types."""
         self._outputs = None
         self._binding.signature.check_names(self._used(inputs), complete=True)
-        model, arrays = self._fitting(inputs)
+        model, arrays = self._binding.model, self._binding.arrays(inputs)
         self._outputs = model.run(arrays)
         if self._monitor:
             self._monitor(model).report(arrays)
-
-    def _fitting(self, inputs: Mapping[str, Any]) -> tuple[Model, dict[str, np.ndarray]]:
-        """Inputs that do not have the present shapes may have earlier ones."""
-        try:
-            return self._binding.model, self._binding.arrays(inputs)
-        except Error:
-            for binding in reversed(self._earlier.values()):
-                with contextlib.suppress(Error):
-                    return binding.model, binding.arrays(inputs)
-            raise
 
     def get_output(self, index: int) -> np.ndarray:
         """An output of the last `forward`, as an array of the caller's own."""
@@ -123,9 +111,9 @@ class Predictor:
         return self._outputs[index].copy()
 
     def reshape(self, input_shapes: Shapes) -> "Predictor":
-        """Makes this predictor take other shapes. It goes on taking those that it had before.
+        """Makes this predictor take other shapes.
 
-        The result is a second predictor, for the new shapes alone, which shares the weights.
+        The result is a second predictor, for the same shapes, which shares the weights.
         """
         if not isinstance(input_shapes, Mapping):
             raise Error(f"shapes go in a dict from input name to shape, not {input_shapes!r}")
@@ -133,8 +121,7 @@ class Predictor:
         model = self._source.model(shapes) if self._source else old.model
         other = copy.copy(self)
         other._start(model, shapes, self._source)
-        earlier = {key: x for key, x in self._earlier.items() if key != old.signature}
-        self._binding, self._earlier = other._binding, earlier | {old.signature: old}
+        self._binding = other._binding
         return other
 
     def set_monitor_callback(
