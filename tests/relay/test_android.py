@@ -9,7 +9,7 @@ from tvm.support import ndk
 
 import tvm_ext
 from tvm_ext import relay
-from tvm_ext.compiler.entry import Order
+from tvm_ext.compiler.entry import CompileRequest
 from tvm_ext.options import Options
 from tvm_ext.relay import graph_executor, tvm
 from tvm_ext.runtime.executor import InProcess
@@ -32,7 +32,7 @@ def test_a_model_for_android_leaves_nothing_undefined_and_still_reports_errors()
     g = Graph()
     g.Gather(g.input(g.normal(3, 4)), g.input(np.array([1]), name="index"))
     target = {"kind": "llvm", "mtriple": f"{platform.machine()}-linux-android"}
-    order = Order(g.model(), None, target, Options(), None, ["g++", STRICT], cache=True)
+    order = CompileRequest(g.model(), None, target, Options(), None, ["g++", STRICT], cache=True)
     model = order.model(1, InProcess())
     assert_agrees(model.run(g.feeds), g.expected())
     with pytest.raises(tvm_ext.Error, match="node 'Gather"):

@@ -15,7 +15,7 @@ import tvm_ext
 from tvm_ext.problems import Elementwise
 from tvm_ext.strategies import table
 from tvm_ext.support import tensor_files
-from tvm_ext.verify.reference.judging import model_rtol
+from tvm_ext.verify.reference.tolerance import model_rtol
 
 pytestmark = pytest.mark.usefixtures("own_tables")
 

@@ -9,7 +9,7 @@ from processes import ROOT
 
 import tvm_ext
 from tvm_ext.verify.judge import Judge
-from tvm_ext.verify.reference.judging import Tolerance
+from tvm_ext.verify.reference.tolerance import Tolerance
 
 pytestmark = pytest.mark.usefixtures("own_tables")
 

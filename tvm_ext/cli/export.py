@@ -83,7 +83,7 @@ def execute(args: argparse.Namespace) -> Outcome:
 def _compiled(args: argparse.Namespace) -> tuple["tvm_ext.Model", tuple[str, ...]]:
     """A device file only describes the target: nothing connects to it."""
     from tvm_ext.compiler.driver import platform_of
-    from tvm_ext.compiler.entry import Order
+    from tvm_ext.compiler.entry import CompileRequest
     from tvm_ext.options import Options
     from tvm_ext.runtime.building import cross_compiler
     from tvm_ext.runtime.executor import InProcess
@@ -97,7 +97,9 @@ def _compiled(args: argparse.Namespace) -> tuple["tvm_ext.Model", tuple[str, ...
     options.load_plugins(args)
     threads = args.threads or (device.threads if device else None)
     choices = Options(**options.choosing(args), threads=threads)
-    order = Order(args.model, dict(args.shape), target, choices, None, compiler, cache=True)
+    order = CompileRequest(
+        args.model, dict(args.shape), target, choices, None, compiler, cache=True
+    )
     return order.model(None, InProcess()), compiler
 
 

@@ -67,11 +67,11 @@ def compile(
         gpu: The number of the CUDA device that the model runs on.
     """
     options = Options(force, records, winograd, precision, threads)
-    order = Order(model, shapes, target, options, memory_limit, (), cache)
+    order = CompileRequest(model, shapes, target, options, memory_limit, (), cache)
     return order.model(threads, InProcess(gpu))
 
 
-class Order:
+class CompileRequest:
     """A model and its options. ONNX and the compiler are loaded only if the cache lacks something.
 
     `model` may also be an `Origin`. `loosen` changes the sizes that the model's inputs declare.
@@ -166,7 +166,9 @@ class Order:
             own.force = {x: y for x, y in options.force.items() if x not in facts["elsewhere"]}
             signature = Signature.restored(facts["signature"])
             part = Derived(facts["digest"], signature, lambda: getattr(parts(), name))
-            order = Order(part, None, target, own, self._memory_limit, linker, self._is_cached)
+            order = CompileRequest(
+                part, None, target, own, self._memory_limit, linker, self._is_cached
+            )
             return order.model(None, executor)
 
         known = origin.fact(f"stream {allows_front}", described)

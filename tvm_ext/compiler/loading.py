@@ -13,7 +13,7 @@ from tvm_ext.runtime.state import Ties
 from tvm_ext.support.files import PathLike
 
 if TYPE_CHECKING:
-    from tvm_ext.compiler.entry import Order
+    from tvm_ext.compiler.entry import CompileRequest
 
 
 def load(
@@ -35,14 +35,16 @@ def model_of(
     linker: Sequence[str] = (),
 ) -> Model:
     @functools.cache
-    def order() -> "Order":
-        from tvm_ext.compiler.entry import Order
+    def order() -> "CompileRequest":
+        from tvm_ext.compiler.entry import CompileRequest
         from tvm_ext.options import Options
 
         if contents.source is None:
             raise Error(f"{path}: was saved without its source, from which a stream is compiled")
         options = Options.restored(contents.options)
-        return Order(contents.source, None, contents.target, options, memory_limit, linker, True)
+        return CompileRequest(
+            contents.source, None, contents.target, options, memory_limit, linker, True
+        )
 
     def streaming(allows_front: bool) -> Streaming:
         return order().streaming(executor, allows_front)

@@ -15,7 +15,7 @@ from tvm_ext.hardware import targets
 from tvm_ext.hardware.machine import item_bytes
 from tvm_ext.passes.notes import Note
 from tvm_ext.problems import accumulator_dtype
-from tvm_ext.runtime import pool, watching
+from tvm_ext.runtime import kernel_timer, pool
 from tvm_ext.runtime.program import Program
 from tvm_ext.schedules.cpu import probes
 
@@ -78,12 +78,12 @@ def profile(
     limits: Limits | None,
 ) -> list[Timing | None]:
     """For each note, its kernel's median time within whole runs; None if it never ran."""
-    calls = watching.calls(program, [note.function for note in notes], inputs, threads)
+    calls = kernel_timer.calls(program, [note.function for note in notes], inputs, threads)
     return [_timing(note, *call, limits) if call else None for note, call in zip(notes, calls)]
 
 
 def _timing(
-    note: Note, seconds: float, arguments: watching.Arguments, limits: Limits | None
+    note: Note, seconds: float, arguments: kernel_timer.Arguments, limits: Limits | None
 ) -> Timing:
     factors = [x if isinstance(x, int) else arguments[x[0]][0][x[1]] for x in note.work]
     operations = math.prod(factors) * note.work_share if factors else 0
@@ -98,7 +98,7 @@ def _timing(
     return Timing(*rates, bound, min(1.0, floors[bound] / seconds))
 
 
-def _bytes_moved(note: Note, arguments: watching.Arguments) -> int:
+def _bytes_moved(note: Note, arguments: kernel_timer.Arguments) -> int:
     """Each tensor once. Of its data, a step that only picks elements reads what it writes."""
     sizes = [math.prod(shape) * item_bytes(dtype) for shape, dtype in arguments]
     if note.fused and _PICKING.issuperset(note.fused):

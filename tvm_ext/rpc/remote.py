@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from tvm.target import Target
 
 from tvm_ext.compiler import driver
-from tvm_ext.compiler.entry import Order
+from tvm_ext.compiler.entry import CompileRequest
 from tvm_ext.errors import Error
 from tvm_ext.hardware import targets
 from tvm_ext.ir.signature import Shapes
@@ -60,7 +60,7 @@ class RemoteDevice:
         count = self.device.threads if threads is None else threads
         options = Options(force, records, winograd, precision, count)
         linker = self.device.cross_compiler
-        order = Order(model, shapes, self.target, options, memory_limit, linker, cache)
+        order = CompileRequest(model, shapes, self.target, options, memory_limit, linker, cache)
         return order.model(threads, self._executor)
 
     def load(

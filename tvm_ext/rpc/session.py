@@ -16,7 +16,7 @@ from tvm import rpc
 from tvm.rpc import base
 
 from tvm_ext.errors import Error, cause, choices
-from tvm_ext.rpc import relay
+from tvm_ext.rpc import forwarder
 from tvm_ext.rpc.config import LOOPBACK, Connection, Timeouts
 from tvm_ext.runtime import failures
 from tvm_ext.runtime.failures import Kind
@@ -52,11 +52,11 @@ class Session:
         self._server, left = connection, max(1.0, deadline - time.monotonic())
         with _open(connection, left) as link, socket.create_server((LOOPBACK, 0)) as listener:
             port, files = listener.getsockname()[1], [listener.fileno(), link.fileno()]
-            command = [sys.executable, "-I", "-S", relay.__file__, *files, left, timeouts.run]
-            self._relay = subprocess.Popen(
+            command = [sys.executable, "-I", "-S", forwarder.__file__, *files, left, timeouts.run]
+            self._forwarder = subprocess.Popen(
                 list(map(str, command)), pass_fds=files, stderr=subprocess.DEVNULL
             )
-        self.close = weakref.finalize(self, _stop, self._relay)
+        self.close = weakref.finalize(self, _stop, self._forwarder)
         # A stock server stops a kernel that hangs only when the whole session expires.
         lifetime = 2 * timeouts.run + 1 if lifetime is None else lifetime
         # TVM's C++ server aborts unless this is a whole number that fits an int.
@@ -69,12 +69,14 @@ class Session:
     @property
     def has_time(self) -> bool:
         """Whether a call could take its whole timeout before the server ends the session."""
-        return self._relay.poll() is None and time.monotonic() + self._timeouts.run < self._expiry
+        return (
+            self._forwarder.poll() is None and time.monotonic() + self._timeouts.run < self._expiry
+        )
 
     def detach(self) -> None:
         """Keeps the connection until TVM's last object of it is gone, and not only this one."""
         self.close.detach()
-        threading.Thread(target=self._relay.wait, daemon=True).start()
+        threading.Thread(target=self._forwarder.wait, daemon=True).start()
 
     def call(self, doing: str) -> contextlib.AbstractContextManager[None]:
         return self._guarded(
@@ -98,14 +100,14 @@ class Session:
             if failure.kind is Kind.WORK_GROUP:
                 raise failures.GroupTooLarge(failure.message) from None
             with contextlib.suppress(subprocess.TimeoutExpired):
-                self._relay.wait(_EXIT_SECONDS)
-            by_relay = {relay.SERVER_SILENT: silence, relay.SERVER_LEFT: loss}
+                self._forwarder.wait(_EXIT_SECONDS)
+            by_forwarder = {forwarder.SERVER_SILENT: silence, forwarder.SERVER_LEFT: loss}
             by_kind = {
                 Kind.WRONG_KEY: f"does not have the key {self._server.key!r}: set connection.key",
                 Kind.NOT_A_SERVER: "is not an RPC server of TVM's",
                 Kind.SESSION_EXPIRED: silence,
             }
-            usual = by_relay.get(self._relay.returncode, f"failed: {failure.message}")
+            usual = by_forwarder.get(self._forwarder.returncode, f"failed: {failure.message}")
             reason = by_kind.get(failure.kind, usual)
             self.close()
             raise DeviceError(f"{self._server} {reason}") from None

@@ -15,7 +15,7 @@ from tvm_ext.hardware import host
 from tvm_ext.ir import guesses
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.ir.streams import Plan
-from tvm_ext.runtime import artifact, device_tensors, forks, gpu_queue, watching, weights
+from tvm_ext.runtime import artifact, device_tensors, forks, gpu_queue, kernel_timer, weights
 from tvm_ext.runtime import state as states
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused, SizeError
@@ -101,8 +101,8 @@ class Model:
         and the work is queued on `stream`: by default PyTorch's current one, or CUDA's default.
         """
         reruns = self._reruns
-        if self._is_here and (listener := watching.LISTENER.get()):
-            return self._execute(inputs, functools.partial(watching.reported, listener), seed)
+        if self._is_here and (listener := kernel_timer.LISTENER.get()):
+            return self._execute(inputs, functools.partial(kernel_timer.reported, listener), seed)
         if reruns and seed is stream is None and (outputs := reruns.rerun(inputs, self._threads)):
             return outputs
         if seed is not None and not (isinstance(seed, Integral) and -(2**63) <= seed < 2**64):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tvm_ext
-from tvm_ext.compiler.entry import Order
+from tvm_ext.compiler.entry import CompileRequest
 from tvm_ext.compiler.origin import Origin
 from tvm_ext.errors import Error, cause, choices
 from tvm_ext.ir.signature import Port, Signature
@@ -172,7 +172,7 @@ class Engine:
             origin = Origin(interface.without_defaults(origin.proto(), variant.overridden))
         options = Options(**{name: given[name] for name in _CHOOSING if name in given})
         limit, cache = given.get("memory_limit"), given.get("cache", True)
-        order = Order(
+        order = CompileRequest(
             origin, given.get("shapes"), self.target, options, limit, (), cache, variant.loosened
         )
         return order.model(given["threads"], InProcess(given["gpu"]))

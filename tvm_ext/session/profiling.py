@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from tvm_ext.runtime import watching
+from tvm_ext.runtime import kernel_timer
 from tvm_ext.support import traces
 
 _MAX_EVENTS = 1_000_000
@@ -20,14 +20,14 @@ class Profile:
     @contextlib.contextmanager
     def event(self, name: str) -> Iterator[None]:
         """With one for each kernel that a CPU runs meanwhile."""
-        begun, token = time.time_ns(), watching.LISTENER.set(self._kernel)
+        begun, token = time.time_ns(), kernel_timer.LISTENER.set(self._kernel)
         try:
             yield
         finally:
-            watching.LISTENER.reset(token)
+            kernel_timer.LISTENER.reset(token)
         self._add("Session", name, begun, time.time_ns())
 
-    def _kernel(self, kind: str, begun: int, ended: int, tensors: watching.Arguments) -> None:
+    def _kernel(self, kind: str, begun: int, ended: int, tensors: kernel_timer.Arguments) -> None:
         shapes = [{dtype: list(shape)} for shape, dtype in tensors]
         facts = {"input_type_shape": shapes[:-1], "output_type_shape": shapes[-1:]}
         self._add("Node", f"{kind}_kernel_time", begun, ended, op_name=kind, **facts)

@@ -21,7 +21,7 @@ from tvm_ext.passes.fuse.choosing import Chooser
 from tvm_ext.passes.graph import Graph, Rewriter, rewrite
 from tvm_ext.passes.lower.kernels import require_known
 from tvm_ext.problems import Primitive, Problem, TensorSpec
-from tvm_ext.runtime import watching
+from tvm_ext.runtime import kernel_timer
 from tvm_ext.strategies import table
 from tvm_ext.tuning.profile import Profile
 
@@ -105,7 +105,7 @@ def _costly(layers: list[Layer], profile: Profile) -> list[Layer]:
     ]
 
 
-def _seen_sizes(problem: Problem, calls: Sequence[watching.Call]) -> dict[str, int]:
+def _seen_sizes(problem: Problem, calls: Sequence[kernel_timer.Call]) -> dict[str, int]:
     """The sizes of the first input and of the output, which no kernel takes packed."""
     sizes: dict[str, int] = {}
     for spec, place in ((problem.inputs[0], 0), (problem.output, -1)) if calls else ():

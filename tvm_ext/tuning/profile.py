@@ -16,12 +16,12 @@ from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Signature
 from tvm_ext.options import Options
 from tvm_ext.passes import notes
-from tvm_ext.runtime import watching
+from tvm_ext.runtime import kernel_timer
 from tvm_ext.runtime.executor import InProcess
 
 _log = logging.getLogger(__name__)
 
-Profile = Mapping[tuple[str, str], list[watching.Call]]  # by node and operator
+Profile = Mapping[tuple[str, str], list[kernel_timer.Call]]  # by node and operator
 
 
 def measured(
@@ -40,7 +40,7 @@ def measured(
         shapes, limit = {name: x.shape for name, x in feeds.items()}, host.memory_limit()
         program.admit(shapes, limit, InProcess().footprint)
         inputs = program.with_settings(signature.arrays(feeds), limit, seed=0)
-        calls = watching.calls(program, [note.function for note in listed], inputs, threads=1)
+        calls = kernel_timer.calls(program, [note.function for note in listed], inputs, threads=1)
     except Error as error:
         _log.warning("the model could not be profiled: %s", error)
         return {}

@@ -24,7 +24,7 @@ from tvm_ext.verify.judge import REFERENCES, Judge
 from tvm_ext.verify.reference import Inputs, Runner
 from tvm_ext.verify.reference import inputs as generated
 from tvm_ext.verify.reference.compare import default_rtol, is_float
-from tvm_ext.verify.reference.judging import Tolerance, model_rtol
+from tvm_ext.verify.reference.tolerance import Tolerance, model_rtol
 from tvm_ext.verify.report import Report
 
 if TYPE_CHECKING:

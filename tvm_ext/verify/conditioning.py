@@ -16,7 +16,7 @@ from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.verify import parts
 from tvm_ext.verify.reference import Inputs
 from tvm_ext.verify.reference.compare import Comparison, is_float, typical_magnitude
-from tvm_ext.verify.reference.judging import Tolerance
+from tvm_ext.verify.reference.tolerance import Tolerance
 
 _log = logging.getLogger(__name__)
 

@@ -15,8 +15,8 @@ from tvm_ext.verify import conditioning, cuts, locating, noise, parts, sensitivi
 from tvm_ext.verify.parts import Reference
 from tvm_ext.verify.reference import Inputs, Runner
 from tvm_ext.verify.reference.evaluator import evaluator
-from tvm_ext.verify.reference.judging import Tolerance
 from tvm_ext.verify.reference.ort import onnx_runtime
+from tvm_ext.verify.reference.tolerance import Tolerance
 from tvm_ext.verify.report import Report
 from tvm_ext.verify.sections import Sections
 

@@ -18,7 +18,7 @@ from tvm_ext.verify import conditioning, parts
 from tvm_ext.verify.cuts import Cuts
 from tvm_ext.verify.reference import Inputs
 from tvm_ext.verify.reference.compare import Comparison, compare
-from tvm_ext.verify.reference.judging import Tolerance
+from tvm_ext.verify.reference.tolerance import Tolerance
 
 _OURS, _GIVEN, _SHAPE = ":computed", ":reference", ":shape"
 _TIED_SHARE = 1e-3  # ten times as many as lie within a rounding error of a tie

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import onnx
 from tvm import relax
 
-from tvm_ext.frontend.onnx.joining import joined
+from tvm_ext.frontend.onnx.concat import joined
 from tvm_ext.frontend.onnx.node import Node
 from tvm_ext.ir import primitives
 from tvm_ext.ir.signature import Kept

@@ -12,7 +12,7 @@ from tvm import relax, tirx
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import routines
-from tvm_ext.frontend.onnx.joining import joined
+from tvm_ext.frontend.onnx.concat import joined
 from tvm_ext.frontend.onnx.node import Node
 from tvm_ext.frontend.onnx.routines import Form, Routine, Values
 from tvm_ext.frontend.onnx.sizes import Sizes

@@ -8,7 +8,7 @@ from tvm import relax, te, tirx
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import looping, ports, sequences
-from tvm_ext.frontend.onnx.joining import joined
+from tvm_ext.frontend.onnx.concat import joined
 from tvm_ext.frontend.onnx.node import Node, common_dtype, dtype_with_code
 from tvm_ext.frontend.onnx.operators import slicing
 from tvm_ext.frontend.onnx.operators.control import Nested

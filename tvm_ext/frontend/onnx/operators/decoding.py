@@ -9,7 +9,7 @@ from tvm.relax import op
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import broadcasting, caches
-from tvm_ext.frontend.onnx.delegating import convert_as
+from tvm_ext.frontend.onnx.convert_as import convert_as
 from tvm_ext.frontend.onnx.node import Node, common_dtype, static
 from tvm_ext.frontend.onnx.operators.slicing import part
 from tvm_ext.frontend.onnx.registry import MICROSOFT, operator

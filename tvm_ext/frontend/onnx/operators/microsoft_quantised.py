@@ -7,7 +7,7 @@ from tvm.relax import op
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import broadcasting, quantising
-from tvm_ext.frontend.onnx.delegating import convert_as
+from tvm_ext.frontend.onnx.convert_as import convert_as
 from tvm_ext.frontend.onnx.node import Node, common_dtype
 from tvm_ext.frontend.onnx.registry import MICROSOFT, operator
 from tvm_ext.ir.tensors import Expr, constant, describe, dims_of, dtype_of, reshape

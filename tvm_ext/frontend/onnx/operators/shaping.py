@@ -11,7 +11,7 @@ from tvm import relax, tirx
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import broadcasting, caches, folding, sizes, stored_tensors
 from tvm_ext.frontend.onnx.axes import Chosen
-from tvm_ext.frontend.onnx.joining import joined
+from tvm_ext.frontend.onnx.concat import joined
 from tvm_ext.frontend.onnx.node import Node, common_dtype, supported
 from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.ir import computed, ordering, tensors

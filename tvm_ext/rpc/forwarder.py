@@ -14,7 +14,7 @@ _CHUNK = 1 << 18
 _ACCEPT_SECONDS = 60
 
 
-def relay(client: socket.socket, server: socket.socket, first: float, later: float) -> int:
+def forward(client: socket.socket, server: socket.socket, first: float, later: float) -> int:
     """The server has `first` seconds for its greeting, and `later` for each other answer."""
     for end in (client, server):
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -47,4 +47,4 @@ if __name__ == "__main__":
     with listener:
         listener.settimeout(_ACCEPT_SECONDS)
         accepted, _ = listener.accept()
-    sys.exit(relay(accepted, upstream, *map(float, sys.argv[3:5])))
+    sys.exit(forward(accepted, upstream, *map(float, sys.argv[3:5])))
