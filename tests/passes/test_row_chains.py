@@ -172,3 +172,9 @@ def test_a_normalisation_lies_inside_its_neighbours(norm):
     for length in (2, 63, 64, 65, 5000):
         g.feeds["x0"] = g.normal(2, 32, length)
         assert_agrees(compiled.run(g.feeds), g.expected(), rtol=5e-4)
+
+
+def test_a_map_of_an_empty_tensor_beside_a_product():
+    g = Graph()
+    rows = g.MatMul(g.input(g.normal(5, 4)), g.normal(4, 3))
+    g.verify(rows, g.Neg(g.Add(g.input(g.normal(0, 3)), g.input(g.normal(2, 1, 3)))))

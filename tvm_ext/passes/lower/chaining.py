@@ -81,7 +81,7 @@ def _steps(graph: Graph, groups: Mapping[Var, Group], chooser: Chooser) -> list[
         else:
             described = maps.Description(graph, mapped[var])
             problem, views = described.finish()
-            tensors = [inputs_of(x)[0] for x in views]
+            tensors = [leaf for x in views for leaf in inputs_of(x)[:1]]  # an empty view has none
             step = _Step(var, tensors, mapped[var], problem, described.names, node=graph.names[var])
         needed.update(step.tensors)
         steps.append(step)
