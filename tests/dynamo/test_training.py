@@ -186,12 +186,15 @@ def test_autocast_is_as_near_to_float32_as_eager_is():
         )
 
 
-def test_dropout_masks_the_gradient_as_it_masked_the_result():
-    x = trained(2000)
-    y = torch.compile(lambda x: F.dropout(x, 0.25), backend="tvm_ext")(x)
-    y.sum().backward()
-    torch.testing.assert_close(x.grad * x, y)
-    assert 400 < (x.grad == 0).sum() < 600
+@pytest.mark.filterwarnings("error:tvm-ext leaves")
+@pytest.mark.parametrize("layer", [nn.Dropout(0.25), nn.Dropout1d(0.25), nn.RReLU()], ids=str)
+def test_noise_scales_the_gradient_as_it_scaled_the_result(layer):
+    x = trained(2000, 3)
+    y, slopes = gradients(torch.compile(layer, backend="tvm_ext"), [x], [x])
+    _, given = gradients(torch.clone, [x], [x])
+    torch.testing.assert_close(slopes / given * x, y)
+    ours, theirs = (y / x).detach(), (layer(x) / x).detach()
+    assert abs(ours.mean() - theirs.mean()) < 0.07 and abs(ours.std() - theirs.std()) < 0.07
 
 
 def test_steps_need_no_second_compile_and_repeat_bit_for_bit(compiled, monkeypatch):

@@ -40,6 +40,7 @@ def test_reshaping_compiles_nothing_and_keeps_the_outputs(fcn, monkeypatch):
     fcn.forward(data=x, softmax_label=np.zeros(1))
     assert_close(output(fcn.reshape({"data": other_x.shape}), data=other_x), other_y)
     assert_close(fcn.get_output(0), y)
+    fcn.reshape({"data": x.shape})  # for the other tests
 
 
 def test_reshape_works_in_place_and_refuses_the_old_shapes():

@@ -119,9 +119,9 @@ class Origin:
         return self._stored() if self._stored else protos.stored(self.proto())
 
     def outline(self) -> "onnx.ModelProto":
-        from tvm_ext.frontend.onnx import interface
+        from tvm_ext.frontend.onnx.graphs import cutting
 
-        return interface.outline(self._graph())
+        return cutting.outline(self._graph())
 
     def interface(self) -> bytes:
         from tvm_ext.compiler import protos

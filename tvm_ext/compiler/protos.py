@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 
 from tvm_ext.errors import Error, cause
 from tvm_ext.frontend.onnx import interface, onnx_file
+from tvm_ext.frontend.onnx.graphs import cutting
 from tvm_ext.ir.signature import DTYPES
 from tvm_ext.runtime.artifact import Source, member
 from tvm_ext.runtime.model import Model, contents_of
@@ -95,9 +96,9 @@ def source_of(model: Model) -> onnx.ModelProto | None:
 
 def described(model: onnx.ModelProto) -> bytes:
     """What a saved model keeps even without its source."""
-    light = interface.declared(model)
+    light = cutting.declared(model)
     del light.graph.output[:]
-    light.graph.output.extend(interface.inferred_outputs(interface.outline(model)))
+    light.graph.output.extend(interface.inferred_outputs(cutting.outline(model)))
     return light.SerializeToString()
 
 

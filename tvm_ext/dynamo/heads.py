@@ -37,7 +37,7 @@ def found(loss: fx.Node) -> tuple[Any, ...]:
             return ()
     if not _is_private(node) or node.kwargs or _value(node.args[1]).ndim != 2:
         return ()
-    data, weights, bias, *_ = [*node.args, None]
+    data, weights, bias = [*node.args, None][:3]
     with loss.graph.inserting_before(node):  # later writes must miss it
         data = loss.graph.call_method("clone", (data,))
     with loss.graph.inserting_before(loss):

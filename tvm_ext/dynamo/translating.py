@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import _disable_current_modes
 from tvm_ext.dynamo import tensors
 from tvm_ext.dynamo.operators.registry import CONVERTERS, aten
 from tvm_ext.dynamo.writer import (
-    OPSET,
     SYMBOLIC,
     TracedOtherwise,
     Unsupported,
@@ -22,9 +21,7 @@ from tvm_ext.dynamo.writer import (
     onnx_type,
     plain,
 )
-from tvm_ext.frontend.onnx.ports import DOMAIN
 
-_IR_VERSION = 11
 _PRODUCTS = {
     getattr(aten, name).default
     for name in (
@@ -120,16 +117,13 @@ def _written(module: fx.GraphModule, part: Cut) -> Translation:
     for node in module.graph.nodes:
         if node in used and node not in values:
             values[node] = _converted(w, module, node, values)
-    for n, node in enumerate(results):
+    outputs = []
+    for node in results:
         name, fake = values[node]
         name = name if w.held(fake.dtype) == fake.dtype else w.rounded(name, fake.dtype)
-        ordered = w.transpose(name, tensors.memory_order(fake))
-        w.graph.node.append(helper.make_node("Identity", [ordered], [f"result.{n}"]))
-        info = helper.make_tensor_value_info(f"result.{n}", onnx_type(fake.dtype), None)
-        w.graph.output.append(info)
-    opsets = [helper.make_opsetid("", OPSET), helper.make_opsetid(DOMAIN, 1)]
-    model = helper.make_model(w.graph, opset_imports=opsets, ir_version=_IR_VERSION)
-    return Translation(model, sources)
+        name = w.op("Identity", w.transpose(name, tensors.memory_order(fake)))
+        outputs.append(helper.make_tensor_value_info(name, onnx_type(fake.dtype), None))
+    return Translation(w.model(w.inputs, outputs), sources)
 
 
 def _held(w: Writer, name: str, fake: Any) -> Value:
@@ -177,8 +171,8 @@ def _converted(w: Writer, module: fx.GraphModule, node: fx.Node, values: dict[fx
         if not torch.is_tensor(known):
             raise Unsupported("it has control flow with subgraphs")
         with _disable_current_modes():
-            return _held(w, w.constant(tensors.to_array(known)), known)
-    w.title, w.result = node.name, _checked(node)
+            return _held(w, w.add_constant(tensors.to_array(known)), known)
+    w.scope, w.result = node.name, _checked(node)
     if node.target is operator.getitem:
         owner, position = node.args
         return Value(values[owner][position], w.result)

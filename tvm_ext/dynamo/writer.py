@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 import sympy
 import torch
-from onnx import helper, numpy_helper
+from onnx import helper
 
-from tvm_ext.frontend.onnx.ports import DOMAIN
+from tvm_ext.frontend.onnx.graphs.writing import GraphWriter
 from tvm_ext.ir.signature import DTYPES, dtype_called
 
 OPSET = 23
@@ -104,21 +104,21 @@ def _refuse_rounded(attributes: dict[str, Any]) -> None:
             raise Unsupported(f"it is in float64, and its coefficient {value} would be rounded")
 
 
-class Writer:
-    """`title` names the nodes that are written, and `result` is the fake tensor that they give."""
+class Writer(GraphWriter):
+    """`scope` is the ATen node that is being written, and `result` its fake tensor."""
 
     def __init__(self, widens: bool = False) -> None:
         """If it `widens`, a tensor that PyTorch has in bfloat16 is in float32 within the model."""
         self.widens = widens
-        self.title: str = "input"
+        super().__init__(OPSET, "input")
         self.result: Any = None
-        self.graph = onnx.GraphProto(name="torch")
+        self.inputs: list[onnx.ValueInfoProto] = []
         self._formulas: dict[Any, str] = {}
 
     def input(self, name: str, dtype: Any, shape: Sequence[Any]) -> None:
         sizes = [plain(size) for size in shape]
         dims = [size if isinstance(size, int) else str(size) for size in sizes]
-        self.graph.input.append(helper.make_tensor_value_info(name, onnx_type(dtype), dims))
+        self.inputs.append(helper.make_tensor_value_info(name, onnx_type(dtype), dims))
         for axis, size in enumerate(sizes):
             if not isinstance(size, int) and not self.knows(size):
                 self.define(size, self.op("Gather", self.op("Shape", name), self.number(axis)))
@@ -135,22 +135,11 @@ class Writer:
     def ops(self, count: int, kind: str, *inputs: Value | str | None, **named: Any) -> list[str]:
         """A node with that many outputs."""
         names = [x.name if isinstance(x, Value) else x or "" for x in inputs]
-        title = f"{self.title}.{len(self.graph.node)}"
-        outputs = [f"{title}:{n}" for n in range(count)]
         attributes = {key: static(value) for key, value in named.items()}
         first = self.result[0] if isinstance(self.result, list | tuple) else self.result
         if getattr(first, "dtype", None) == torch.float64:
             _refuse_rounded(attributes)
-        domain = None if onnx.defs.has(kind) else DOMAIN
-        self.graph.node.append(
-            helper.make_node(kind, names, outputs, title, domain=domain, **attributes)
-        )
-        return outputs
-
-    def constant(self, array: np.ndarray) -> str:
-        name = f"constant.{len(self.graph.initializer)}"
-        self.graph.initializer.append(numpy_helper.from_array(array, name))
-        return name
+        return list(self.add_node(kind, names, count, **attributes).output)
 
     def cast(self, name: str, dtype: Any) -> str:
         return self.op("Cast", name, to=onnx_type(self.held(dtype)))
@@ -169,7 +158,7 @@ class Writer:
         if isinstance(value, complex | torch.SymBool):
             raise Unsupported(f"it computes with {value}")
         if not isinstance(value := plain(value), SYMBOLIC):
-            return self.constant(
+            return self.add_constant(
                 np.array(value).astype(numpy_type(dtype)).astype(numpy_type(self.held(dtype)))
             )
         is_integer = isinstance(value, torch.SymInt)
@@ -179,7 +168,7 @@ class Writer:
     def vector(self, sizes: Sequence[Any]) -> str:
         sizes = [plain(size) for size in sizes]
         if all(isinstance(size, int) for size in sizes):
-            return self.constant(np.array(sizes, np.int64))
+            return self.add_constant(np.array(sizes, np.int64))
         parts = [self.op("Unsqueeze", self.number(size), self.vector([0])) for size in sizes]
         return self.op("Concat", *parts, axis=0)
 
@@ -196,9 +185,9 @@ class Writer:
 
     def assertion(self, condition: str, message: str) -> str:
         """A true scalar. ONNX cannot assert, but a bad index fails with its node's name."""
-        holds, title = self.reshape(condition, [1]), self.title
-        index, self.title = self.cast(self.op("Not", holds), torch.int64), f"{title}: {message}"
-        checked, self.title = self.op("Gather", holds, index), title
+        holds, title = self.reshape(condition, [1]), self.scope
+        index, self.scope = self.cast(self.op("Not", holds), torch.int64), f"{title}: {message}"
+        checked, self.scope = self.op("Gather", holds, index), title
         return self.reshape(checked, [])
 
     def _integer(self, formula: Any) -> str:

@@ -13,6 +13,7 @@ from tvm_ext.compiler import protos
 from tvm_ext.errors import Error
 from tvm_ext.export.toolchain import tvm_series
 from tvm_ext.frontend.onnx import interface
+from tvm_ext.frontend.onnx.graphs import cutting
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.runtime.model import Model, Streaming, contents_of, stepping_of
 from tvm_ext.runtime.program import Program
@@ -56,7 +57,7 @@ def _outputs(model: Model) -> list[Port]:
     source = protos.interface_of(model)
     if source is None:
         return [Port(name, "unknown", None) for name in model.outputs]
-    return [_port(info) for info in interface.inferred_outputs(interface.outline(source))]
+    return [_port(info) for info in interface.inferred_outputs(cutting.outline(source))]
 
 
 def _port(info: onnx.ValueInfoProto) -> Port:

@@ -7,6 +7,7 @@ import onnx
 from onnx import helper
 
 from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.frontend.onnx.graphs import cutting
 from tvm_ext.frontend.onnx.onnx_file import needed, reads
 from tvm_ext.verify.reference import Inputs, Runner
 
@@ -38,18 +39,8 @@ def part(
     fed: Inputs | None = None,
 ) -> onnx.ModelProto:
     """A model of `nodes`, whose inputs are `fed` or, without that, those of `model`."""
-    used = reads(*nodes).union(outputs)
-    constants = {tensor.name for tensor in model.graph.initializer}
-    inputs = [info for info in model.graph.input if info.name not in constants]
-    graph = helper.make_graph(
-        nodes,
-        "part",
-        inputs if fed is None else [info_of(*item) for item in fed.items()],
-        [helper.make_empty_tensor_value_info(name) for name in outputs],
-        [tensor for tensor in model.graph.initializer if tensor.name in used],
-    )
-    version = max(4, model.ir_version)  # earlier ones list every initializer as an input
-    return helper.make_model(graph, opset_imports=model.opset_import, ir_version=version)
+    inputs = None if fed is None else [info_of(*item) for item in fed.items()]
+    return cutting.part(model, nodes, outputs, inputs)
 
 
 def intermediates(

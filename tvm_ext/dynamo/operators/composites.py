@@ -131,6 +131,30 @@ def _margins(x: Tensor, labels: Tensor, how: int) -> tuple[Tensor, Tensor]:
     return loss.view(()) if x.ndim < 2 else loss, is_label
 
 
+@rewrites("bernoulli.p")
+def _kept(x: Tensor, share: float, generator: Any = None) -> Any:
+    if generator is not None or not 0 <= share <= 1:
+        return NotImplemented
+    return (torch.rand(x.shape) < share).to(x.dtype)
+
+
+@rewrites("rrelu_with_noise_functional")
+def _random_slopes(
+    x: Tensor,
+    noise: Tensor,
+    low: float = 1 / 8,
+    high: float = 1 / 3,
+    trains: bool = False,
+    generator: Any = None,
+) -> Any:
+    if generator is not None:
+        return NotImplemented
+    slopes = torch.where(
+        x <= 0, low + (high - low) * (torch.rand_like(x) if trains else torch.full_like(x, 0.5)), 1
+    )
+    return x * slopes, slopes if trains else noise.clone()
+
+
 @rewrites("_trilinear")
 def _trilinear(*arguments: Any) -> Tensor:
     factors, summed = list(arguments[:3]), arguments[6]

@@ -172,7 +172,7 @@ for _rank in (2, 3):
 @converts(opaque.INTERPOLATE)
 def _interpolate(w: Writer, x: Value, size: Any, scale: Any, mode: str, corners: Any) -> str:
     if scale:
-        target = [w.constant(np.array([1, 1, *scale], np.float32))]
+        target = [w.add_constant(np.array([1, 1, *scale], np.float32))]
     else:
         target = ["", w.vector(w.result.shape)]
     if mode == "nearest":

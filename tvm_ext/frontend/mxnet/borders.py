@@ -99,7 +99,7 @@ def _split(layer: Layer) -> list[Tensor]:
         raise Error(f"it has {count:,} outputs, over the limit of {_MAX_PARTS:,}")
     if static_size(data, axis) % count:
         raise Error(f"axis {axis} of {data} cannot be split into {count} equal parts")
-    parts = layer.writer.nodes("Split", [data], count, {"axis": axis})
+    parts = layer.writer.several("Split", [data], count, {"axis": axis})
     if layer.flag("squeeze_axis", False):
         return [layer.emit("Squeeze", part, layer.writer.vector([axis])) for part in parts]
     return parts
@@ -107,10 +107,8 @@ def _split(layer: Layer) -> list[Tensor]:
 
 def _pad(layer: Layer) -> Tensor:
     data = layer.floats(ranks=[4, 5])
-    mode, value = (
-        layer.choice("mode", ("constant", "edge", "reflect")),
-        layer.number("constant_value", 0),
-    )
+    mode = layer.choice("mode", ("constant", "edge", "reflect"))
+    value = layer.number("constant_value", 0)
     widths = layer.per_axis("pad_width", 2 * data.rank, 0, least=0)
     if any(widths[:4]):
         raise Error(f"its pad_width {widths} pads the batch or the channels")

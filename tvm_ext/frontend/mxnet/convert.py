@@ -95,7 +95,7 @@ class Conversion:
 
     def model(self) -> onnx.ModelProto:
         notes = {MONITORED: json.dumps(self._monitored)}
-        return self._writer.model(self._ports, self._outputs, notes)
+        return self._writer.finished(self._ports, self._outputs, notes)
 
     def _by_input(self, given: Mapping[str, Any], what: str) -> list[tuple[str, Any]]:
         if not isinstance(given, Mapping):
@@ -108,7 +108,7 @@ class Conversion:
 
     def _convert(self, node: Node) -> list[Tensor]:
         writer = self._writer
-        writer.scope, start = node.name, len(writer.steps)
+        writer.scope, start = node.name, len(writer.nodes)
         layer = Layer(node, writer, self._fetch)
         made = _CONVERTERS[node.op](layer)
         layer.refuse_unread()
@@ -117,7 +117,7 @@ class Conversion:
             writer.node("Identity", tensor) if tensor in given else tensor
             for tensor in (made if isinstance(made, list) else [made])
         ]
-        steps = writer.steps[start:]
+        steps = writer.nodes[start:]
         main = next((step for step in steps if step.op_type in _KERNELS), steps[-1])
         main.name = writer.unique(node.name)
         for role, (source, _), tensor in layer.taken:
@@ -127,7 +127,8 @@ class Conversion:
         suffix = "loss" if node.op == "make_loss" else "output"
         for n, tensor in enumerate(results):
             name = f"{node.name}_{suffix}{n if isinstance(made, list) else ''}"
-            tensor.name = writer.unique(name)
+            writer.rename(tensor.name, own_name := writer.unique(name), start)
+            tensor.name = own_name
             self._monitored.append((name, tensor.name, True))
         return results
 

@@ -1,6 +1,5 @@
 """Writes an ONNX graph node by node, knowing each tensor's type and what it can of its shape."""
 
-import collections
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -13,10 +12,10 @@ from tvm_ext.errors import Error, cause
 from tvm_ext.frontend.mxnet.attributes import MAX_SIZE
 from tvm_ext.frontend.mxnet.checkpoint import MAX_PARAMS_BYTES
 from tvm_ext.frontend.mxnet.params import MAX_RANK
+from tvm_ext.frontend.onnx.graphs.writing import GraphWriter
 from tvm_ext.ir.signature import Port, describe
-from tvm_ext.support import version
 
-_OPSET, _IR_VERSION = 17, 8
+_OPSET = 17
 _OPSETS = [helper.make_opsetid("", _OPSET)]
 
 
@@ -73,47 +72,17 @@ def known(sizes: Iterable[Size]) -> tuple[int | None, ...]:
     return tuple(size if isinstance(size, int) else None for size in sizes)
 
 
-@dataclass
-class Step:
-    """A node. It refers to tensors and not to names, so that a layer can name its results last."""
-
-    name: str
-    op_type: str
-    inputs: Sequence[Tensor | None]
-    outputs: list[Tensor]
-    attributes: dict[str, Any]
-
-    def proto(self) -> onnx.NodeProto:
-        inputs = [x.name if x else "" for x in self.inputs]
-        outputs = [x.name for x in self.outputs]
-        return helper.make_node(self.op_type, inputs, outputs, self.name, **self.attributes)
-
-
-class Writer:
-    """`scope` starts the names of new nodes and tensors."""
+class Writer(GraphWriter):
+    """MXNet lets nodes share a name, and Gluon's often do, so every name is made `unique`."""
 
     def __init__(self, reserved: Iterable[str]) -> None:
-        self.scope = ""
-        self.steps: list[Step] = []
-        self._constants: dict[Tensor, np.ndarray] = {}
+        super().__init__(_OPSET, reserved=reserved)
         self._sizes: dict[Tensor, list[Size]] = {}
-        self._uses = collections.Counter(set(reserved))
-
-    def unique(self, name: str) -> str:
-        """MXNet lets nodes share a name, and Gluon's often do."""
-        free = name
-        while self._uses[free]:
-            self._uses[name] += 1
-            free = f"{name}#{self._uses[name]}"
-        self._uses[free] += 1
-        return free
 
     def constant(self, value: Any, dtype: str, name: str = "") -> Tensor:
         with np.errstate(over="ignore"):
             array = np.asarray(value, dtype)
-        tensor = Tensor(name or self.unique(f"{self.scope}/constant"), dtype, array.shape)
-        self._constants[tensor] = array
-        return tensor
+        return Tensor(self.add_constant(array, name), dtype, array.shape)
 
     def sizes(self, tensor: Tensor) -> list[Size]:
         if tensor not in self._sizes:
@@ -137,9 +106,9 @@ class Writer:
         **attributes: Any,
     ) -> Tensor:
         """`result_shape` is for where ONNX's inference knows less."""
-        return self.nodes(op_type, inputs, 1, attributes, result_shape)[0]
+        return self.several(op_type, inputs, 1, attributes, result_shape)[0]
 
-    def nodes(
+    def several(
         self,
         op_type: str,
         inputs: Sequence[Tensor | None],
@@ -148,61 +117,39 @@ class Writer:
         result_shape: Sequence[int | None] | None = None,
     ) -> list[Tensor]:
         """A node with several outputs."""
-        name = self.unique(f"{self.scope}/{op_type}")
-        results = [Tensor(self.unique(f"{name}:{n}"), "", ()) for n in range(outputs)]
-        step = Step(name, op_type, inputs, results, attributes)
-        inferred = self._infer(step)
+        node = self.add_node(op_type, [x.name if x else "" for x in inputs], outputs, **attributes)
+        results = [Tensor(name, "", ()) for name in node.output]
+        inferred = self._infer(node, [x for x in inputs if x])
         for result in results:
             found = inferred[result.name].tensor_type
             shape = [x.dim_value if x.HasField("dim_value") else None for x in found.shape.dim]
             result.dtype = helper.tensor_dtype_to_np_dtype(found.elem_type).name
             result.shape = tuple(shape if result_shape is None else result_shape)
             check_shape(result, "its result")
-        self.steps.append(step)
         return results
 
-    def _infer(self, step: Step) -> dict[str, onnx.TypeProto]:
-        given = [x for x in step.inputs if x]
+    def _infer(self, node: onnx.NodeProto, given: Sequence[Tensor]) -> dict[str, onnx.TypeProto]:
         types = {x.name: helper.make_tensor_type_proto(type_code(x.dtype), x.shape) for x in given}
         values = {
-            x.name: numpy_helper.from_array(self._constants[x])
+            x.name: numpy_helper.from_array(self.constants[x.name])
             for x in given
-            if x in self._constants and self._constants[x].size <= 2 * MAX_RANK
+            if x.name in self.constants and self.constants[x.name].size <= 2 * MAX_RANK
         }
-        schema = onnx.defs.get_schema(step.op_type, _OPSET)
+        schema = onnx.defs.get_schema(node.op_type, _OPSET)
         try:
             return onnx.shape_inference.infer_node_outputs(
-                schema, step.proto(), types, values, opset_imports=_OPSETS
+                schema, node, types, values, opset_imports=_OPSETS
             )
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
             operands = ", ".join(map(str, given[:8]))
-            raise Error(f"{step.op_type} cannot take {operands}: {cause(error)}") from None
+            raise Error(f"{node.op_type} cannot take {operands}: {cause(error)}") from None
 
-    def model(
+    def finished(
         self, inputs: Sequence[Port], outputs: Sequence[Tensor], notes: Mapping[str, str]
     ) -> onnx.ModelProto:
-        """Leaves out what the outputs do not need."""
-        needed: set[Tensor | None] = set(outputs)
-        steps = []
-        for step in reversed(self.steps):
-            if needed.intersection(step.outputs):
-                needed.update(step.inputs)
-                steps.append(step)
-        constants = {x.name: array for x, array in self._constants.items() if x in needed}
-        if (size := sum(array.nbytes for array in constants.values())) > MAX_PARAMS_BYTES:
+        if (size := sum(array.nbytes for array in self.constants.values())) > MAX_PARAMS_BYTES:
             raise Error(f"the weights have {size:,} bytes, over the limit of {MAX_PARAMS_BYTES:,}")
-        graph = helper.make_graph(
-            [step.proto() for step in reversed(steps)], "mxnet", _infos(inputs), _infos(outputs)
-        )
-        model = helper.make_model(
-            graph,
-            opset_imports=_OPSETS,
-            ir_version=_IR_VERSION,
-            producer_name="tvm-ext",
-            producer_version=version.VERSION,
-        )
-        # One at a time and last, since each of the helpers above copies what it is given.
-        model.graph.initializer.extend(numpy_helper.from_array(x, n) for n, x in constants.items())
+        model = self.model(_infos(inputs), _infos(outputs))
         helper.set_model_props(model, dict(notes))
         return model
 

@@ -2,50 +2,20 @@
 
 import contextlib
 import copy
-import math
 from collections.abc import Collection
 from typing import Any
 
 import onnx
 from onnx import helper
 
+from tvm_ext.frontend.onnx.graphs import cutting
 from tvm_ext.ir.signature import Shapes, Signature, dtype_called
 
 Shape = list[int | str | None]
 
-_SHAPING_ELEMENTS = 256  # a larger constant is a weight, and decides no size
 _OPTIONAL_INPUTS_SINCE = 4  # the IR version; before it, every initializer had to be an input
 _NO_VERSION = 2**63 - 1
-_METADATA = ("producer_name", "domain", "model_version", "doc_string")
 _UNINFERABLE = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError)
-
-
-def outline(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model without its weights' values, which is enough for shape inference."""
-    light, graph = declared(model), model.graph
-    light.graph.node.extend(graph.node)
-    light.graph.value_info.extend(graph.value_info)
-    for tensor in graph.initializer:
-        if math.prod(tensor.dims) <= _SHAPING_ELEMENTS:
-            light.graph.initializer.append(tensor)
-        else:
-            info = helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
-            light.graph.input.append(info)
-    return light
-
-
-def declared(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A model with no nodes, and with the inputs, outputs and metadata of this one."""
-    graph, constants = model.graph, {tensor.name for tensor in model.graph.initializer}
-    inputs = [info for info in graph.input if info.name not in constants]
-    bare = helper.make_graph([], graph.name, inputs, graph.output, doc_string=graph.doc_string)
-    return onnx.ModelProto(
-        graph=bare,
-        ir_version=max(4, model.ir_version),
-        opset_import=model.opset_import,
-        metadata_props=model.metadata_props,
-        **{name: getattr(model, name) for name in _METADATA if model.HasField(name)},
-    )
 
 
 def inferred_outputs(light: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
@@ -67,7 +37,7 @@ def facts(model: onnx.ModelProto) -> dict[str, Any]:
     is_recent = model.ir_version >= _OPTIONAL_INPUTS_SINCE
     ports = {
         "inputs": [info for info in graph.input if info.name not in constants],
-        "outputs": inferred_outputs(outline(model)),
+        "outputs": inferred_outputs(cutting.outline(model)),
         "overridable": [info for info in graph.input if info.name in constants and is_recent],
     }
     texts = [model.producer_name, graph.name, model.domain, model.doc_string, graph.doc_string]

@@ -9,12 +9,12 @@ from tvm import relax
 
 from tvm_ext.errors import Error, InternalError, NeedsStaticSizes
 from tvm_ext.frontend.onnx import onnx_file, support
+from tvm_ext.frontend.onnx.graphs import cutting
 from tvm_ext.frontend.onnx.node import Incomplete, dtype_with_code
 from tvm_ext.ir import computed
 from tvm_ext.ir.tensors import Expr
 
 # Shape inference needs the values of small constants only.
-_MAX_INFERENCE_BYTES = 1024
 
 
 class Refusals:
@@ -85,16 +85,7 @@ class Refusals:
 
     @functools.cached_property
     def _types(self) -> dict[str, onnx.TypeProto.Tensor]:
-        graph = self._model.graph
-        small = [x for x in graph.initializer if x.ByteSize() <= _MAX_INFERENCE_BYTES]
-        inputs = {info.name: info for info in graph.input} | {
-            x.name: onnx.helper.make_tensor_value_info(x.name, x.data_type, x.dims)
-            for x in graph.initializer
-        }
-        light = onnx.helper.make_graph(
-            graph.node, "light", list(inputs.values()), graph.output, small, "", graph.value_info
-        )
-        model = onnx.helper.make_model(light, opset_imports=self._model.opset_import)
+        model = cutting.outline(self._model)
         with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             model = onnx.shape_inference.infer_shapes(model, data_prop=True)
         return {x.name: x.type.tensor_type for x in (*model.graph.value_info, *model.graph.output)}

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import helper
 
-from tvm_ext.frontend.onnx.ports import DOMAIN
 from tvm_ext.frontend.streaming.rules import Layer, Streamed, rule
 from tvm_ext.frontend.streaming.step import Obstacle, Step, Track
 from tvm_ext.ir import padding
@@ -222,7 +221,7 @@ def _bordered(step: Step, data: Track, pads: tuple[int, int], mode: str, fill: A
     value = step.constant(fill, helper.tensor_dtype_to_np_dtype(data.fact.code))
     inputs = (step.window(data, kept), CLOCK, step.timing_of(data), value)
     where = {"axis": timing.axis, "kept": kept, "lag": lag}
-    name = step.emit("Border", *inputs, domain=DOMAIN, mode=mode, **where)
+    name = step.emit("Border", *inputs, mode=mode, **where)
     extra, delay = timing.extra + sum(pads), timing.delay + lag - pads[0]
     return Track(name, name, data.fact, dataclasses.replace(timing, extra=extra, delay=delay))
 
@@ -284,7 +283,7 @@ def resize(layer: Layer) -> Streamed:
     (wide,) = step.copy(layer.node, [step.window(padded, 2 * reach), *rest])
     where = {"axis": timing.axis, "kept": 2 * reach * factor, "first": reach * factor}
     delay = (padded.timing.delay + 2 * reach) * factor
-    return [step.emit("Cut", wide, domain=DOMAIN, **where)], delay
+    return [step.emit("Cut", wide, **where)], delay
 
 
 class _Geometry(NamedTuple):

@@ -1,7 +1,6 @@
 """From a graph in which every layer slides along time to one step of its stream."""
 
 import collections
-from collections.abc import Sequence
 
 import numpy as np
 import onnx
@@ -9,6 +8,7 @@ from onnx import helper
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.frontend.onnx.graphs import cutting
 from tvm_ext.frontend.streaming.facts import Facts
 from tvm_ext.frontend.streaming.layers import REASONS, pointwise
 from tvm_ext.frontend.streaming.recurrences import RECURRENT
@@ -74,12 +74,12 @@ class _Rewriting:
         inputs.append(helper.make_tensor_value_info(CLOCK, onnx.TensorProto.INT64, [2]))
         inputs += [info for info, _ in step.states]
         outputs = [*(track.name for track in tracks), *(name for _, name in step.states)]
-        tensors = [*self._initializers, *step.initializers]
+        tensors = [*self._initializers, *step.initializers({*step.constants})]
         axes = [
             step.tracks[x.name].timing.axis if x.name in step.tracks else None for x in self._ports
         ]
         plan = Plan(tuple(axes), tuple(track.timing for track in tracks), step.least)
-        return submodel(self._model, step.nodes, inputs, outputs, tensors), plan
+        return cutting.part(self._model, step.nodes, outputs, inputs, tensors), plan
 
     def _add_graph(self, graph: onnx.GraphProto) -> None:
         for tensor in graph.initializer:
@@ -154,22 +154,3 @@ class _Rewriting:
             tracks = [self._step.tracks[x] for x in node.input if x in self._step.tracks]
             return frozenset(source for track in tracks for source in track.sources)
         return frozenset(node.output[:1] if node.op_type == "Conv" else ())
-
-
-def submodel(
-    model: onnx.ModelProto,
-    nodes: Sequence[onnx.NodeProto],
-    inputs: Sequence[onnx.ValueInfoProto],
-    outputs: Sequence[str],
-    initializers: Sequence[onnx.TensorProto],
-) -> onnx.ModelProto:
-    """A model like `model`, of the nodes and the initializers that the outputs need."""
-    nodes = onnx_file.needed(nodes, outputs)
-    used = onnx_file.reads(*nodes)
-    infos = list(map(helper.make_empty_tensor_value_info, outputs))
-    graph = helper.make_graph(
-        nodes, "stream", inputs, infos, [x for x in initializers if x.name in used]
-    )
-    return helper.make_model(
-        graph, opset_imports=model.opset_import, ir_version=max(4, model.ir_version)
-    )

@@ -7,8 +7,9 @@ import onnx
 from onnx import helper
 
 from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.frontend.onnx.graphs import cutting
 from tvm_ext.frontend.streaming.layers import REASONS
-from tvm_ext.frontend.streaming.rewriting import CannotStream, step_of, submodel
+from tvm_ext.frontend.streaming.rewriting import CannotStream, step_of
 from tvm_ext.ir.streams import Plan
 
 _UPSAMPLING = ("ConvTranspose", "Resize", "Upsample")
@@ -74,8 +75,8 @@ def _split(model: onnx.ModelProto, takes_all: bool) -> tuple[onnx.ModelProto, on
     inputs = [info for info in graph.input if info.name in {port.name for port in ports}]
     rest = [x for x in nodes if decoded.intersection(x.output) or varying.isdisjoint(x.output)]
     return (
-        submodel(model, nodes, inputs, passed, graph.initializer),
-        submodel(model, rest, _described(model, passed, layers), outputs, graph.initializer),
+        cutting.part(model, nodes, passed, inputs),
+        cutting.part(model, rest, outputs, _described(model, passed, layers)),
     )
 
 

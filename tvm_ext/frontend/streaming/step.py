@@ -2,16 +2,16 @@
 
 import collections
 import dataclasses
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from tvm_ext.errors import Error
 from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.frontend.onnx.graphs.writing import GraphWriter
 from tvm_ext.frontend.onnx.ports import DOMAIN
 from tvm_ext.frontend.streaming.facts import Fact, Facts
 from tvm_ext.ir.streams import CLOCK, Timing
@@ -42,34 +42,30 @@ class Needs(NamedTuple):
     kept: collections.Counter[str]  # by a track's origin: the most old positions that are read
 
 
-class Step:
+class Step(GraphWriter):
     """Every track's `delay` is at least 0 and at least `-extra`.
 
     So no step computes a position that an end right after it would have changed.
     """
 
     def __init__(self, facts: Facts, opset: int, known: Needs) -> None:
-        self.facts, self.opset, self.known = facts, opset, known
+        super().__init__(opset, "tvm_ext")
+        self.facts, self.known = facts, known
         self.found = Needs(collections.Counter(), collections.Counter())
-        self.nodes: list[onnx.NodeProto] = []
-        self.initializers: list[onnx.TensorProto] = []
         self.states: list[tuple[onnx.ValueInfoProto, str]] = []  # each with its next value
         self.tracks: dict[str, Track] = {}  # by their names in the model
         self.activations: dict[str, onnx.NodeProto] = {}  # see `layers.convolution`
         self.least = 1
-        self._numbers = itertools.count()
         self._windows: dict[tuple[str, int], str] = {}
 
     def fresh(self) -> str:
-        return f"tvm_ext.{next(self._numbers)}"
+        return self.unique(self.scope)
 
     def constant(self, value: Any, dtype: Any = np.int64) -> str:
-        self.initializers.append(numpy_helper.from_array(np.asarray(value, dtype), self.fresh()))
-        return self.initializers[-1].name
+        return self.add_constant(np.asarray(value, dtype))
 
     def emit(self, op: str, *inputs: str, **attributes: Any) -> str:
-        self.nodes.append(helper.make_node(op, inputs, [self.fresh()], **attributes))
-        return self.nodes[-1].output[0]
+        return self.add_node(op, inputs, **attributes).output[0]
 
     def copy(self, node: onnx.NodeProto, inputs: Sequence[str], **changes: Any) -> list[str]:
         """The node on other inputs, with some attributes replaced or, by None, removed."""
@@ -122,6 +118,6 @@ class Step:
         lag = delay - track.timing.delay
         window, kept = self.shared_window(track, lag)
         where = {"axis": track.timing.axis, "kept": kept, "first": kept - lag}
-        name = self.emit("Cut", window, domain=DOMAIN, **where)
+        name = self.emit("Cut", window, **where)
         timing = dataclasses.replace(track.timing, delay=delay)
         return Track(name, f"{track.origin} by {lag}", track.fact, timing)

@@ -1,0 +1,1 @@
+"""Writing ONNX graphs, and cutting smaller ones out of them."""
