@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from tvm_ext.rpc.remote import RemoteDevice
 
 Arrays = Mapping[str, np.ndarray] | Sequence[np.ndarray] | files.PathLike
+_ROUGH = ("split-bf16", "tf32", "int16")  # precisions
 
 
 def check(
@@ -77,9 +78,59 @@ def check(
         raise Error("rtol and atol must be finite and not negative")
     if device is not None and target is not None:
         raise Error("a device has its own target: give one or the other")
+    case = _case(model, inputs, expected, shapes, seed)
+    if isinstance(model, Model):
+        precision = contents_of(model).options.get("precision", precision)
+    options: dict[str, Any] = {
+        "force": force,
+        "records": records,
+        "winograd": winograd,
+        "precision": precision,
+    }
+    with _opened(device) as remote:
+        usual = target_of(model) if isinstance(model, Model) else "cpu"
+        compiler: Any = (
+            remote.compile if remote else functools.partial(compile_model, target=target or usual)
+        )
+
+        def build(source: Any) -> Model:
+            return compiler(source, threads=threads, **options)
+
+        stated = remote.device.tolerances if remote else {}
+        tolerance = Tolerance(
+            _usual_rtol(case, stated, precision) if rtol is None else rtol,
+            stated.get("absolute") if atol is None else atol,
+        )
+        compiled = model if isinstance(model, Model) else build(case.proto)
+        if not remote and compiled is not model:
+            contents_of(compiled).platform.check()  # or its error would get a hint about inputs
+        actual = _run(functools.partial(compiled.run, seed=seed), case.feeds, case.made_up, shapes)
+        del compiled
+        if remote:
+            remote.release()
+        judge = Judge(tolerance, reference, lambda x: functools.partial(build(x).run, seed=seed))
+        return _judged(judge, case, actual, locate, failure_folder)
+
+
+class _Case(NamedTuple):
+    """`made_up` are the inputs that were generated, and `wanted` any saved outputs."""
+
+    proto: Any
+    signature: Signature
+    feeds: Inputs
+    made_up: list[Port]
+    wanted: list[np.ndarray] | None
+
+
+def _case(
+    model: onnx_file.Source | Model,
+    inputs: Arrays | None,
+    expected: Arrays | None,
+    shapes: Shapes | None,
+    seed: int,
+) -> _Case:
     if isinstance(model, Model):
         proto, signature = source_of(model), Signature(model.inputs, model.outputs)
-        precision = contents_of(model).options.get("precision", precision)
         if proto is None and expected is None:
             raise Error("nothing was checked: the compiled model does not hold its ONNX source")
     else:
@@ -87,71 +138,52 @@ def check(
         signature = onnx_file.signature(proto)
     if inputs is None and isinstance(expected, str | os.PathLike) and os.path.isdir(expected):
         inputs = expected
-    given = _named(
-        {} if inputs is None else inputs, [port.name for port in signature.inputs], "input"
-    )
-    feeds = generated.generate(signature, proto, shapes or {}, given, seed)
-    feeds = dict(zip((port.name for port in signature.inputs), signature.arrays(feeds)))
+    names = [port.name for port in signature.inputs]
+    given = _named({} if inputs is None else inputs, names, "input")
+    arrays = signature.arrays(generated.generate(signature, proto, shapes or {}, given, seed))
+    made_up = [port for port in signature.inputs if port.name not in given]
     wanted = None if expected is None else _outputs(expected, signature.outputs)
-    with contextlib.ExitStack() as stack:
-        remote: Any = device
-        if isinstance(device, str | os.PathLike | Device):
-            from tvm_ext.rpc.remote import RemoteDevice  # it loads the compiler
+    return _Case(proto, signature, dict(zip(names, arrays)), made_up, wanted)
 
-            remote = stack.enter_context(RemoteDevice(device))
-        usual = target_of(model) if isinstance(model, Model) else "cpu"
 
-        def build(source: Any) -> Model:
-            options: dict[str, Any] = {
-                "force": force,
-                "records": records,
-                "winograd": winograd,
-                "precision": precision,
-            }
-            if remote:
-                return remote.compile(source, threads=threads, **options)
-            return compile_model(source, target or usual, threads=threads, **options)
+def _opened(device: Any) -> contextlib.AbstractContextManager[Any]:
+    if not isinstance(device, str | os.PathLike | Device):
+        return contextlib.nullcontext(device)
+    from tvm_ext.rpc.remote import RemoteDevice  # it loads the compiler
 
-        def ours(source: Any) -> Runner:
-            return functools.partial(build(source).run, seed=seed)
+    return RemoteDevice(device)
 
-        tolerances = remote.device.tolerances if remote else {}
-        if rtol is None:
-            dtypes = (array.dtype.name for array in [*feeds.values(), *(wanted or [])])
-            rtol = (
-                model_rtol(proto, feeds, tolerances) if proto else default_rtol(dtypes, tolerances)
-            )
-            if precision in ("split-bf16", "tf32", "int16"):
-                rtol = max(rtol, default_rtol(["float16"], tolerances))
-        tolerance = Tolerance(rtol, tolerances.get("absolute") if atol is None else atol)
-        judge = Judge(tolerance, reference, ours)
-        made_up = [port for port in signature.inputs if port.name not in given]
-        compiled = model if isinstance(model, Model) else build(proto)
-        if not remote and not isinstance(model, Model):
-            contents_of(compiled).platform.check()  # or its error would get a hint about inputs
-        actual = _run(functools.partial(compiled.run, seed=seed), feeds, made_up, shapes)
-        del compiled
-        if remote:
-            remote.release()
-        if proto is not None and noise.is_random(proto):
-            judge = judge.with_noise(proto, feeds)
-        if wanted is not None:
-            verdict = judge.against_saved(proto, feeds, signature.outputs, actual, wanted)
-        else:
-            assert proto is not None
-            verdict = judge.against_references(proto, feeds, actual)
-        report, names = verdict.report, [port.name for port in made_up]
-        if report and made_up and all(map(_is_all_nan, actual)):
-            raise Error(f"nothing was checked: every output is NaN; give {names} with -i")
-        if not report and wanted is not None and made_up:
-            note = f"the inputs {names} were generated: give those that the saved outputs came from"
-            return dataclasses.replace(report, notes=(note,))
-        if not report and locate and proto is not None:
-            report = judge.with_culprit(verdict, failure_folder)
-        if judge.drawn and wanted is None:
-            note = f"the reference was given our random numbers for {list(judge.drawn)}"
-            report = dataclasses.replace(report, notes=(*report.notes, note))
-        return report
+
+def _usual_rtol(case: _Case, stated: Mapping[str, float], precision: str) -> float:
+    dtypes = (array.dtype.name for array in [*case.feeds.values(), *(case.wanted or [])])
+    rtol = (
+        model_rtol(case.proto, case.feeds, stated) if case.proto else default_rtol(dtypes, stated)
+    )
+    return max(rtol, default_rtol(["float16"], stated)) if precision in _ROUGH else rtol
+
+
+def _judged(
+    judge: Judge, case: _Case, actual: list[np.ndarray], locate: bool, folder: files.PathLike | None
+) -> Report:
+    proto, signature, feeds, _, wanted = case
+    if proto is not None and noise.is_random(proto):
+        judge = judge.with_noise(proto, feeds)
+    if wanted is None:
+        verdict = judge.against_references(proto, feeds, actual)
+    else:
+        verdict = judge.against_saved(proto, feeds, signature.outputs, actual, wanted)
+    report, names = verdict.report, [port.name for port in case.made_up]
+    if report and names and all(map(_is_all_nan, actual)):
+        raise Error(f"nothing was checked: every output is NaN; give {names} with -i")
+    if not report and wanted is not None and names:
+        note = f"the inputs {names} were generated: give those that the saved outputs came from"
+        return dataclasses.replace(report, notes=(note,))
+    if not report and locate and proto is not None:
+        report = judge.with_culprit(verdict, folder)
+    if judge.drawn and wanted is None:
+        note = f"the reference was given our random numbers for {list(judge.drawn)}"
+        report = dataclasses.replace(report, notes=(*report.notes, note))
+    return report
 
 
 def _run(
