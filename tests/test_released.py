@@ -1,4 +1,4 @@
-"""What users wrote and stored with release 0.1.0 keeps working."""
+"""What users wrote and stored with a released commit keeps working."""
 
 import functools
 import importlib
@@ -18,25 +18,34 @@ from tvm_ext.hardware import host
 from tvm_ext.options.records import Records, winners
 from tvm_ext.relay import graph_executor, tvm
 
-FOLDER = ROOT / "tests/fixtures/released"
-INPUTS, OUTPUTS = (dict(np.load(FOLDER / f"{name}.npz")) for name in ("inputs", "outputs"))
-NAMES = json.loads((FOLDER / "names.json").read_text())
+RELEASES = ROOT / "tests/fixtures/released"
+# Each release ran the same model on the same inputs.
+INPUTS, OUTPUTS = (dict(np.load(RELEASES / f"5801336/{x}.npz")) for x in ("inputs", "outputs"))
+# The manual names none of these, and no implementation that a user can register gets one.
+INTERNAL = [
+    f"tvm_ext.problems:{x}" for x in ("ChannelsLast", "Levels", "Longer", "Map", "MapStep", "View")
+]
 TARGET = {"kind": "llvm", "mcpu": "x86-64-v3", "num-cores": 2}
 
 needs_avx2 = pytest.mark.skipif("avx2" not in host.features(), reason="the files hold AVX2 code")
+
+
+@pytest.fixture(params=["5801336", "6fa1dd7"])
+def folder(request):
+    return RELEASES / request.param
 
 
 def assert_right(outputs):
     assert_agrees(outputs, list(OUTPUTS.values()), rtol=1e-4)
 
 
-def source():
-    return source_of(tvm_ext.load(FOLDER / "net.tvmx"))
+def source(folder):
+    return source_of(tvm_ext.load(folder / "net.tvmx"))
 
 
 @needs_avx2
-def test_a_saved_model_runs_at_any_batch_and_can_be_saved_again(tmp_path):
-    model = tvm_ext.load(FOLDER / "net.tvmx")
+def test_a_saved_model_runs_at_any_batch_and_can_be_saved_again(folder, tmp_path):
+    model = tvm_ext.load(folder / "net.tvmx")
     assert model.inputs[0].shape == ("n", 32, 6, 6) and model.outputs == ("scores", "loss")
     assert_right(model.run(INPUTS))
     assert tvm_ext.check(model, shapes={"x": (3, 32, 6, 6)})
@@ -46,19 +55,19 @@ def test_a_saved_model_runs_at_any_batch_and_can_be_saved_again(tmp_path):
 
 @needs_avx2
 @pytest.mark.filterwarnings("error:.*tuning record")
-def test_records_still_choose_every_kernel():
-    path = FOLDER / "records.jsonl"
+def test_records_still_choose_every_kernel(folder):
+    path = folder / "records.jsonl"
     best = {}
     for record in winners(list(Records(path))):
         operator = json.loads(record.problem)["operator"]
         best.setdefault(operator, (record.implementation, record.choice))
     chosen = {
         kernel.operator: (kernel.implementation, kernel.parameters)
-        for kernel in kernels(source(), TARGET, records=path)
+        for kernel in kernels(source(folder), TARGET, records=path)
         if kernel.reason.startswith("tuning record")
     }
     assert chosen == best and set(best) == {"conv_transpose", "einsum", "loss"}
-    assert_right(tvm_ext.compile(source(), TARGET, records=path).run(INPUTS))
+    assert_right(tvm_ext.compile(source(folder), TARGET, records=path).run(INPUTS))
 
 
 @pytest.mark.filterwarnings("error:.*tuning record")
@@ -77,25 +86,25 @@ def test_a_cuda_record_without_the_later_parameters_keeps_its_tile(tmp_path):
 
 
 @needs_avx2
-def test_a_device_file_leads_to_a_device_that_runs_a_saved_model():
-    device = tvm_ext.device(FOLDER / "device.toml")
+def test_a_device_file_leads_to_a_device_that_runs_a_saved_model(folder):
+    device = tvm_ext.device(folder / "device.toml")
     assert (device.target, device.cross_compiler, device.threads) == (TARGET, ("g++", "-O1"), 1)
     assert (device.timeouts.connect, device.timeouts.run) == (45, 90.5)
     assert device.tolerances == {"float32": 2e-4, "absolute": 1e-3}
     with tvm_ext.connect(device) as remote:
-        assert_right(remote.load(FOLDER / "net.tvmx").run(INPUTS))
+        assert_right(remote.load(folder / "net.tvmx").run(INPUTS))
 
 
 @needs_avx2
-def test_the_cases_of_a_bundle_pass(tmp_path):
-    zipfile.ZipFile(FOLDER / "bundle.zip").extractall(tmp_path)
+def test_the_cases_of_a_bundle_pass(folder, tmp_path):
+    zipfile.ZipFile(folder / "bundle.zip").extractall(tmp_path)
     report = execute(sys.executable, "-m", "tvm_ext.bundle.run", tmp_path, cwd=ROOT).stdout
     assert "1 of 1 passed" in report
 
 
 @needs_avx2
-def test_an_exported_relay_library_runs():
-    library = tvm.runtime.load_module(str(FOLDER / "relay.so"))
+def test_an_exported_relay_library_runs(folder):
+    library = tvm.runtime.load_module(str(folder / "relay.so"))
     module = graph_executor.GraphModule(library["default"](tvm.cpu()))
     module.run(**INPUTS)
     assert_right([module.get_output(n).numpy() for n in range(module.get_num_outputs())])
@@ -125,12 +134,14 @@ def broken_calls(function, released):
             yield f"{name} is new and required"
 
 
-def test_every_name_exists_and_takes_the_same_calls():
-    assert len(NAMES) > 100
-    values = {path: resolve(path) for path in NAMES}
+def test_every_name_exists_and_takes_the_same_calls(folder):
+    names = json.loads((folder / "names.json").read_text())
+    names = {path: x for path, x in names.items() if path not in INTERNAL}
+    assert len(names) > 100
+    values = {path: resolve(path) for path in names}
     faults = [
         f"{path}: {fault}"
-        for path, released in NAMES.items()
+        for path, released in names.items()
         if released is not None
         for fault in broken_calls(values[path], released)
     ]

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import Graph, assert_agrees
-from processes import command_line, execute
+from processes import ROOT, command_line, execute
 
 import tvm_ext
 from tvm_ext.hardware import host
@@ -144,6 +144,14 @@ def flipped(pattern):
         path.write_bytes(content)
 
     return edit
+
+
+@pytest.mark.skipif("avx2" not in host.features(), reason="the files hold AVX2 code")
+def test_the_export_of_a_released_commit_runs(exported):
+    folder = ROOT / "tests/fixtures/released/6fa1dd7"
+    inputs, outputs = (dict(np.load(folder / f"{name}.npz")) for name in ("inputs", "outputs"))
+    result = exported.drive("run", inputs, folder / "export")
+    assert_agrees(result.outputs, list(outputs.values()), rtol=1e-4)
 
 
 def test_a_model_without_checksums_still_opens(exported, tmp_path):
