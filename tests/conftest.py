@@ -4,7 +4,7 @@ import shutil
 import cuda_stand_in
 import hypothesis
 import pytest
-from long_cases import long_ones
+from long_cases import long_ones, seed
 
 # NumPy's own threads would only compete with the other test processes.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -18,6 +18,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     cuda_stand_in.install()
     os.environ.setdefault("TVM_EXT_CASES", "1" if config.getoption("long") else "0.25")
+
+
+def pytest_report_header(config):
+    return None if config.getoption("long") else f"the sample of cases: TVM_EXT_SAMPLE={seed()}"
 
 
 def pytest_collection_modifyitems(config, items):

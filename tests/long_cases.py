@@ -1,9 +1,13 @@
 """Slow cases that run only with `--long`. Each repeats a test that always runs in another form."""
 
+import functools
+import hashlib
 import math
+import os
 import re
-import zlib
+import subprocess
 from collections import defaultdict
+from pathlib import Path
 
 PATTERNS = [
     r"test_speech_exports.py::test_a_(filter|quantised_enhancer.Q)",
@@ -81,16 +85,32 @@ SAMPLED = {
 }
 
 
+# ONNX's tests of our three operators, all of which run on a CPU every time.
+ALWAYS = r"test_backend.py::test_node\[cpu-test_(convtranspose|einsum|nllloss|sce)"
+
+
+@functools.cache
+def seed():
+    """From the commit's files, so that each commit has a sample of its own, and repeats it."""
+    if stated := os.environ.get("TVM_EXT_SAMPLE"):
+        return stated
+    command = "git", "rev-parse", "--short=8", "HEAD^{tree}"
+    try:
+        done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
+    except FileNotFoundError:
+        return "0"
+    return done.stdout.strip()[:8] if done.returncode == 0 else "0"
+
+
 def long_ones(names):
     """Those among the tests' node ids that are left out by default."""
     found = {name for name in names if any(re.search(pattern, name) for pattern in PATTERNS)}
     groups = defaultdict(list)
-    for name in set(names) - found:
+    for name in (x for x in set(names) - found if not re.search(ALWAYS, x)):
         if one_in := next((n for pattern, n in SAMPLED.items() if re.search(pattern, name)), None):
             target = re.search(r"\[(cpu|opencl|cuda)\b", name)
             groups[name.partition("[")[0], target and target[1], one_in].append(name)
     for (_, _, one_in), cases in groups.items():
-        # By a hash, so that the sample is the same on each run and follows no one parameter.
-        cases.sort(key=lambda name: zlib.crc32(name.encode()))
+        cases.sort(key=lambda name: hashlib.sha256(f"{seed()} {name}".encode()).digest())
         found.update(cases[math.ceil(len(cases) / one_in) :])
     return found

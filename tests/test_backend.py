@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from graphs import Graph, skip_unless_usable
+from long_cases import ALWAYS, long_ones
 from onnx.backend.test.case.node import collect_testcases
 
 import tvm_ext
@@ -40,6 +41,12 @@ def as_array(value):
 
 def test_the_cases_were_found():
     assert len(CASES) >= 2000
+    ours = {"ConvTranspose", "Einsum", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"}
+    names = [f"test_backend.py::test_node[cpu-{case.name}]" for case in CASES]
+    always = set(names) - long_ones(names)
+    for name, case in zip(names, CASES):
+        assert name in always or ours.isdisjoint(node.op_type for node in case.model.graph.node)
+    assert sum(bool(re.search(ALWAYS, name)) for name in names) >= 148
 
 
 @pytest.mark.filterwarnings("ignore:ConvTranspose with SAME")
