@@ -127,6 +127,8 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
                     target=settings.target,
                 )["seconds"]
                 figures[name].compile_seconds += figures[name].load_seconds
+                if name == "onnxruntime" and report.reference == name and not is_repeatable:
+                    continue  # it is the very reference that `check` has just held us to
                 if is_repeatable:
                     wanted = checked[:1] if name == KEPT else checked
                     require_agreement(paths["out.npz"], wanted, min(0.1, rtol * _PEER_SLACK))
