@@ -1,3 +1,3 @@
 """The release, where modules below the package's front can read it."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
