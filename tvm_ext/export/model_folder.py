@@ -11,7 +11,7 @@ import onnx
 
 from tvm_ext.compiler import protos
 from tvm_ext.errors import Error
-from tvm_ext.export.toolchain import tvm_series
+from tvm_ext.export.toolchain import FORMAT_VERSION, tvm_series
 from tvm_ext.frontend.onnx import interface
 from tvm_ext.frontend.onnx.graphs import cutting
 from tvm_ext.ir.signature import Port, Signature
@@ -20,7 +20,7 @@ from tvm_ext.runtime.program import Program
 from tvm_ext.runtime.state import Ties, links
 from tvm_ext.runtime.weights import Entry
 
-FORMAT, VERSION = "tvm-ext export", 1
+FORMAT = "tvm-ext export"
 MANIFEST = "manifest.json"
 
 
@@ -31,7 +31,7 @@ def write(folder: Path, model: Model, streaming: Streaming | None, ties: Ties | 
     programs = sorted(contents.programs, key=lambda x: _symbolic_sizes(x.signature))
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": FORMAT_VERSION,
         "tvm": tvm_series(),
         "architecture": contents.platform.architecture,
         "features": contents.platform.features,

@@ -12,13 +12,23 @@ from pathlib import Path
 
 from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import host
-from tvm_ext.runtime import building, library, pool
+from tvm_ext.ir import streams
+from tvm_ext.runtime import building, library, pool, state
 from tvm_ext.support import files
 
 _log = logging.getLogger(__name__)
 
 PROJECT = Path(__file__).with_name("project")
 _NATIVE = Path(__file__).with_name("native")
+FORMAT_VERSION = 1
+# The library takes these from here, so that Python and C cannot differ in them.
+_NUMBERS = {
+    "FORMAT_VERSION": FORMAT_VERSION,
+    "DEFAULT_LENGTH": state.DEFAULT_LENGTH,
+    "ENDLESS": streams.ENDLESS,
+    "SHORTEST_PIECE": streams.SHORTEST_PIECE,
+    "LONGEST_PIECE": streams.LONGEST_PIECE,
+}
 _PACKAGES = ("apache-tvm", "apache-tvm-ffi")
 _LIBRARIES = ("libtvm_ffi.so", "libtvm_runtime.so", "libtvm_runtime_extra.so")
 _OPTIONS = (
@@ -95,6 +105,7 @@ def built_library(architecture: str, compiler: Sequence[str], runtime: Sequence[
     """It is the same for every model, so it is kept in the cache."""
     sources = [*_NATIVE.iterdir(), PROJECT / "tvmx.h", *pool.SOURCES]
     definitions = [f'-DTVMX_ARCHITECTURE="{architecture}"', f'-DTVMX_TVM="{tvm_series()}"']
+    definitions += [f"-DTVMX_{name}={value}" for name, value in _NUMBERS.items()]
     options = [*definitions, *(f"-L{path.parent}" for path in runtime), *_OPTIONS]
     command = shlex.join([*(compiler or [building.compiler() or ""]), *options])
     stem = f"tvmx-{hashlib.sha256(command.encode()).hexdigest()[:8]}"

@@ -10,7 +10,7 @@
 
 namespace tvmx {
 
-constexpr int kFormatVersion = 1;
+constexpr int kFormatVersion = TVMX_FORMAT_VERSION;
 
 // Reports whatever goes wrong in `load` as a fault of the folder.
 template <typename Load>

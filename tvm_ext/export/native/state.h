@@ -6,7 +6,7 @@
 
 namespace tvmx {
 
-constexpr int64_t kDefaultLength = 4096;
+constexpr int64_t kDefaultLength = TVMX_DEFAULT_LENGTH;
 
 struct Link {
   size_t output, input;

@@ -6,7 +6,8 @@
 
 namespace tvmx {
 
-constexpr int64_t kEndless = int64_t{1} << 40, kShortestPiece = 64, kLongestPiece = 256;
+constexpr int64_t kEndless = TVMX_ENDLESS;
+constexpr int64_t kShortestPiece = TVMX_SHORTEST_PIECE, kLongestPiece = TVMX_LONGEST_PIECE;
 
 struct Timing {
   int64_t axis, rate, extra, delay;
