@@ -1,5 +1,6 @@
 """The manual points at things that exist, and its code runs."""
 
+import json
 import os
 import re
 import runpy
@@ -8,7 +9,10 @@ import textwrap
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
+import onnx
 import pytest
+from graphs import Graph
 from processes import BLOCK, ROOT, execute
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -68,3 +72,20 @@ def test_the_tutorial_runs_from_top_to_bottom(tmp_path):
     printed = [execute(*runners[language], code, **options).stdout for language, code in blocks]
     assert "".join(printed).count("PASSED") == 2 and printed[-1].endswith(" ms\n")
     assert (tmp_path / "decoder.svg").exists()
+
+
+def test_the_page_on_decoding_gives_onnx_runtimes_tokens(tmp_path):
+    g = Graph()
+    ids, places = (g.input(np.int64([[0]]), [1, "new"], x) for x in ("input_ids", "position_ids"))
+    g.input(np.int64([[1]]), [1, "all"], "attention_mask")
+    past = g.input(g.normal(1, 0, 8), [1, "old", 8], "past_key_values.0")
+    g.Concat(
+        past, g.Add(g.Gather(g.normal(4000, 8), ids), g.Gather(g.normal(30, 8), places)), axis=1
+    )
+    g.nodes[-1].output[0] = "present.0"
+    logits = g.MatMul(g.ReduceMean("present.0", [1]), g.normal(8, 4000))
+    onnx.save(g.model(logits, "present.0"), tmp_path / "model.onnx")
+    ((_, code), *_) = BLOCK.findall((ROOT / "docs/decoding.md").read_text())
+    tokens = json.loads(execute(sys.executable, "-c", code, cwd=tmp_path).stdout)
+    g.feeds |= {ids: np.int64([tokens[:-1]]), places: np.arange(19)[None]}
+    assert len(tokens) == 20 and g.peer(logits)[0].argmax() == tokens[-1]

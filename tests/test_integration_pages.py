@@ -100,7 +100,7 @@ open("compiled.txt", "w").write(str("tvm" in sys.modules))
 
 @pytest.mark.skipif("avx2" not in host.features(), reason="the page's level is x86-64-v3")
 def test_a_cache_ships_in_an_image(tmp_path):
-    settings, fill, run = blocks("containers", "sh")
+    settings, fill, run = blocks("deployment", "sh")
     g, first, second = Graph(), tmp_path / "built", tmp_path / "running"
     g.Relu(g.Conv(g.input(g.normal(1, 32, 9, 9), ["n", 32, "h", "w"]), g.normal(32, 32, 3, 3)))
     first.mkdir()

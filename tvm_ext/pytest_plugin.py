@@ -1,4 +1,4 @@
-"""Fixtures that run a test on each `--tvm-target` and `--tvm-device`. docs/pytest.md lists them.
+"""Fixtures that run a test on each `--tvm-target` and `--tvm-device`. docs/devices.md lists them.
 
 pytest loads this module in every project, so it imports TVM only for a test that asks for it.
 """
