@@ -107,3 +107,11 @@ def test_another_system_gets_one_sentence(platform, name):
     """
     sentence = f"tvm-ext needs Linux, and this is {name}: [^\n]*\n"
     assert re.fullmatch(f".*{sentence}2\n{sentence}", python(code))
+
+
+@pytest.mark.parametrize(
+    "name", ["dynamo.backend", "frontend.streaming.splitting", "passes.gradients"]
+)
+def test_a_module_that_others_load_by_name_can_be_the_first(name):
+    done = execute(sys.executable, "-c", f"import tvm_ext.{name} as x; print(x.__name__)")
+    assert name in done.stdout

@@ -14,7 +14,6 @@ from google.protobuf.message import DecodeError
 
 from tvm_ext.errors import Error, Unreadable, cause
 from tvm_ext.frontend.mxnet.checkpoint import is_checkpoint
-from tvm_ext.frontend.mxnet.convert import from_mxnet
 from tvm_ext.frontend.onnx import stored_tensors
 from tvm_ext.ir.signature import DTYPES, Port, Shapes, Signature
 from tvm_ext.support.files import PathLike, existing_file
@@ -36,6 +35,9 @@ def read(source: Source, shapes: Shapes | None = None) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         model, name = source, "the model"
     elif isinstance(source, str | os.PathLike):
+        # Not at the top, since the converter writes its graph through this module.
+        from tvm_ext.frontend.mxnet.convert import from_mxnet
+
         model = from_mxnet(source, shapes=shapes) if is_checkpoint(source) else _whole(source)
         name = str(source)
     else:
