@@ -10,6 +10,8 @@ from eager import agree_in_training, gradients
 from graphs import kernels
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils.parametrizations import weight_norm
+from torch.utils.checkpoint import checkpoint
 
 from tvm_ext.compiler import entry
 from tvm_ext.runtime.model import Model
@@ -195,6 +197,27 @@ def test_noise_scales_the_gradient_as_it_scaled_the_result(layer):
     torch.testing.assert_close(slopes / given * x, y)
     ours, theirs = (y / x).detach(), (layer(x) / x).detach()
     assert abs(ours.mean() - theirs.mean()) < 0.07 and abs(ours.std() - theirs.std()) < 0.07
+
+
+@pytest.mark.filterwarnings("error:tvm-ext leaves")
+def test_a_checkpoint_keeps_its_dropout():
+    def function(x):
+        return checkpoint(lambda y: F.dropout(y, 0.5) * torch.rand_like(y), x, use_reentrant=False)
+
+    x = trained(200)
+    (y := torch.compile(function, backend="tvm_ext")(x)).sum().backward()
+    torch.testing.assert_close(x.grad * x, y)
+
+
+def test_weight_norm_and_a_sampled_grid():
+    layers = nn.ModuleList(
+        weight_norm(nn.Conv2d(4, 4, 3, padding=1), dim=n) for n in (0, -1)
+    ).double()
+
+    def function(x, grid):
+        return F.grid_sample(layers[1](layers[0](x)), grid, align_corners=False)
+
+    agree_in_training(function, [trained(2, 4, 6, 7), trained(2, 3, 5, 2)], modules=[layers])
 
 
 def test_steps_need_no_second_compile_and_repeat_bit_for_bit(compiled, monkeypatch):

@@ -42,7 +42,7 @@ class Backend:
                 # In training the weights change at each step, so none is packed in advance.
                 fw_compiler=functools.partial(self._compile, (), options or {}),
                 inference_compiler=functools.partial(self._compile, examples, options or {}),
-                partition_fn=min_cut_rematerialization_partition,
+                partition_fn=_partitioned,
                 decompositions=operators.decompositions(),
             )
             compiled = lower(protecting.protected(module), examples)
@@ -80,6 +80,16 @@ class Backend:
     def reset(self) -> None:
         """`torch.compiler.reset` calls it."""
         self._reasons.clear()
+
+
+def _partitioned(joint: fx.GraphModule, *arguments: Any, **named: Any) -> Any:
+    """Under a checkpoint our noise is kept, since PyTorch can only draw its own again."""
+    for node in joint.graph.nodes:
+        is_noise = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        if is_noise and node.meta.pop("recompute", None) is not None:
+            for user in node.users:  # a dropout's mask is smaller than its noise
+                user.meta.pop("recompute", None)
+    return min_cut_rematerialization_partition(joint, *arguments, **named)
 
 
 def _refuse_as_a_whole(module: fx.GraphModule, examples: Sequence[Any]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._decomp import decomposition_table
 from torch.autograd import forward_ad
 from torch.nn import functional
 
@@ -118,6 +119,30 @@ def _whole_interpolate(
     )
 
 
+def _grid_sample(
+    input: Tensor,
+    grid: Tensor,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+    align_corners: Any = None,
+) -> Tensor:
+    """In training it is spelt out, so that its gradient is made of operators that we have."""
+    usual = functional.grid_sample(input, grid, mode, padding_mode, align_corners)
+    if (
+        not _is_trained(input, grid)
+        or input.ndim != 4
+        or input.dtype not in (torch.float32, torch.float64)
+    ):
+        return usual
+    way = (
+        ("bilinear", "nearest", "bicubic").index(mode),
+        ("zeros", "border", "reflection").index(padding_mode),
+    )
+    return decomposition_table[torch.ops.aten.grid_sampler_2d.default](
+        input, grid, *way, bool(align_corners)
+    )
+
+
 def _refuse_shortcuts(sizes: Sequence[Any], scales: Sequence[Any]) -> None:
     """Some eager kernels ignore the factor where a size stays or doubles. A traced one does not."""
     for size, scale in zip(sizes, scales):
@@ -141,6 +166,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
     torch.einsum: _whole_einsum,
     functional.cross_entropy: _whole_cross_entropy,
     functional.interpolate: _whole_interpolate,
+    functional.grid_sample: _grid_sample,
     functional.embedding_bag: bags.embedding_bag,
 }
 

@@ -77,7 +77,8 @@ def lacking(module: fx.GraphModule) -> dict[fx.Node, str]:
         else:
             try:
                 for given in (x for x in node.all_input_nodes if not is_number(x)):
-                    _checked(given)
+                    if _checked(given) is None:
+                        raise Unsupported(f"PyTorch does not say what {given.name} is")
                 values[node] = _converted(w, module, node, values)
             except TracedOtherwise:
                 raise

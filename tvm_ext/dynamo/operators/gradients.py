@@ -110,3 +110,13 @@ def _edges(gradient: Tensor, x: Tensor, pads: Sequence[int]) -> Tensor:
             .movedim(0, -n)
         )
     return gradient.contiguous()
+
+
+@rewrites("_weight_norm_interface_backward")
+def _weight_norm(gradient: Tensor, v: Tensor, g: Tensor, norms: Tensor, axis: int) -> Any:
+    along = (
+        (gradient * v).to(norms.dtype).sum([n for n in range(v.ndim) if n != axis % v.ndim], True)
+        if v.ndim > 1
+        else gradient * v
+    )
+    return (g / norms * (gradient - v * along / norms**2)).to(v.dtype), (along / norms).to(g.dtype)
