@@ -94,7 +94,7 @@ class Sample:
 
 
 def reads_of(node):
-    from tvm_ext.frontend.onnx.onnx_file import captured_names
+    from tvm_ext.frontend.graphs.walking import captured_names
 
     return [*node.input, *captured_names(node)]
 

@@ -250,6 +250,7 @@ def _facts(part: Any, whole: set[str]) -> dict[str, Any]:
 
 
 def _node_names(model: Any) -> set[str]:
+    from tvm_ext.frontend.graphs import walking
     from tvm_ext.frontend.onnx import onnx_file
 
-    return set(map(onnx_file.node_name, onnx_file.all_nodes(model.graph)))
+    return set(map(onnx_file.node_name, walking.all_nodes(model.graph)))

@@ -119,7 +119,7 @@ class Origin:
         return self._stored() if self._stored else protos.stored(self.proto())
 
     def outline(self) -> "onnx.ModelProto":
-        from tvm_ext.frontend.onnx.graphs import cutting
+        from tvm_ext.frontend.graphs import cutting
 
         return cutting.outline(self._graph())
 

@@ -11,8 +11,8 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from tvm_ext.errors import Error, cause
-from tvm_ext.frontend.onnx import interface, onnx_file
-from tvm_ext.frontend.onnx.graphs import cutting
+from tvm_ext.frontend.graphs import cutting, walking
+from tvm_ext.frontend.onnx import interface
 from tvm_ext.ir.signature import DTYPES
 from tvm_ext.runtime.artifact import Source, member
 from tvm_ext.runtime.model import Model, contents_of
@@ -54,7 +54,7 @@ def _may_be_large(message: Any) -> bool:
 
 
 def _tensors(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
-    attributes = [x for node in onnx_file.all_nodes(graph) for x in node.attribute]
+    attributes = [x for node in walking.all_nodes(graph) for x in node.attribute]
     graphs = [graph, *(x.g for x in attributes if x.HasField("g"))]
     return [
         *(x for g in graphs for x in g.initializer),

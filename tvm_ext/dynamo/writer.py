@@ -11,7 +11,7 @@ import sympy
 import torch
 from onnx import helper
 
-from tvm_ext.frontend.onnx.graphs.writing import GraphWriter
+from tvm_ext.frontend.graphs.writing import GraphWriter
 from tvm_ext.ir.signature import DTYPES, dtype_called
 
 OPSET = 23

@@ -12,8 +12,8 @@ import onnx
 from tvm_ext.compiler import protos
 from tvm_ext.errors import Error
 from tvm_ext.export.toolchain import FORMAT_VERSION, tvm_series
+from tvm_ext.frontend.graphs import cutting
 from tvm_ext.frontend.onnx import interface
-from tvm_ext.frontend.onnx.graphs import cutting
 from tvm_ext.ir.signature import Port, Signature
 from tvm_ext.runtime.model import Model, Streaming, contents_of, stepping_of
 from tvm_ext.runtime.program import Program

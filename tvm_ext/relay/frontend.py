@@ -7,6 +7,7 @@ import onnx
 import tvm
 
 from tvm_ext.errors import Error
+from tvm_ext.frontend.graphs import walking
 from tvm_ext.frontend.onnx import entry as onnx_entry
 from tvm_ext.frontend.onnx import onnx_file, support
 from tvm_ext.ir.signature import FLOATS
@@ -98,7 +99,7 @@ def _resize(info: onnx.ValueInfoProto, shape: Sequence[int | ty.Any]) -> None:
 
 def _thaw(graph: onnx.GraphProto) -> dict[str, nd.NDArray]:
     """Makes inputs of the graph's weights."""
-    nodes = onnx_file.all_nodes(graph)
+    nodes = walking.all_nodes(graph)
     fixed = {name for node in nodes if node.op_type in _CONFIGURED for name in node.input[1:]}
     listed, params = {info.name for info in graph.input}, {}
     for n, tensor in reversed(list(enumerate(graph.initializer))):

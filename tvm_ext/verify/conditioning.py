@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.frontend.graphs import walking
 from tvm_ext.verify import parts
 from tvm_ext.verify.reference import Inputs
 from tvm_ext.verify.reference.compare import Comparison, is_float, typical_magnitude
@@ -73,7 +73,7 @@ def _spread(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 def _nudged(model: onnx.ModelProto, step: float, seed: int) -> onnx.ModelProto | None:
     """None if it has no weights."""
-    summed = onnx_file.reads(*(node for node in model.graph.node if node.op_type in _SUMMING))
+    summed = walking.reads(*(node for node in model.graph.node if node.op_type in _SUMMING))
     copy, random, is_changed = onnx.ModelProto(), np.random.default_rng(seed), False
     copy.CopyFrom(model)
     for tensor in (x for x in copy.graph.initializer if x.name in summed):

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto
 
+from tvm_ext.frontend.graphs import walking
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.verify import parts
 from tvm_ext.verify.reference import Inputs
@@ -39,7 +40,7 @@ def is_quantised(model: onnx.ModelProto) -> bool:
 
 def find(model: onnx.ModelProto, feeds: Inputs, reference: parts.Reference) -> Cuts:
     """Each such node gets exactly the reference's input, and ends its section if it can."""
-    nodes = onnx_file.needed(model.graph.node, parts.output_names(model))
+    nodes = walking.needed(model.graph.node, parts.output_names(model))
     random = {node.output[0] for node in nodes if onnx_file.is_random(node)}
     computed = parts.varying(nodes, {*feeds, *random})
     suspects = [node for node in nodes if _is_suspect(node) and computed.intersection(node.input)]

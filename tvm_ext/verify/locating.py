@@ -15,10 +15,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from tvm_ext.frontend.graphs.walking import needed, reads
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.support import files, tensor_files
 from tvm_ext.verify import parts
-from tvm_ext.verify.parts import Reference, needed, reads
+from tvm_ext.verify.parts import Reference
 from tvm_ext.verify.reference import Inputs
 
 _log = logging.getLogger(__name__)

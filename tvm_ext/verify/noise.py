@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tvm_ext.errors import Error
+from tvm_ext.frontend.graphs import walking
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.verify import parts
 from tvm_ext.verify.parts import Reference
@@ -16,20 +17,20 @@ from tvm_ext.verify.reference import Inputs, Runner
 
 
 def is_random(model: onnx.ModelProto) -> bool:
-    return any(onnx_file.is_random(node) for node in onnx_file.all_nodes(model.graph))
+    return any(onnx_file.is_random(node) for node in walking.all_nodes(model.graph))
 
 
 def drawn(model: onnx.ModelProto, feeds: Inputs, ours: Reference, reference: Reference) -> Inputs:
     """The output of each random node, by name."""
     outer = {name for node in model.graph.node for name in node.output}
-    for node in onnx_file.all_nodes(model.graph):
+    for node in walking.all_nodes(model.graph):
         if onnx_file.is_random(node) and node.output[0] not in outer:
             raise Error(
                 f"nothing was checked: {onnx_file.node_name(node)!r} draws random numbers inside "
                 "a branch or a loop, where the reference cannot be given the same ones"
             )
     noise: dict[str, np.ndarray] = {}
-    for node in onnx_file.needed(model.graph.node, parts.output_names(model)):
+    for node in walking.needed(model.graph.node, parts.output_names(model)):
         if onnx_file.is_random(node):
             # One node's noise may decide the size of the next one's.
             fed = parts.intermediates(model, node.input, feeds, knowing(noise, reference))

@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from tvm_ext.frontend.graphs import cutting
+from tvm_ext.frontend.graphs.walking import needed, reads
 from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.frontend.onnx.graphs import cutting
-from tvm_ext.frontend.onnx.onnx_file import needed, reads
 from tvm_ext.verify.reference import Inputs, Runner
 
 Reference = Callable[[onnx.ModelProto], Runner]

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.frontend.graphs import walking
 from tvm_ext.verify import conditioning, parts
 from tvm_ext.verify.cuts import Cuts
 from tvm_ext.verify.reference import Inputs
@@ -30,7 +30,7 @@ class Sections:
         self.cuts, self._given = cuts, dict(feeds)
         self._nodes = [
             parts.renamed_output(node, cuts.values, _OURS)
-            for node in onnx_file.needed(whole.graph.node, parts.output_names(whole))
+            for node in walking.needed(whole.graph.node, parts.output_names(whole))
         ]
         last = [name for name in parts.output_names(whole) if name not in cuts.values]
         self.names = [name + _OURS for name in cuts.values] + last
@@ -44,8 +44,8 @@ class Sections:
 
     def alone(self, names: Sequence[str]) -> tuple[onnx.ModelProto, Inputs]:
         """Only the sections that end in `names`, with static sizes, and their inputs."""
-        nodes = onnx_file.needed(self._nodes, names)
-        read = onnx_file.reads(*nodes)
+        nodes = walking.needed(self._nodes, names)
+        read = walking.reads(*nodes)
         fed = {name: x for name, x in (self._given | self.cuts.values).items() if name in read}
         return parts.part(self.model, nodes, names, fed), fed
 

@@ -9,10 +9,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tvm_ext.errors import Error, cause
+from tvm_ext.frontend.graphs.writing import GraphWriter
 from tvm_ext.frontend.mxnet.attributes import MAX_SIZE
 from tvm_ext.frontend.mxnet.checkpoint import MAX_PARAMS_BYTES
 from tvm_ext.frontend.mxnet.params import MAX_RANK
-from tvm_ext.frontend.onnx.graphs.writing import GraphWriter
 from tvm_ext.ir.signature import Port, describe
 
 _OPSET = 17

@@ -8,6 +8,7 @@ import tvm
 from tvm import relax, tirx
 
 from tvm_ext.errors import Error, NeedsStaticSizes
+from tvm_ext.frontend.graphs import walking
 from tvm_ext.frontend.onnx import caches, onnx_file, support
 from tvm_ext.frontend.onnx.functions import building
 from tvm_ext.frontend.onnx.node import Incomplete
@@ -29,7 +30,7 @@ def convert(
     Without `narrow_products`, half-precision products take and give float32 as other nodes do.
     """
     builder, refusals = relax.BlockBuilder(), Refusals(model)
-    used = onnx_file.used_names(model.graph)
+    used = walking.used_names(model.graph)
     has_graphs = any(x.HasField("g") for node in model.graph.node for x in node.attribute)
     inputs, seed = _inputs(signature, refusals), None
     conversion = Conversion(

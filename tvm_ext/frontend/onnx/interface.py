@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from tvm_ext.frontend.onnx.graphs import cutting
+from tvm_ext.frontend.graphs import cutting
 from tvm_ext.ir.signature import Shapes, Signature, dtype_called
 
 Shape = list[int | str | None]

@@ -5,7 +5,7 @@ import graphlib
 import heapq
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import onnx
@@ -13,7 +13,9 @@ import onnx.inliner
 from google.protobuf.message import DecodeError
 
 from tvm_ext.errors import Error, Unreadable, cause
+from tvm_ext.frontend.graphs import walking
 from tvm_ext.frontend.mxnet.checkpoint import is_checkpoint
+from tvm_ext.frontend.mxnet.convert import from_mxnet
 from tvm_ext.frontend.onnx import stored_tensors
 from tvm_ext.ir.signature import DTYPES, Port, Shapes, Signature
 from tvm_ext.support.files import PathLike, existing_file
@@ -35,9 +37,6 @@ def read(source: Source, shapes: Shapes | None = None) -> onnx.ModelProto:
     if isinstance(source, onnx.ModelProto):
         model, name = source, "the model"
     elif isinstance(source, str | os.PathLike):
-        # Not at the top, since the converter writes its graph through this module.
-        from tvm_ext.frontend.mxnet.convert import from_mxnet
-
         model = from_mxnet(source, shapes=shapes) if is_checkpoint(source) else _whole(source)
         name = str(source)
     else:
@@ -61,19 +60,15 @@ def prepared(model: onnx.ModelProto, name: str, is_shared: bool = False) -> onnx
             model = onnx.inliner.inline_local_functions(model, convert_version=True)
         except (RuntimeError, onnx.checker.ValidationError) as error:
             raise Error(f"{name}: its local functions cannot be inlined: {cause(error)}") from None
-    if any(_order(x) or x.sparse_initializer for x in _all_graphs(model.graph)):
+    if any(_order(x) or x.sparse_initializer for x in walking.all_graphs(model.graph)):
         model = copy.deepcopy(model) if is_shared else model
-        for graph in reversed(_all_graphs(model.graph)):
+        for graph in reversed(walking.all_graphs(model.graph)):
             stored_tensors.densify(graph)
             if order := _order(graph):
                 ordered = onnx.GraphProto(node=[graph.node[n] for n in order])
                 graph.ClearField("node")
                 graph.MergeFrom(ordered)
     return model
-
-
-def _all_graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
-    return [graph, *(x.g for node in all_nodes(graph) for x in node.attribute if x.HasField("g"))]
 
 
 def _order(graph: onnx.GraphProto) -> list[int]:
@@ -83,7 +78,8 @@ def _order(graph: onnx.GraphProto) -> list[int]:
     """
     places = {name: n for n, node in enumerate(graph.node) for name in node.output}
     needs = {
-        n: {places[x] for x in reads(node) if x in places} for n, node in enumerate(graph.node)
+        n: {places[x] for x in walking.reads(node) if x in places}
+        for n, node in enumerate(graph.node)
     }
     if all(earlier < n for n, found in needs.items() for earlier in found):
         return []
@@ -130,39 +126,13 @@ def is_standard(domain: str) -> bool:
     return domain in ("", "ai.onnx")
 
 
-def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """The nodes of a graph and of the graphs nested in it."""
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from all_nodes(attribute.g)
-
-
-def free_names(graph: onnx.GraphProto) -> set[str]:
-    """What a nested graph reads from the graphs around it."""
-    own = {x.name for x in (*graph.input, *graph.initializer)}
-    own.update(name for node in graph.node for name in node.output)
-    read = {name for node in graph.node for name in (*node.input, *captured_names(node))}
-    return (read | {output.name for output in graph.output}) - own - {""}
-
-
-def captured_names(node: onnx.NodeProto) -> list[str]:
-    return sorted({name for x in node.attribute if x.HasField("g") for name in free_names(x.g)})
-
-
-def reads(*nodes: onnx.NodeProto) -> set[str]:
-    """A branch may read the tensors around it."""
-    return {name for x in nodes for name in (*x.input, *captured_names(x))} - {""}
-
-
 def readers(graph: onnx.GraphProto) -> defaultdict[str, list[str]]:
     """For each tensor, the types of the nodes that read it."""
     found = defaultdict(list)
     for node in graph.node:
         for name in set(node.input):
             found[name].append(node.op_type)
-        for name in captured_names(node):
+        for name in walking.captured_names(node):
             found[name].append(OUTPUT)
     for output in graph.output:
         found[output.name].append(OUTPUT)
@@ -174,21 +144,6 @@ def is_cast_kept(read_by: Iterable[str]) -> bool:
     return any(x in MOVES or x in (*CASTS, OUTPUT) for x in read_by)
 
 
-def needed(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if wanted.intersection(node.output):
-            kept.append(node)
-            wanted |= reads(node)
-    return kept[::-1]
-
-
-def used_names(graph: onnx.GraphProto) -> set[str]:
-    """What any node reads, or any graph outputs."""
-    read = {name for node in all_nodes(graph) for name in node.input if name}
-    return read | {output.name for inner in _all_graphs(graph) for output in inner.output}
-
-
 def is_random(node: onnx.NodeProto) -> bool:
     is_drawn = node.op_type.startswith("Random") or node.op_type in ("Bernoulli", "Multinomial")
     return is_drawn and is_standard(node.domain)
@@ -197,7 +152,8 @@ def is_random(node: onnx.NodeProto) -> bool:
 def may_draw(graph: onnx.GraphProto) -> bool:
     """A Dropout is random if its third input turns out to be true."""
     return any(
-        is_random(x) or (x.op_type == "Dropout" and any(x.input[2:])) for x in all_nodes(graph)
+        is_random(x) or (x.op_type == "Dropout" and any(x.input[2:]))
+        for x in walking.all_nodes(graph)
     )
 
 
@@ -206,7 +162,7 @@ def element_types(model: onnx.ModelProto) -> set[str]:
     graph = model.graph
     codes = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
     codes |= {tensor.data_type for tensor in graph.initializer}
-    codes |= {a.i for node in all_nodes(graph) for a in node.attribute if a.name == "to"}
+    codes |= {a.i for node in walking.all_nodes(graph) for a in node.attribute if a.name == "to"}
     known = codes & set(onnx.helper.get_all_tensor_dtypes())
     return {onnx.helper.tensor_dtype_to_np_dtype(code).name for code in known}
 

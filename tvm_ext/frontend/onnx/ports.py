@@ -11,8 +11,8 @@ import onnx
 from onnx import TensorProto, helper
 
 from tvm_ext.errors import Error
+from tvm_ext.frontend.graphs.writing import DOMAIN
 
-DOMAIN = "tvm_ext"
 _FLAT, _TABLE = "#elements", "#sizes"
 
 

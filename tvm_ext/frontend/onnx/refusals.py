@@ -8,8 +8,8 @@ import onnx
 from tvm import relax
 
 from tvm_ext.errors import Error, InternalError, NeedsStaticSizes
+from tvm_ext.frontend.graphs import cutting
 from tvm_ext.frontend.onnx import onnx_file, support
-from tvm_ext.frontend.onnx.graphs import cutting
 from tvm_ext.frontend.onnx.node import Incomplete, dtype_with_code
 from tvm_ext.ir import computed
 from tvm_ext.ir.tensors import Expr

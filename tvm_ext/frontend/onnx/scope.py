@@ -12,6 +12,7 @@ import onnx
 from tvm import relax
 
 from tvm_ext.errors import Error, amount, cause
+from tvm_ext.frontend.graphs import walking
 from tvm_ext.frontend.onnx import (
     broadcasting,
     folding,
@@ -157,7 +158,7 @@ class Scope:
         return self._seed
 
     def captured(self, graphs: Sequence[onnx.GraphProto]) -> dict[str, Any]:
-        names = sorted({name for graph in graphs for name in onnx_file.free_names(graph)})
+        names = sorted({name for graph in graphs for name in walking.free_names(graph)})
         return {name: self._halves.declared(name) for name in names if name in self._values}
 
     def tentatively(self) -> AbstractContextManager[list[str]]:
@@ -232,7 +233,7 @@ class Scope:
 
     def _add(self, node: onnx.NodeProto) -> None:
         conversion, plan, results = self._conversion, None, None
-        reads = [*filter(None, node.input), *onnx_file.captured_names(node)]
+        reads = [*filter(None, node.input), *walking.captured_names(node)]
         is_possible = not conversion.refusals.lists(
             support.obstacle(node, self._opset, conversion.used)
         )

@@ -6,6 +6,7 @@ from collections import defaultdict
 import onnx
 
 from tvm_ext.errors import Error
+from tvm_ext.frontend.graphs import walking
 from tvm_ext.frontend.onnx import onnx_file, operators, registry
 
 operators.register_all()
@@ -18,8 +19,8 @@ def operators_known() -> list[registry.Operator]:
 
 def obstacles(model: onnx.ModelProto) -> dict[str, list[onnx.NodeProto]]:
     """Each unsupported operator, or form of one, with the nodes that use it."""
-    nodes = list(onnx_file.all_nodes(model.graph))
-    used = onnx_file.used_names(model.graph)
+    nodes = list(walking.all_nodes(model.graph))
+    used = walking.used_names(model.graph)
     found = defaultdict(list)
     for node in nodes:
         if reason := obstacle(node, onnx_file.opset(model), used):
@@ -28,10 +29,8 @@ def obstacles(model: onnx.ModelProto) -> dict[str, list[onnx.NodeProto]]:
 
 
 def obstacle(node: onnx.NodeProto, opset: int, used: set[str]) -> str | None:
-    entry, is_standard = (
-        registry.find(node.domain, node.op_type),
-        onnx_file.is_standard(node.domain),
-    )
+    entry = registry.find(node.domain, node.op_type)
+    is_standard = onnx_file.is_standard(node.domain)
     if entry is None:
         return node.op_type if is_standard else f"{node.domain}.{node.op_type}"
     if is_standard and opset < entry.since:

@@ -18,6 +18,7 @@ import onnx
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
+from tvm_ext.frontend.graphs import walking
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.ir.signature import Port, dtype_called
 
@@ -176,7 +177,7 @@ class Facts(dict[str, Fact]):
 
     def _is_linear(self, node: onnx.NodeProto) -> bool:
         op = node.op_type
-        if onnx_file.is_random(node) or op == "Dropout" or onnx_file.captured_names(node):
+        if onnx_file.is_random(node) or op == "Dropout" or walking.captured_names(node):
             return False
         varying = [n for n, x in enumerate(node.input) if x and self[x].constant is None]
         if not varying or op in _SUMS or (op in _MOVES and varying == [0]):

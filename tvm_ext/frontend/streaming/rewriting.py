@@ -7,8 +7,8 @@ import onnx
 from onnx import helper
 
 from tvm_ext.errors import Error
+from tvm_ext.frontend.graphs import cutting, walking
 from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.frontend.onnx.graphs import cutting
 from tvm_ext.frontend.streaming.facts import Facts
 from tvm_ext.frontend.streaming.layers import REASONS, pointwise
 from tvm_ext.frontend.streaming.recurrences import RECURRENT
@@ -48,7 +48,7 @@ class _Rewriting:
         self._facts, self._step, self.found = step.facts, step, step.found
         self._readers = collections.Counter(x for node in model.graph.node for x in node.input)
         outputs = [info.name for info in model.graph.output]
-        self._needed = onnx_file.reads(*onnx_file.needed(model.graph.node, outputs))
+        self._needed = walking.reads(*walking.needed(model.graph.node, outputs))
         # What is not streamed and yet depends on the length, with the node that first did.
         self._lengths: dict[str, onnx.NodeProto] = {}
         self._initializers: list[onnx.TensorProto] = []
@@ -100,7 +100,7 @@ class _Rewriting:
             raise Obstacle("draws random numbers, which a stream would draw differently")
         streamed = step.tracks.get(node.input[0]) if node.input else None
         facts.add_results(node, streamed.timing.axis if streamed else None)
-        reads = onnx_file.reads(node)
+        reads = walking.reads(node)
         if not reads.isdisjoint(step.tracks) and node.op_type != "Shape":
             return self._add_layer(node)
         known = [facts[name].constant if name in facts else None for name in node.output]

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import onnx
 from onnx import helper
 
+from tvm_ext.frontend.graphs import cutting, walking
 from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.frontend.onnx.graphs import cutting
 from tvm_ext.frontend.streaming.layers import REASONS
 from tvm_ext.frontend.streaming.rewriting import CannotStream, step_of
 from tvm_ext.ir.streams import Plan
@@ -56,11 +56,11 @@ def _split(model: onnx.ModelProto, takes_all: bool) -> tuple[onnx.ModelProto, on
     """The decoder is the first upsampling layer, or every one, and all that depends on it."""
     graph, ports = model.graph, onnx_file.signature(model).inputs
     outputs = [info.name for info in graph.output]
-    nodes = onnx_file.needed(graph.node, outputs)
+    nodes = walking.needed(graph.node, outputs)
     varying, decoded = {port.name for port in ports}, set[str]()
     layers: list[onnx.NodeProto] = []
     for node in nodes:
-        reads = onnx_file.reads(node)
+        reads = walking.reads(node)
         if reads & varying or onnx_file.is_random(node):
             varying.update(node.output)
         may_start = node.op_type in _UPSAMPLING and (takes_all or not layers)
@@ -71,7 +71,7 @@ def _split(model: onnx.ModelProto, takes_all: bool) -> tuple[onnx.ModelProto, on
         raise CannotStream.at(node, REASONS[node.op_type])
     for name in (x for x in outputs if x not in decoded):
         raise CannotStream(f"its output {name!r} does not come from the decoder")
-    passed = sorted(onnx_file.reads(*layers) & varying - decoded)
+    passed = sorted(walking.reads(*layers) & varying - decoded)
     inputs = [info for info in graph.input if info.name in {port.name for port in ports}]
     rest = [x for x in nodes if decoded.intersection(x.output) or varying.isdisjoint(x.output)]
     return (
@@ -102,7 +102,7 @@ def _described(
     infos = []
     for name in names:
         if name not in known:
-            reader = next(node for node in layers if name in onnx_file.reads(node))
+            reader = next(node for node in layers if name in walking.reads(node))
             raise CannotStream.at(reader, f"reads {name!r}, whose shape cannot be inferred")
         code, sizes = known[name]
         dims = [size or (f"{name}[{n}]" if n else _BATCH) for n, size in enumerate(sizes)]

@@ -10,9 +10,8 @@ import onnx
 from onnx import helper
 
 from tvm_ext.errors import Error
+from tvm_ext.frontend.graphs.writing import DOMAIN, GraphWriter
 from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.frontend.onnx.graphs.writing import GraphWriter
-from tvm_ext.frontend.onnx.ports import DOMAIN
 from tvm_ext.frontend.streaming.facts import Fact, Facts
 from tvm_ext.ir.streams import CLOCK, Timing
 

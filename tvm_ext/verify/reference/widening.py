@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from tvm_ext.frontend.graphs import walking
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.ir.signature import HALVES
 
@@ -16,7 +17,7 @@ _TYPE_ATTRIBUTES = ("dtype", "output_datatype", "output_dtype", "to")
 
 def widened(model: onnx.ModelProto) -> onnx.ModelProto:
     """A model with the same inputs and outputs, whose other half-precision tensors are float32."""
-    reads_bits = any(node.op_type == "BitCast" for node in onnx_file.all_nodes(model.graph))
+    reads_bits = any(node.op_type == "BitCast" for node in walking.all_nodes(model.graph))
     if reads_bits or onnx_file.element_types(model).isdisjoint(HALVES):
         return model
     wide = onnx.shape_inference.infer_shapes(model)

@@ -7,7 +7,8 @@ from typing import Any
 from tvm import relax, te, tirx
 
 from tvm_ext.errors import Error
-from tvm_ext.frontend.onnx import looping, ports, sequences
+from tvm_ext.frontend.graphs.writing import DOMAIN
+from tvm_ext.frontend.onnx import looping, sequences
 from tvm_ext.frontend.onnx.concat import joined
 from tvm_ext.frontend.onnx.node import Node, common_dtype, dtype_with_code
 from tvm_ext.frontend.onnx.operators import slicing
@@ -287,13 +288,13 @@ def content(node: Node) -> Any:
     return found
 
 
-@operator("SequenceIn", domain=ports.DOMAIN, folds=False)
+@operator("SequenceIn", domain=DOMAIN, folds=False)
 def sequence_in(node: Node) -> Ragged:
     flat, table = node.tensors()
     return Ragged(flat, table, (None,) * (dims_of(table)[1] - 1))
 
 
-@operator("ValueOut", domain=ports.DOMAIN, folds=False)
+@operator("ValueOut", domain=DOMAIN, folds=False)
 def value_out(node: Node) -> Any:
     value = node.given(0)
     if (value := value.content if isinstance(value, Optional) else value) is None:

@@ -1,7 +1,7 @@
 """Operators that our backend of `torch.compile` writes for a backward pass. No file has them."""
 
+from tvm_ext.frontend.graphs.writing import DOMAIN
 from tvm_ext.frontend.onnx.node import Node
-from tvm_ext.frontend.onnx.ports import DOMAIN
 from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.ir import gradients, primitives
 from tvm_ext.ir.tensors import Expr, dims_of, dtype_of

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from tvm import tirx
 
+from tvm_ext.frontend.graphs.writing import DOMAIN
 from tvm_ext.frontend.onnx.node import Node
-from tvm_ext.frontend.onnx.ports import DOMAIN
 from tvm_ext.frontend.onnx.registry import operator
 from tvm_ext.ir import primitives
 from tvm_ext.ir.computed import simplified

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import onnx
 from onnx import helper
 
-from tvm_ext.frontend.onnx import onnx_file
+from tvm_ext.frontend.graphs import walking
 
 _SHAPING_ELEMENTS = 256  # a larger constant is a weight, and decides no size
 _METADATA = ("producer_name", "domain", "model_version", "doc_string")
@@ -23,8 +23,8 @@ def part(
 
     By default it has the inputs and the initializers of `model`.
     """
-    cut, nodes = declared(model), onnx_file.needed(nodes, outputs)
-    used = onnx_file.reads(*nodes).union(outputs)
+    cut, nodes = declared(model), walking.needed(nodes, outputs)
+    used = walking.reads(*nodes).union(outputs)
     cut.graph.node.extend(nodes)
     if inputs is not None:
         cut.graph.ClearField("input")

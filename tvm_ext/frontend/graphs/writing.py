@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.frontend.onnx.graphs import cutting
-from tvm_ext.frontend.onnx.ports import DOMAIN
+from tvm_ext.frontend.graphs import cutting, walking
 from tvm_ext.support import version
+
+DOMAIN = "tvm_ext"  # of our own operators
 
 
 class GraphWriter:
@@ -65,7 +65,7 @@ class GraphWriter:
     ) -> onnx.ModelProto:
         """Leaves out what the outputs do not need."""
         names = [info.name for info in outputs]
-        used = onnx_file.reads(*onnx_file.needed(self.nodes, names)).union(names)
+        used = walking.reads(*walking.needed(self.nodes, names)).union(names)
         opsets = [helper.make_opsetid("", self.opset)]
         empty = onnx.ModelProto(
             graph=onnx.GraphProto(name="main"),

@@ -1,0 +1,1 @@
+"""Walking ONNX graphs, writing them, and cutting smaller ones out of them."""

@@ -1,1 +1,0 @@
-"""Writing ONNX graphs, and cutting smaller ones out of them."""
