@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tvm_ext.compiler import entry
 from tvm_ext.runtime.model import Model
+from tvm_ext.runtime.program import Program
 
 pytestmark = pytest.mark.usefixtures("fenced")
 
@@ -265,3 +266,11 @@ def test_scores_that_are_written_to_after_their_loss():
         return F.cross_entropy(scores, labels), scores.add_(x.sin())
 
     agree_in_training(function, [trained(4, 5), torch.randint(5, (4,))])
+
+
+def test_the_gradients_of_a_head_are_not_copied(monkeypatch):
+    copied, original = [], Program.run
+    monkeypatch.setattr(Program, "run", lambda x, *y: copied.append(x.copied) or original(x, *y))
+    head, x, labels = nn.Linear(32, 300), torch.randn(64, 32), torch.randint(300, (64,))
+    torch.compile(lambda: F.cross_entropy(head(x), labels), backend="tvm_ext")().backward()
+    assert copied[1] == ()

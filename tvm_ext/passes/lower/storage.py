@@ -47,25 +47,30 @@ def shared_outputs(main: relax.Function) -> tuple[int, ...]:
     """Outputs that may be a view of an input, of a constant or of an earlier output."""
     values = relax.analysis.get_var2val(main)
 
-    def origin(expr: Expr) -> Expr:
-        while True:
-            if isinstance(expr, relax.Var) and expr in values:
-                expr = values[expr]
-            elif op_name(expr) == "reshape":
-                expr = expr.args[0]
-            else:
-                return expr
+    def origin(expr: Expr) -> tuple[Expr, int]:
+        """With the number of the result, where a call has several."""
+        if isinstance(expr, relax.Var) and expr in values:
+            return origin(values[expr])
+        if isinstance(expr, relax.TupleGetItem):
+            return origin(expr.tuple_value)[0], expr.index
+        return origin(expr.args[0]) if op_name(expr) == "reshape" else (expr, 0)
 
-    result = origin(main.body.body)
+    result, _ = origin(main.body.body)
     count = len(main.ret_ty.fields) if isinstance(main.ret_ty, relax.TupleType) else 1
-    origins = (
-        [origin(x) for x in result.fields] if isinstance(result, relax.Tuple) else [result] * count
-    )
+    origins = [*map(origin, result.fields if isinstance(result, relax.Tuple) else [result] * count)]
     return tuple(
         n
-        for n, expr in enumerate(origins)
-        if op_name(expr) != "call_tir" or any(expr.same_as(other) for other in origins[:n])
+        for n, (expr, index) in enumerate(origins)
+        if op_name(expr) != "call_tir"
+        or any(expr.same_as(x) and index == m for x, m in origins[:n])
     )
+
+
+def with_empty_function(mod: tvm.IRModule, name: str) -> tvm.IRModule:
+    builder = relax.BlockBuilder(mod)
+    with builder.function(name, []):
+        builder.emit_func_output(relax.Tuple([]))
+    return builder.get()
 
 
 def _allocate_bounded(mod: tvm.IRModule) -> tvm.IRModule:
