@@ -68,6 +68,12 @@ def test_outputs_outlive_later_runs(g, model):
     assert_agrees(first, g.expected())
 
 
+def test_a_dropped_output_is_reused_by_the_next_run():
+    g = Graph()
+    model = g.verify(g.Relu(g.input(g.normal(999, 1001))))
+    assert len({model.run(g.feeds)[0].ctypes.data for _ in range(4)}) == 1
+
+
 def test_outputs_share_no_memory():
     g = Graph()
     x = g.input(g.normal(2, 3))

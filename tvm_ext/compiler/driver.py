@@ -28,6 +28,7 @@ from tvm_ext.passes.lower.weights import as_parameters, returning
 from tvm_ext.runtime.artifact import Contents
 from tvm_ext.runtime.gpus import local_limits
 from tvm_ext.runtime.program import Platform, Program
+from tvm_ext.runtime.vm import FORGET
 from tvm_ext.support import progress
 
 _log = logging.getLogger(__name__)
@@ -148,6 +149,7 @@ class Job:
             # A GPU's constants leave the host's memory when they are loaded.
             if not is_gpu:
                 mod, large = as_parameters(mod, is_loaded)
+                mod = storage.with_empty_function(mod, FORGET)
             split = parts.Split(mod, is_replayable=False)
             if self.platform.device == "cuda":
                 split = parts.split(mod, limit, has_record=bool(messages))

@@ -25,6 +25,9 @@ MAX_GPU_ELEMENTS = 2**31 - 2**24
 POOLED = 2  # TVM's allocator type
 SESSION_STEP = 128  # TVM's RPC_SESS_MASK: each session numbers the kinds of device anew
 MAIN = "main"
+# TVM's machine holds a function's results until the next one returns. After this empty one, the
+# next run can reuse the memory of outputs that the caller has dropped.
+FORGET = "tvm_ext_forget"
 _SKIP = 1  # what a watcher answers to leave a call out
 _BYTE, _PAGE_BYTES = tvm_ffi.dtype("uint8"), 4096
 
@@ -89,6 +92,8 @@ class VirtualMachine:
         self._shares_memory = kind == "cpu" and not self.is_remote
         self._main = None if self.is_remote else module[MAIN]
         self._function = functools.cache(module.get_function)
+        can_forget = self._shares_memory and module.implements_function(FORGET)
+        self._forget = module[FORGET] if can_forget else tuple
 
     @classmethod
     def start(cls, compiled: tvm_ffi.Module, kind: str, index: int = 0) -> "VirtualMachine":
@@ -119,7 +124,9 @@ class VirtualMachine:
             return self.kept_outputs()
         main = self._main
         if self._shares_memory:
-            return _listed(pool.with_threads(threads, lambda: main(*tensors)))
+            results = pool.with_threads(threads, lambda: main(*tensors))
+            self._forget()
+            return _listed(results)
         results = self.launch(tensors)
         self.waiter()()
         return results
