@@ -38,10 +38,12 @@ class Backend:
             raise Error(f"the option {name!r} is not supported: {choices(name, _OPTIONS)}")
         try:
             _refuse_as_a_whole(module, examples)
+            has_out = any("out" in node.kwargs for node in module.graph.nodes)
+            compiler = functools.partial(self._compile, options or {}, has_out)
             lower = aot_autograd(
                 # In training the weights change at each step, so none is packed in advance.
-                fw_compiler=functools.partial(self._compile, (), options or {}),
-                inference_compiler=functools.partial(self._compile, examples, options or {}),
+                fw_compiler=functools.partial(compiler, ()),
+                inference_compiler=functools.partial(compiler, examples),
                 partition_fn=_partitioned,
                 decompositions=operators.decompositions(),
             )
@@ -60,10 +62,17 @@ class Backend:
         return run
 
     def _compile(
-        self, examples: Sequence[Any], options: Mapping[str, Any], module: fx.GraphModule, _: Any
+        self,
+        options: Mapping[str, Any],
+        has_out: bool,
+        examples: Sequence[Any],
+        module: fx.GraphModule,
+        _: Any,
     ) -> Callable[[list[Any]], Any]:
         spliced, reasons = splicing.spliced(module, examples, options)
         for reason in reasons:
+            if has_out:  # tracing has dropped the checks that PyTorch's operator makes of it
+                raise Unsupported(reason)
             self._warn("a node", reason)
 
         def boxed(arguments: list[Any]) -> Any:

@@ -7,7 +7,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tvm_ext.dynamo.operators.registry import converts, working_type
-from tvm_ext.dynamo.writer import Value, Writer, fitting, is_same, onnx_type
+from tvm_ext.dynamo.writer import TracedOtherwise, Value, Writer, fitting, is_same, onnx_type
 
 _TO_THE_END = 2**63 - 1
 
@@ -179,6 +179,8 @@ converts("randn randn_like")(lambda w, *_: _random(w, "RandomNormalLike"))
 
 @converts(torch.ops.prims.uniform.default)
 def _between(w: Writer, _: Any, low: Any, high: Any, *rest: Any) -> str:
+    if statically_known_true(low > high):
+        raise TracedOtherwise(f"it draws from {low} up to {high}")
     start, length = (w.number(x, w.result.dtype) for x in (low, high - low))
     return w.op("Add", w.op("Mul", _uniform(w), length), start)
 
