@@ -129,8 +129,10 @@ def fault_among(op, dtype, samples):
     fault = difference(got, wanted)
     if fault and dtype == torch.bfloat16:  # eager rounds between its steps, and we may not
         exact = outcome(function, [x.float() if x.dtype == dtype else x for x in tensors])
-        if not isinstance(exact, Exception) and not difference(got, exact, check_dtype=False):
-            return None
+        if not isinstance(exact, Exception) and not isinstance(got, Exception):
+            # Each result on its own, since those that are left to PyTorch round as eager does.
+            rest = [n for n, x in enumerate(exact) if difference([got[n]], [x], check_dtype=False)]
+            fault = difference([got[n] for n in rest], [wanted[n] for n in rest])
     # Some samples go wrong before any backend is called.
     return fault if fault and not difference(outcome(function, tensors, "eager"), wanted) else None
 
