@@ -19,6 +19,8 @@ def _follow(name: str, *arguments: Any) -> Any:
 
 @functools.cache
 def register_gradients() -> None:
-    for name in _OPERATORS if hasattr(tvm, "ir") else ():
+    if not tvm.get_global_func("ir.RegisterOpAttr", allow_missing=True):
+        return  # only TVM's runtime is loaded, as in a server
+    for name in _OPERATORS:
         rule = functools.partial(_follow, name)
         tvm.ir.register_op_attr(f"relax.{name}", "FPrimalGradient", rule, _OVER_TVMS)
