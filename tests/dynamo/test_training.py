@@ -63,6 +63,13 @@ def test_random_convolutions(seed):
     agree_in_training(layer.to(dtype), *calls, tolerance=tolerance, dynamic=len(shapes) > 1)
 
 
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_plain_gradient_of_a_filter(seed):
+    layer, shape = random_layer(seed)
+    options = {"force": {"filter_gradient": "naive"}}
+    agree_in_training(layer.double(), [trained(*shape)], options=options)
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_random_einsums(seed):
     draw = random.Random(seed)

@@ -62,6 +62,7 @@ MODELS = {
 ELSEWHERE = {
     "test_random_cases.py": r"conv(_transpose)?\.|einsum\.|(linear_)?loss\.|attention\.|normal",
     "test_channels_last.py": r"conv_last\.|integer_product\.",
+    "../dynamo/test_training.py": r"filter_gradient\.|head_gradients\.",
     "../passes/test_patterns.py": r"symbolic_conv\.",
     "../streaming/test_streaming.py": r"(cut|window)\.",
 }
