@@ -25,6 +25,7 @@ from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.runtime.model import is_built, stepping_of
 from tvm_ext.support import tensor_files
 from tvm_ext.verify import cuts, noise
+from tvm_ext.verify.checking import ROUGH_PRECISIONS
 from tvm_ext.verify.reference import Inputs
 from tvm_ext.verify.reference.compare import compare, default_rtol, ordinary_magnitudes
 
@@ -106,6 +107,9 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
             figures[OURS].fault = "; ".join(str(report).splitlines())
             return figures
         checked, rtol = compiled.run(inputs), default_rtol(onnx_file.element_types(model))
+        # A peer does not round as our rougher precisions do.
+        is_rough = settings.choosing.get("precision") in ROUGH_PRECISIONS
+        exact = tvm_ext.compile(model, settings.target).run(inputs) if is_rough else checked
         is_repeatable = not (report.sections or noise.is_random(model) or cuts.is_quantised(model))
         if settings.as_session:
             tvm_ext.InferenceSession(paths["m.onnx"]).run(None, inputs)
@@ -130,7 +134,7 @@ def measure(model: onnx.ModelProto, inputs: Inputs, settings: Settings) -> dict[
                 if name == "onnxruntime" and report.reference == name and not is_repeatable:
                     continue  # it is the very reference that `check` has just held us to
                 if is_repeatable:
-                    wanted = checked[:1] if name == KEPT else checked
+                    wanted = {OURS: checked, KEPT: checked[:1]}.get(name, exact)
                     require_agreement(paths["out.npz"], wanted, min(0.1, rtol * _PEER_SLACK))
                 else:
                     _require_likeness(paths["out.npz"], checked)

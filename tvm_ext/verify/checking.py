@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from tvm_ext.rpc.remote import RemoteDevice
 
 Arrays = Mapping[str, np.ndarray] | Sequence[np.ndarray] | files.PathLike
-_ROUGH = ("split-bf16", "tf32", "int16")  # precisions
+ROUGH_PRECISIONS = ("split-bf16", "tf32", "int16")
 
 
 def check(
@@ -159,7 +159,7 @@ def _usual_rtol(case: _Case, stated: Mapping[str, float], precision: str) -> flo
     rtol = (
         model_rtol(case.proto, case.feeds, stated) if case.proto else default_rtol(dtypes, stated)
     )
-    return max(rtol, default_rtol(["float16"], stated)) if precision in _ROUGH else rtol
+    return max(rtol, default_rtol(["float16"], stated)) if precision in ROUGH_PRECISIONS else rtol
 
 
 def _judged(
