@@ -146,7 +146,7 @@ def test_bench_times_a_peer_beside_a_rougher_precision(tmp_path):
     g = Graph()
     x = g.input(g.normal(1, 256, 300))
     for _ in range(6):
-        x = g.Sin(g.Conv(x, g.normal(256, 256, 3) / 12, pads=[1, 1]))
+        x = g.Conv(x, g.normal(256, 256, 3) / 32, pads=[1, 1])
     onnx.save(g.model(), tmp_path / "m.onnx")
     flags = "--precision=int16", "--peers=onnxruntime", "--rounds=1", "--json"
     (result,) = json.loads(command_line("bench", "m.onnx", *flags, cwd=tmp_path).stdout)["results"]
