@@ -34,6 +34,18 @@ class NeedsStaticSizes(Error):
     """The model may well be valid, but cannot be compiled while these sizes are symbolic."""
 
 
+class SizeError(Error):
+    """These input sizes do not fit this program, though one compiled for them might run."""
+
+
+class OverMemoryLimit(Error):
+    """A run would need more memory than it may have."""
+
+
+class OutOfOrder(Error):
+    """A stream is called in a way that its earlier calls rule out."""
+
+
 class NoSuchFile(Error):
     """A path leads nowhere."""
 

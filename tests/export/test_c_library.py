@@ -98,7 +98,7 @@ def test_misuse_is_named_and_the_model_still_works(exported):
     g, outputs = mixed()
     result = exported.drive("misuse", g.feeds)
     assert result.errors[:-1] == [
-        "2 the model has no input called 'typo': it has ['x', 'rows']",
+        "2 the model has no input called 'typo': (known: 'x', 'rows')",
         "2 input 'x' is given twice",
         "2 the input at position 1 has no name",
         "2 input 'rows' is float64, but the model takes int64",
@@ -106,7 +106,7 @@ def test_misuse_is_named_and_the_model_still_works(exported):
         "2 input 'rows' has no data",
         "2 input 'rows' has shape [0, 0, 0], but the model takes [count]",
         "2 input 'rows' has the impossible shape [-1]",
-        "2 no value was given for the input 'rows'",
+        "2 no value was given for the input rows: int64[count]",
         "1 model is null",
         "1 threads must be 0 or more, not -1",
     ]

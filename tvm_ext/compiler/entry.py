@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tvm_ext.compiler import cache as disk
 from tvm_ext.compiler.origin import Derived, Origin
-from tvm_ext.errors import Error, NeedsStaticSizes, noting_warnings, warn
+from tvm_ext.errors import Error, NeedsStaticSizes, SizeError, noting_warnings, warn
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Kept, Shapes, Signature
 from tvm_ext.ir.streams import Plan
@@ -20,7 +20,6 @@ from tvm_ext.runtime import gpus
 from tvm_ext.runtime import state as states
 from tvm_ext.runtime.artifact import Contents
 from tvm_ext.runtime.executor import Executor, InProcess
-from tvm_ext.runtime.failures import SizeError
 from tvm_ext.runtime.model import Model, Streaming
 from tvm_ext.runtime.program import Platform, Program
 from tvm_ext.support import interrupts, progress, starting

@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tvm_ext.errors import Error, cause
+from tvm_ext.export import translating
 from tvm_ext.hardware import host
 from tvm_ext.ir import streams
 from tvm_ext.runtime import building, library, pool, state
+from tvm_ext.runtime_rules import inputs
 from tvm_ext.support import files
 
 _log = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ _NUMBERS = {
     "SHORTEST_PIECE": streams.SHORTEST_PIECE,
     "LONGEST_PIECE": streams.LONGEST_PIECE,
 }
+_RULES = (inputs,)  # each after those that it uses
 _PACKAGES = ("apache-tvm", "apache-tvm-ffi")
 _LIBRARIES = ("libtvm_ffi.so", "libtvm_runtime.so", "libtvm_runtime_extra.so")
 _OPTIONS = (
@@ -108,9 +111,13 @@ def built_library(architecture: str, compiler: Sequence[str], runtime: Sequence[
     definitions += [f"-DTVMX_{name}={value}" for name, value in _NUMBERS.items()]
     options = [*definitions, *(f"-L{path.parent}" for path in runtime), *_OPTIONS]
     command = shlex.join([*(compiler or [building.compiler() or ""]), *options])
-    stem = f"tvmx-{hashlib.sha256(command.encode()).hexdigest()[:8]}"
+    rules = translating.header(_RULES)
+    stem = f"tvmx-{hashlib.sha256((command + rules).encode()).hexdigest()[:8]}"
     path = building.cache_folder() / building.library_name(stem, sources)
     if not building.is_whole(path):
         _log.info("building libtvmx.so for %s", architecture)
-        building.build(_NATIVE / "api.cc", path, "libtvmx.so", options, compiler)
+        with files.temporary_folder() as folder:
+            (folder / "rules.h").write_text(rules)
+            options.append(f"-I{folder}")
+            building.build(_NATIVE / "api.cc", path, "libtvmx.so", options, compiler)
     return path

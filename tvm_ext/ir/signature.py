@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
-from tvm_ext.errors import Error, cause, choices
+from tvm_ext.errors import Error, cause
+from tvm_ext.runtime_rules import inputs as rules
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -29,7 +30,7 @@ def dtype_called(name: str) -> np.dtype:
 
 
 def describe(shape: Sequence[int | str] | None) -> str:
-    return "[...]" if shape is None else f"[{', '.join(map(str, shape))}]"
+    return "[...]" if shape is None else rules.bracketed([*map(str, shape)])
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,14 @@ class Port:
     shape: tuple[int | str, ...] | None
 
     def __str__(self) -> str:
-        return f"{self.name}: {self.dtype}{describe(self.shape)}"
+        return self.declared.text()
+
+    @functools.cached_property
+    def declared(self) -> rules.Declared:
+        """As the runtime's rules take it."""
+        sizes = [-1 if isinstance(size, str) else size for size in self.shape or ()]
+        words = [str(size) for size in self.shape or ()]
+        return rules.Declared(self.name, self.dtype, self.shape is not None, sizes, words)
 
 
 class Kept(NamedTuple):
@@ -113,30 +121,27 @@ class Signature:
         if inputs.keys() != self._dtypes.keys():
             self.check_names(inputs, complete=True)
         arrays = []
-        for name, dtype in self._dtypes.items():
+        for port, (name, dtype) in zip(self.inputs, self._dtypes.items()):
             try:
                 array = kept[name] if kept and name in kept else np.asarray(inputs[name])
             except (ValueError, TypeError, RuntimeError) as error:
                 raise Error(f"input {name!r} is not an array: {cause(error)}") from None
             if array.dtype != (dtype.name if kept and name in kept else dtype):
-                raise Error(f"input {name!r} is {array.dtype}, but the model takes {dtype}")
+                rules.require_type(port.declared, str(array.dtype))
             arrays.append(array)
         return arrays
 
     def check_names(self, given: Collection[str], complete: bool) -> None:
-        names = self._dtypes
-        for name in given:
-            if name not in names:
-                raise Error(f"the model has no input called {name!r}: {choices(str(name), names)}")
-        if missing := complete and [str(port) for port in self.inputs if port.name not in given]:
-            raise Error(f"no value was given for the input {', '.join(missing)}")
+        rules.require_known(given, self._dtypes)
+        if complete:
+            rules.require_all(given, [port.declared for port in self.inputs])
 
     def bind(self, shapes: Shapes) -> dict[str, int]:
         """The value of each symbolic size in `shapes`, which must fit the inputs they name."""
         if not isinstance(shapes, Mapping):
             raise Error(f"shapes go in a dict from input name to shape, not {shapes!r}")
         self.check_names(shapes, complete=False)
-        bound: dict[str, tuple[int, str]] = {}
+        ports: list[rules.Declared] = []
         last: tuple[Any, Any] = None, None
         for port in (x for x in self.inputs if x.name in shapes):
             shape = shapes[port.name]
@@ -149,19 +154,8 @@ class Signature:
                 raise Error(
                     f"the shape of input {port.name!r} must list whole numbers, not {shape!r}"
                 )
-            if port.shape is None:
-                continue
-            if len(shape) != len(port.shape):
-                raise Error(_misfit(port, shape))
-            for wanted, size in zip(port.shape, shape):
-                if isinstance(wanted, str):
-                    value, origin = bound.setdefault(wanted, (int(size), port.name))
-                    if value != size:
-                        cause = f"{wanted} is {value} in input {origin!r}"
-                        raise Error(f"{_misfit(port, shape)}, and {cause}")
-                elif wanted != size:
-                    raise Error(_misfit(port, shape))
-        return {symbol: value for symbol, (value, _) in bound.items()}
+            ports.append(port.declared)
+        return dict(zip(*rules.bind_sizes(ports, [shapes[port.name] for port in ports])))
 
     def untied(self) -> "Signature":
         """This signature with a name of its own for each symbolic size."""
@@ -198,8 +192,3 @@ class Signature:
             return dataclasses.replace(port, shape=tuple(sizes))
 
         return Signature(tuple(map(pinned, self.inputs)), self.outputs, (), self.kept)
-
-
-def _misfit(port: Port, shape: Sequence[int]) -> str:
-    declared = describe(port.shape or ())
-    return f"input {port.name!r} has shape {describe(shape)}, but the model takes {declared}"

@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 from tvm.runtime.module import BenchmarkResult
 
-from tvm_ext.errors import Error, choices
+from tvm_ext.errors import Error, SizeError, choices
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import dtype_called
 from tvm_ext.relay import nd
@@ -165,7 +165,7 @@ class Machine:
         if shapes != self._admitted:
             try:
                 self._program.admit(shapes, host.memory_limit(), self._footprint)
-            except failures.SizeError as error:
+            except SizeError as error:
                 given = signature.pin(shapes).describe()
                 raise failures.InputsRefused(f"cannot run on {given}: {error}") from None
             self._admitted = shapes

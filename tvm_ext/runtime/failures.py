@@ -8,18 +8,13 @@ import enum
 import re
 from dataclasses import dataclass
 
-from tvm_ext.errors import Error, cause
+from tvm_ext.errors import Error, SizeError, cause
+from tvm_ext.runtime_rules.inputs import MISFIT
 
 # What a call into TVM's runtime can raise. Its InternalError is a RuntimeError.
 FROM_TVM = (ValueError, RuntimeError, TypeError, MemoryError)
 
-
-MISFIT = "would be given tensors whose sizes do not fit together"
 SESSION_LOST = "the RPC server closed the session, or did not answer in time"
-
-
-class SizeError(Error):
-    """These input sizes do not fit this program, though one compiled for them might run."""
 
 
 class InputsRefused(Error):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 import numpy as np
 
-from tvm_ext.errors import Error
+from tvm_ext.errors import Error, SizeError
 from tvm_ext.hardware import host
 from tvm_ext.ir import guesses
 from tvm_ext.ir.signature import Port, Signature
@@ -18,7 +18,7 @@ from tvm_ext.ir.streams import Plan
 from tvm_ext.runtime import artifact, device_tensors, forks, gpu_queue, kernel_timer, weights
 from tvm_ext.runtime import state as states
 from tvm_ext.runtime.executor import Executor, InProcess
-from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused, SizeError
+from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused
 from tvm_ext.runtime.program import Program
 from tvm_ext.runtime.programs import Fit, Programs, Specialise
 from tvm_ext.runtime.reruns import Reruns

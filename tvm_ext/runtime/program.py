@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import tvm_ffi
 
-from tvm_ext.errors import Error, amount
+from tvm_ext.errors import Error
 from tvm_ext.hardware import host
 from tvm_ext.ir import faults, guesses
 from tvm_ext.ir.signature import FAULTS, MEMORY_LIMIT, SEED, Shapes, Signature
 from tvm_ext.runtime import arrays, failures, gpus, memory, vm
-from tvm_ext.runtime.failures import SizeError
 from tvm_ext.runtime.vm import MAX_GPU_ELEMENTS, VirtualMachine
 from tvm_ext.runtime.weights import Weights
+from tvm_ext.runtime_rules.inputs import Footprint, require_fit, require_memory
 
 
 @dataclass(frozen=True)
@@ -110,24 +110,15 @@ class Program:
         `footprint` evaluates `vm.FOOTPRINT` wherever the program is loaded.
         """
         sizes = np.array([*self.signature.bind(shapes).values(), 0], np.int64)
-        result = footprint(self, sizes)
-        if result[2] >= 0 and guesses.found_wrong(node := self.checked[int(result[2])]):
-            raise Error(f"node {node}")
-        if result[0] < 0:
-            raise SizeError(
-                "the inputs are too small: a tensor in the model would have a negative size"
-            )
-        if result[2] >= 0:
-            node = self.checked[int(result[2])]
-            raise SizeError(f"node {node!r} {failures.MISFIT}")
-        if self.device != "cpu" and result[3] > MAX_GPU_ELEMENTS:
-            raise Error(f"a tensor would have {result[3]:,.0f} elements, too many for a GPU kernel")
-        if result[1] > memory_limit:
-            raise Error(
-                f"a run on {self.signature.pin(shapes).describe()} needs "
-                f"{amount(result[1])}, over the memory limit of "
-                f"{amount(memory_limit)}"
-            )
+        result = Footprint(*footprint(self, sizes).tolist())
+        failed = int(result.failed_check)
+        if failed >= 0 and guesses.found_wrong(self.checked[failed]):
+            raise Error(f"node {self.checked[failed]}")
+        require_fit(result, self.checked)
+        if self.device != "cpu" and (count := result.most_elements) > MAX_GPU_ELEMENTS:
+            raise Error(f"a tensor would have {count:,.0f} elements, too many for a GPU kernel")
+        ports = [port.declared for port in self.signature.inputs if port.name in shapes]
+        require_memory(result, memory_limit, ports, [shapes[port.name] for port in ports])
 
     def with_settings(
         self, inputs: list[np.ndarray], memory_limit: int, seed: int | None = None

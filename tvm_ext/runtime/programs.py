@@ -3,9 +3,9 @@
 import enum
 from collections.abc import Callable
 
-from tvm_ext.errors import Error
+from tvm_ext.errors import Error, SizeError
 from tvm_ext.ir.signature import Shapes, Signature
-from tvm_ext.runtime.failures import InputsRefused, SizeError
+from tvm_ext.runtime.failures import InputsRefused
 from tvm_ext.runtime.program import Program
 
 # Each holds the weights. One that was dropped comes back from the compile cache.

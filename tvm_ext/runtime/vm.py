@@ -14,10 +14,10 @@ import numpy as np
 import tvm_ffi
 
 from tvm_ext.runtime import arrays, library, pool
+from tvm_ext.runtime_rules.inputs import Footprint
 
-# Takes the symbolic sizes. Gives the smallest extent of any tensor, the bytes that a run needs, the
-# number of the first check of sizes that fails or -1, and the elements of the largest tensor.
-FOOTPRINT, FOOTPRINT_VALUES = "tvm_ext_footprint", 4
+# Takes the symbolic sizes, and gives the fields of a `Footprint`.
+FOOTPRINT, FOOTPRINT_VALUES = "tvm_ext_footprint", len(Footprint._fields)
 
 # GPU kernels index with 32 bits, and their tiles reach a little past the end.
 MAX_GPU_ELEMENTS = 2**31 - 2**24

@@ -34,7 +34,7 @@ struct Outputs : tvmx_list {
     for (size_t n = 0; n < values.size(); ++n) {
       const Tensor& value = values[n];
       if (!value.defined()) continue;  // it stays in a state
-      const std::string& name = names.emplace_back(model.outputs.ports.at(n).name);
+      const std::string& name = names.emplace_back(model.outputs.at(n).name);
       entries.push_back({name.c_str(), TypeOf(value).code, value.ndim(), value.shape().data(),
                          DataOf(value), BytesOf(value)});
     }
@@ -126,7 +126,7 @@ tvmx_status tvmx_run(tvmx_model* model, const tvmx_tensor* inputs, size_t count,
                      tvmx_list** outputs) {
   return Giving(outputs, [&] {
     Model& opened = ModelOf(model);
-    return new Outputs(opened, opened.Run(opened.inputs.Accept(inputs, count)));
+    return new Outputs(opened, opened.Run(Accepted(inputs, count, opened.inputs)));
   });
 }
 
@@ -167,10 +167,10 @@ tvmx_status tvmx_stream_start(tvmx_model* model, const tvmx_tensor* inputs, size
     Streaming& parts = ModelOf(model).streaming();
     Tensors whole;
     if (parts.front) {
-      Tensors given = parts.front->signature.Accept(inputs, count);
+      Tensors given = Accepted(inputs, count, parts.front->ports);
       whole = parts.front->Run(given, model->shared->settings());
     } else {
-      for (const Tensor& given : parts.pushed.Accept(inputs, count)) whole.push_back(Copy(given));
+      for (const Tensor& given : Accepted(inputs, count, parts.pushed)) whole.push_back(Copy(given));
     }
     return new tvmx_stream{model->shared, Stream(parts, whole, frames)};
   });

@@ -24,14 +24,15 @@ auto Loading(const path& folder, Load load) {
   }
 }
 
-// Ports as the caller sees them. It points into the signature.
+// Ports as the caller sees them. It points into them.
 struct Described : tvmx_list {
   std::vector<tvmx_tensor> entries;
 
-  explicit Described(const Signature& signature) {
-    for (const Port& port : signature.ports) {
-      int rank = port.has_rank ? port.shape.size() : -1;
-      entries.push_back({port.name.c_str(), port.type.code, rank, port.shape.data(), nullptr, 0});
+  explicit Described(const List<Declared>& ports) {
+    for (const Declared& port : ports) {
+      int rank = port.has_rank ? port.sizes.size() : -1;
+      tvmx_type type = TypeCalled(port.dtype).code;
+      entries.push_back({port.name.c_str(), type, rank, port.sizes.data(), nullptr, 0});
     }
     count = entries.size();
     tensors = entries.data();
@@ -44,13 +45,13 @@ class Model {
 
  public:
   const std::shared_ptr<Lease> lease = std::make_shared<Lease>();
-  const Signature inputs{manifest_["inputs"]}, outputs{manifest_["outputs"]};
+  const List<Declared> inputs = manifest_["inputs"].Ports(), outputs = manifest_["outputs"].Ports();
   const Described described_inputs{inputs}, described_outputs{outputs};
 
   explicit Model(const path& folder)
       : folder_(std::filesystem::absolute(folder)), manifest_(Manifest(folder)) {
     // A state's step has weights of its own, and may be all that a program runs.
-    if (!HasState()) LoadPrograms();
+    if (!manifest_.Has("state")) LoadPrograms();
   }
 
   Settings settings() {
@@ -71,7 +72,7 @@ class Model {
 
   Stepping& stepping() {
     std::lock_guard lock(loading_);
-    if (!HasState()) Fail(TVMX_BAD_ARGUMENT, "the model keeps no state: export it with --state");
+    if (!manifest_.Has("state")) Fail(TVMX_BAD_ARGUMENT, "the model keeps no state: export it with --state");
     if (!stepping_) Loading(folder_, [&] { stepping_.emplace(folder_, manifest_["state"]); });
     return *stepping_;
   }
@@ -79,7 +80,7 @@ class Model {
   // The parts hold weights of their own, so they are loaded on first use.
   Streaming& streaming() {
     std::lock_guard lock(loading_);
-    if (manifest_["stream"].IsNull()) {
+    if (!manifest_.Has("stream")) {
       Fail(TVMX_BAD_ARGUMENT, "the model cannot stream: export it with --stream");
     }
     if (!streaming_) Loading(folder_, [&] { streaming_.emplace(folder_, manifest_["stream"]); });
@@ -87,8 +88,6 @@ class Model {
   }
 
  private:
-  bool HasState() const { return manifest_.Has("state") && !manifest_["state"].IsNull(); }
-
   void LoadPrograms() {
     std::lock_guard lock(loading_);
     Loading(folder_, [&] {
@@ -128,7 +127,7 @@ class Model {
   Program& ProgramFor(const Tensors& tensors) {
     for (size_t n = 0; n + 1 < programs_.size(); ++n) {
       try {
-        programs_[n].signature.Bind(tensors);
+        bind_sizes(programs_[n].ports, shapes_of(tensors));
         return programs_[n];
       } catch (const Failure&) {
         // The last program reports the misfit.

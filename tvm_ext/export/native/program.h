@@ -6,14 +6,13 @@
 #include <tvm/ffi/extra/module.h>
 #include <tvm/ffi/function.h>
 
-#include <iomanip>
 #include <mutex>
 #include <random>
 
 #include "../../runtime/native/pool.cc"
+#include "arguments.h"
 #include "checksum.h"
 #include "machine.h"
-#include "signature.h"
 
 namespace tvmx {
 
@@ -109,7 +108,7 @@ class Packer {
 
   Tensor Made(int64_t number, Tensor target) const {
     const Json& entry = entries_.at(number);
-    if (!entry["stored"].IsNull()) {
+    if (entry.Has("stored")) {
       path file = folder_ / entry["stored"].Text();
       RequireSize(file, BytesOf(target));
       ReadChecked(file, DataOf(target), BytesOf(target), entry, "crc32");
@@ -132,10 +131,10 @@ class Packer {
 
 class Program {
  public:
-  const Signature signature;
+  const List<Declared> ports;
 
   Program(const path& folder, const Json& entry)
-      : signature(entry["inputs"]),
+      : ports(entry["inputs"].Ports()),
         checked_(entry["checked_nodes"].Texts()),
         settings_(entry["settings"].Texts()),
         copied_(entry["copied_outputs"].Numbers()) {
@@ -172,30 +171,21 @@ class Program {
   }
 
  private:
-  // Refuses the inputs before anything is allocated. runtime/vm.py explains the footprint.
-  void Admit(const Tensors& inputs, int64_t memory_limit) const {
-    Sizes sizes;
-    for (const Bound& size : signature.Bind(inputs)) sizes.push_back(size.value);
-    sizes.push_back(0);
-    Tensor result = Zeros({4}, TypeOf(TVMX_FLOAT64));
-    footprint_(Vector(sizes), result);
-    auto* values = reinterpret_cast<const double*>(DataOf(result));
-    double least_extent = values[0], bytes = values[1], failed_check = values[2];
-    if (least_extent < 0) {
-      Refuse(inputs, "the inputs are too small: a tensor in the model would have a negative size");
+  void Admit(const Tensors& inputs, Int memory_limit) const {
+    List<Sizes> shapes = shapes_of(inputs);
+    Footprint footprint;
+    Tensor result = Over(&footprint, {sizeof footprint / sizeof(double)}, TypeOf(TVMX_FLOAT64));
+    footprint_(Vector(bind_sizes(ports, shapes).values + Sizes{0}), result);
+    try {
+      require_fit(footprint, checked_);
+    } catch (const SizeError& error) {
+      Refuse(inputs, error.message);
     }
-    if (failed_check >= 0) {
-      Refuse(inputs, "node '" + checked_.at(failed_check) +
-                         "' would be given tensors whose sizes do not fit together");
-    }
-    if (bytes > memory_limit) {
-      Fail(TVMX_OUT_OF_MEMORY, "a run on ", signature.Describe(inputs), " needs ", std::fixed,
-           std::setprecision(0), bytes, " bytes, over the memory limit of ", memory_limit);
-    }
+    require_memory(footprint, memory_limit, ports, shapes);
   }
 
   [[noreturn]] void Refuse(const Tensors& inputs, const std::string& reason) const {
-    Fail(TVMX_BAD_INPUT, "cannot run on ", signature.Describe(inputs), ": ", reason);
+    Fail(TVMX_BAD_INPUT, "cannot run on ", described(ports, shapes_of(inputs)), ": ", reason);
   }
 
   // TVM gives only text: see runtime/failures.py.

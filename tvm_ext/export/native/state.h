@@ -10,7 +10,7 @@ constexpr int64_t kDefaultLength = TVMX_DEFAULT_LENGTH;
 
 struct Link {
   size_t output, input;
-  Port port;
+  Declared port;
   Sizes growing;
   int64_t token;  // an input's position, or -1
 };
@@ -18,19 +18,19 @@ struct Link {
 // How a state steps. Without a `program` of its own it runs the model's.
 struct Stepping {
   std::optional<Program> program;
-  Signature given;  // the inputs that are not tied
+  List<Declared> given;  // the inputs that are not tied
   Sizes positions;  // theirs among the step's
   std::vector<Link> links;
   size_t count;  // of the step's inputs
 
   Stepping(const path& folder, const Json& entry)
-      : given(entry["inputs"]),
+      : given(entry["inputs"].Ports()),
         positions(entry["positions"].Numbers()),
         count(entry["count"].Number()) {
-    if (!entry["step"].IsNull()) program.emplace(folder, entry["step"]);
+    if (entry.Has("step")) program.emplace(folder, entry["step"]);
     for (const Json& link : entry["links"].Items()) {
       links.push_back({size_t(link["output"].Number()), size_t(link["input"].Number()),
-                       Port(link["port"]), link["growing"].Numbers(), link["token"].Number()});
+                       link["port"].Port(), link["growing"].Numbers(), link["token"].Number()});
     }
   }
 };
@@ -45,7 +45,7 @@ class State {
     for (const Link& link : parts_.links) {
       if (values_.empty() || link.growing.empty()) continue;
       if (link.token >= 0) return values_.at(link.token).shape()[0];
-      return ShapeOf(values_.at(link.input)).at(link.growing[0]);
+      return shape_of(values_.at(link.input)).at(link.growing[0]);
     }
     return 0;
   }
@@ -53,7 +53,7 @@ class State {
   // The model's outputs, of which the tied ones are undefined.
   template <typename Step>
   Tensors Run(const tvmx_tensor* inputs, size_t count, Step step) {
-    Tensors given = parts_.given.Accept(inputs, count);
+    Tensors given = Accepted(inputs, count, parts_.given);
     Tensors later = values_.empty() ? FirstValues(given) : values_, arguments = later;
     for (size_t n = 0; n < given.size(); ++n) arguments.at(parts_.positions.at(n)) = given[n];
     Tensors outputs = step(arguments);
@@ -61,7 +61,7 @@ class State {
       Tensor result = std::exchange(outputs.at(link.output), Tensor());
       if (link.token >= 0) {
         later.at(link.token) = result;
-      } else if (IsTaken(link, ShapeOf(result))) {
+      } else if (IsTaken(link, shape_of(result))) {
         later.at(link.input) = result;
       }
     }
@@ -83,15 +83,15 @@ class State {
   }
 
   Tensors FirstValues(const Tensors& given) const {
-    std::vector<Bound> bound = parts_.given.Bind(given);
+    Bound bound = bind_sizes(parts_.given, shapes_of(given));
     Tensors values(parts_.count);
     for (const Link& link : parts_.links) {
-      Sizes shape = link.port.ShapeWith(bound);
+      Sizes shape = bound.shape(link.port);
       if (link.token >= 0) {
         shape.at(link.growing.at(0)) = limit_;
         values.at(link.token) = Zeros({0}, TypeOf(TVMX_UINT8));
       }
-      values.at(link.input) = UntouchedZeros(shape, link.port.type);
+      values.at(link.input) = UntouchedZeros(shape, TypeCalled(link.port.dtype));
     }
     return values;
   }

@@ -24,7 +24,7 @@ struct Timing {
 struct Streaming {
   std::optional<Program> front;
   Program step;
-  Signature pushed;  // the step's inputs before its clock and its states
+  List<Declared> pushed;  // the step's inputs before its clock and its states
   Sizes axes;        // -1 for an input without an axis of time
   std::vector<Timing> outputs;
   int64_t least, flush;
@@ -34,8 +34,8 @@ struct Streaming {
         axes(entry["axes"].Numbers()),
         least(entry["least"].Number()),
         flush(entry["flush"].Number()) {
-    if (!entry["front"].IsNull()) front.emplace(folder, entry["front"]);
-    for (size_t n = 0; n < axes.size(); ++n) pushed.ports.push_back(step.signature.ports.at(n));
+    if (entry.Has("front")) front.emplace(folder, entry["front"]);
+    for (size_t n = 0; n < axes.size(); ++n) pushed.push_back(step.ports.at(n));
     for (const Json& output : entry["outputs"].Items()) {
       outputs.push_back({output["axis"].Number(), output["rate"].Number(), output["extra"].Number(),
                          output["delay"].Number()});
@@ -51,20 +51,20 @@ class Stream {
   // For whole inputs, which it owns from here on. With a `piece` of 0 the pieces grow.
   Stream(Streaming& parts, Tensors whole, int64_t piece)
       : parts_(parts), whole_(std::move(whole)), piece_(piece) {
-    parts_.pushed.Bind(whole_);
+    bind_sizes(parts_.pushed, shapes_of(whole_));
     RequireLength(Count(whole_));
   }
 
   Tensors Push(const tvmx_tensor* given, size_t count, const Settings& settings) {
     RequirePushable();
-    Tensors inputs = parts_.pushed.Accept(given, count);
-    parts_.pushed.Bind(inputs);
+    Tensors inputs = Accepted(given, count, parts_.pushed);
+    bind_sizes(parts_.pushed, shapes_of(inputs));
     if (!Count(inputs)) Fail(TVMX_BAD_INPUT, "a push needs at least one frame");
     Tensors last = Frames(inputs, Count(inputs) - 1, 1);
     for (size_t n = 0; n < last_.size(); ++n) {
-      if (ShapeOf(last[n]) == ShapeOf(last_[n])) continue;
-      Fail(TVMX_BAD_INPUT, "input '", parts_.pushed.ports[n].name, "' has shape ",
-           Listed(inputs[n].shape()), ", but only its number of frames may change within a stream");
+      if (shape_of(last[n]) == shape_of(last_[n])) continue;
+      Fail(TVMX_BAD_INPUT, "input '", parts_.pushed[n].name, "' has shape ",
+           listed(shape_of(inputs[n])), ", but only its number of frames may change within a stream");
     }
     Tensors pieces = Step(inputs, kEndless, settings);
     last_ = last;
@@ -134,11 +134,11 @@ class Stream {
   }
 
   Tensors FirstStates(const Tensors& inputs) const {
-    std::vector<Bound> bound = parts_.pushed.Bind(inputs);
-    const std::vector<Port>& ports = parts_.step.signature.ports;
+    Bound bound = bind_sizes(parts_.pushed, shapes_of(inputs));
+    const List<Declared>& ports = parts_.step.ports;
     Tensors states;
     for (size_t n = inputs.size() + 1; n < ports.size(); ++n) {
-      states.push_back(Zeros(ports[n].ShapeWith(bound), ports[n].type));
+      states.push_back(Zeros(bound.shape(ports[n]), TypeCalled(ports[n].dtype)));
     }
     return states;
   }

@@ -1,4 +1,4 @@
-// Failures, element types, and tensors in this process's memory.
+// Element types, and tensors in this process's memory.
 
 #pragma once
 
@@ -10,38 +10,17 @@
 #include <cstdlib>
 #include <cstring>
 #include <memory>
-#include <sstream>
 #include <string>
 #include <vector>
 
-#include "../project/tvmx.h"
+#include "errors.h"
 
 namespace tvmx {
 
 namespace ffi = tvm::ffi;
 using ffi::Tensor;
-using Sizes = std::vector<int64_t>;
-using Tensors = std::vector<Tensor>;
-
-struct Failure {
-  tvmx_status status;
-  std::string message;
-};
-
-template <typename... Parts>
-[[noreturn]] void Fail(tvmx_status status, const Parts&... parts) {
-  std::ostringstream message;
-  (message << ... << parts);
-  throw Failure{status, message.str()};
-}
-
-template <typename Items>
-std::string Listed(const Items& items) {
-  std::ostringstream text;
-  const char* separator = "";
-  for (const auto& item : items) text << std::exchange(separator, ", ") << item;
-  return "[" + text.str() + "]";
-}
+using Sizes = List<Int>;
+using Tensors = List<Tensor>;
 
 struct Type {
   tvmx_type code;
@@ -77,7 +56,13 @@ inline Type TypeOf(const Tensor& tensor) {
   return TypeCalled(ffi::DLDataTypeToString(tensor.dtype()));
 }
 
-inline Sizes ShapeOf(const Tensor& tensor) { return {tensor.shape().begin(), tensor.shape().end()}; }
+inline Sizes shape_of(const Tensor& tensor) { return {tensor.shape().begin(), tensor.shape().end()}; }
+
+inline List<Sizes> shapes_of(const Tensors& tensors) {
+  List<Sizes> shapes;
+  for (const Tensor& tensor : tensors) shapes.push_back(shape_of(tensor));
+  return shapes;
+}
 
 inline char* DataOf(const Tensor& tensor) {
   return static_cast<char*>(tensor.data_ptr()) + tensor.GetDLTensorPtr()->byte_offset;
@@ -147,7 +132,7 @@ inline Tensor Copy(const void* data, const Sizes& shape, const Type& type) {
 }
 
 inline Tensor Copy(const Tensor& tensor) {
-  return Copy(DataOf(tensor), ShapeOf(tensor), TypeOf(tensor));
+  return Copy(DataOf(tensor), shape_of(tensor), TypeOf(tensor));
 }
 
 inline Tensor Vector(const Sizes& values) {
@@ -156,7 +141,7 @@ inline Tensor Vector(const Sizes& values) {
 
 // A copy of `count` positions along `axis`. Those past the end repeat the last.
 inline Tensor Cut(const Tensor& tensor, int axis, int64_t first, int64_t count) {
-  Sizes shape = ShapeOf(tensor);
+  Sizes shape = shape_of(tensor);
   int64_t length = std::exchange(shape[axis], count);
   Tensor cut = Empty(shape, TypeOf(tensor));
   size_t step = BytesOf({shape.begin() + axis + 1, shape.end()}, TypeOf(tensor));

@@ -17,8 +17,8 @@ from tvm_ext.ir.tensors import Expr, Requirement, constant, dims_of, shows_exces
 from tvm_ext.passes.graph import content_name
 from tvm_ext.passes.lower.usage import ENTRY, GPU_CLASS_BITS, Total, Usage
 from tvm_ext.problems import TensorSpec
-from tvm_ext.runtime.failures import MISFIT
 from tvm_ext.runtime.vm import FOOTPRINT, FOOTPRINT_VALUES, MAX_GPU_ELEMENTS
+from tvm_ext.runtime_rules.inputs import MISFIT
 from tvm_ext.schedules.dsl import failure
 from tvm_ext.schedules.dsl.builder import Builder, cast
 from tvm_ext.schedules.dsl.index import as_expr
