@@ -11,8 +11,8 @@ import psutil
 
 from tvm_ext.bench import models
 from tvm_ext.bench.published import files
-from tvm_ext.ir.streams import SHORTEST_PIECE
 from tvm_ext.runtime.model import Model, Streaming, streaming_of
+from tvm_ext.runtime_rules.streams import SHORTEST_PIECE
 from tvm_ext.verify.reference import Inputs
 from tvm_ext.verify.reference.compare import compare, default_rtol
 
@@ -85,7 +85,7 @@ def _ms(call: Callable[[], object]) -> float:
 def _growth(model: Model, parts: Streaming, inputs: Inputs, frames: int) -> int:
     """Of the resident memory, from the end of the inputs to the end of their repetitions."""
     axes = {port.name: axis for port, axis in zip(model.inputs, parts.plan.axes)}
-    timed = {name: axis for name, axis in axes.items() if axis is not None}
+    timed = {name: axis for name, axis in axes.items() if axis >= 0}
     total = next(inputs[name].shape[axis] for name, axis in timed.items())
     stream, resident = model.stream(), []
     for _ in range(_LONGER):

@@ -8,7 +8,7 @@ from typing import Any
 from tvm_ext.cli import options
 from tvm_ext.cli.output import Outcome
 from tvm_ext.errors import Error, choices
-from tvm_ext.ir.streams import LONGEST_PIECE, SHORTEST_PIECE
+from tvm_ext.runtime_rules.streams import LONGEST_PIECE, SHORTEST_PIECE
 from tvm_ext.support.text import milliseconds, table
 
 _HEADINGS = ["", "whole ms", "stream ms", "of whole", "first ms", "sooner", "growth MB"]

@@ -13,7 +13,6 @@ from tvm_ext.compiler.origin import Derived, Origin
 from tvm_ext.errors import Error, NeedsStaticSizes, SizeError, noting_warnings, warn
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import Kept, Shapes, Signature
-from tvm_ext.ir.streams import Plan
 from tvm_ext.options import Options
 from tvm_ext.options.records import Sources
 from tvm_ext.runtime import gpus
@@ -22,6 +21,7 @@ from tvm_ext.runtime.artifact import Contents
 from tvm_ext.runtime.executor import Executor, InProcess
 from tvm_ext.runtime.model import Model, Streaming
 from tvm_ext.runtime.program import Platform, Program
+from tvm_ext.runtime_rules.streams import Plan, Timing
 from tvm_ext.support import interrupts, progress, starting
 
 if TYPE_CHECKING:
@@ -172,9 +172,9 @@ class CompileRequest:
 
         known = origin.fact(f"stream {allows_front}", described)
         front, step = known["parts"]
-        return Streaming(
-            front and compiled("front", front), compiled("step", step), Plan.restored(known["plan"])
-        )
+        timings = [Timing(**x) for x in known["plan"]["outputs"]]
+        plan = Plan(**known["plan"] | {"outputs": timings})
+        return Streaming(front and compiled("front", front), compiled("step", step), plan)
 
     def _loads(self, platform: Platform) -> bool:
         """At once, so that the first run is quick, and a server's forks share the weights."""

@@ -102,10 +102,8 @@ def _stream(folder: Path, streaming: Streaming) -> dict[str, Any]:
     return {
         "front": front and _program(folder, contents_of(front).programs[0]),
         "step": _program(folder, contents_of(step).programs[0]),
-        "axes": [-1 if axis is None else axis for axis in plan.axes],
-        "outputs": [dataclasses.asdict(timing) for timing in plan.outputs],
-        "least": plan.least,
-        "flush": plan.flush,
+        **dataclasses.asdict(plan),
+        "flush": plan.flush(),
     }
 
 

@@ -13,9 +13,8 @@ from pathlib import Path
 from tvm_ext.errors import Error, cause
 from tvm_ext.export import translating
 from tvm_ext.hardware import host
-from tvm_ext.ir import streams
 from tvm_ext.runtime import building, library, pool, state
-from tvm_ext.runtime_rules import inputs
+from tvm_ext.runtime_rules import inputs, streams
 from tvm_ext.support import files
 
 _log = logging.getLogger(__name__)
@@ -27,11 +26,8 @@ FORMAT_VERSION = 1
 _NUMBERS = {
     "FORMAT_VERSION": FORMAT_VERSION,
     "DEFAULT_LENGTH": state.DEFAULT_LENGTH,
-    "ENDLESS": streams.ENDLESS,
-    "SHORTEST_PIECE": streams.SHORTEST_PIECE,
-    "LONGEST_PIECE": streams.LONGEST_PIECE,
 }
-_RULES = (inputs,)  # each after those that it uses
+_RULES = (inputs, streams)  # each after those that it uses
 _PACKAGES = ("apache-tvm", "apache-tvm-ffi")
 _LIBRARIES = ("libtvm_ffi.so", "libtvm_runtime.so", "libtvm_runtime_extra.so")
 _OPTIONS = (

@@ -16,6 +16,7 @@ from types import ModuleType
 from tvm_ext.errors import InternalError
 
 _TYPES = {"int": "Int", "float": "double", "str": "Str", "None": "void"}
+_NUMBERS = ("Int", "double", "bool")
 _LISTS = ("list", "Sequence", "Collection")
 _OPERATORS: dict[type[ast.AST], str] = {
     ast.Add: "({} + {})",
@@ -106,7 +107,9 @@ class _Module:
 
     def _function(self, node: ast.FunctionDef, qualifier: str = "") -> Iterator[str]:
         given = [x for x in node.args.args if x.arg != "self"]
-        parameters = ", ".join(f"const {self._type(x.annotation)}& {x.arg}" for x in given)
+        types = [self._type(x.annotation) for x in given]
+        passed = (f"const {x}" if x in _NUMBERS else f"const {x}&" for x in types)
+        parameters = ", ".join(f"{kind} {x.arg}" for kind, x in zip(passed, given))
         yield f"inline {self._type(node.returns)} {node.name}({parameters}){qualifier} {{"
         yield from self.block(node.body, (x.arg for x in given))
         yield "}"
@@ -149,7 +152,7 @@ class _Module:
                 return "(*this)" if name == "self" else name
             case ast.Attribute(owner, name):
                 return f"{self._value(owner)}.{name}"
-            case ast.List(items):
+            case ast.List(items) | ast.Tuple([] as items):
                 return f"py::list_of({self._values(items)})" if items else "{}"
             case ast.JoinedStr(parts):
                 return f"py::str_({self._values(parts)})"

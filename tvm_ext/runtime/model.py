@@ -14,7 +14,6 @@ from tvm_ext.errors import Error, SizeError
 from tvm_ext.hardware import host
 from tvm_ext.ir import guesses
 from tvm_ext.ir.signature import Port, Signature
-from tvm_ext.ir.streams import Plan
 from tvm_ext.runtime import artifact, device_tensors, forks, gpu_queue, kernel_timer, weights
 from tvm_ext.runtime import state as states
 from tvm_ext.runtime.executor import Executor, InProcess
@@ -22,7 +21,8 @@ from tvm_ext.runtime.failures import GroupTooLarge, InputsRefused
 from tvm_ext.runtime.program import Program
 from tvm_ext.runtime.programs import Fit, Programs, Specialise
 from tvm_ext.runtime.reruns import Reruns
-from tvm_ext.runtime.stream import Stepper, Stream, pieces
+from tvm_ext.runtime.stream import Stream, pieces
+from tvm_ext.runtime_rules.streams import Plan
 from tvm_ext.support.files import PathLike
 
 Result = TypeVar("Result")
@@ -163,12 +163,12 @@ class Model:
             part._threads = self._threads
             return part.run(feeds, seed=seed)
 
-        stepper = Stepper(plan, step._contents.signature, functools.partial(run, step))
+        stream = Stream(plan, step._contents.signature, functools.partial(run, step))
         if inputs is None:
-            return Stream(stepper)
+            return stream
         if front:
             inputs = dict(zip(front.outputs, run(front, inputs, seed)))
-        return pieces(stepper, inputs, frames and int(frames))
+        return pieces(stream, inputs, int(frames or 0))
 
     def state(
         self, ties: states.Ties | None = None, *, length: int = states.DEFAULT_LENGTH

@@ -11,7 +11,12 @@ struct tvmx_model {
 // It keeps its model, which may be closed first.
 struct tvmx_stream {
   std::shared_ptr<Model> model;
-  Stream stream;
+  Stepper stepper;
+
+  tvmx_stream(std::shared_ptr<Model> kept, Streaming& parts)
+      : model(kept), stepper{parts.plan, parts.step.ports, [kept, &parts](const Tensors& inputs) {
+                               return parts.step.Run(inputs, kept->settings());
+                             }} {}
 };
 
 struct tvmx_state {
@@ -170,17 +175,19 @@ tvmx_status tvmx_stream_start(tvmx_model* model, const tvmx_tensor* inputs, size
       Tensors given = Accepted(inputs, count, parts.front->ports);
       whole = parts.front->Run(given, model->shared->settings());
     } else {
-      for (const Tensor& given : Accepted(inputs, count, parts.pushed)) whole.push_back(Copy(given));
+      for (const Tensor& given : Accepted(inputs, count, parts.pushed)) whole.push_back(copy_of(given));
     }
-    return new tvmx_stream{model->shared, Stream(parts, whole, frames)};
+    auto started = std::make_unique<tvmx_stream>(model->shared, parts);
+    started->stepper.start(whole, frames);
+    return started.release();
   });
 }
 
 tvmx_status tvmx_stream_next(tvmx_stream* stream, tvmx_list** piece) {
   return Giving(piece, [&] {
     Model& model = *Given(stream, "stream").model;
-    std::optional<Tensors> next = stream->stream.Next(model.settings());
-    return next ? new Outputs(model, *next) : nullptr;
+    Tensors next = stream->stepper.next_piece();
+    return next.empty() ? nullptr : new Outputs(model, next);
   });
 }
 
@@ -190,7 +197,7 @@ tvmx_status tvmx_stream_open(tvmx_model* model, tvmx_stream** stream) {
     if (parts.front) {
       Fail(TVMX_BAD_ARGUMENT, "the model's front needs its whole inputs: use tvmx_stream_start");
     }
-    return new tvmx_stream{model->shared, Stream(parts)};
+    return new tvmx_stream(model->shared, parts);
   });
 }
 
@@ -198,14 +205,15 @@ tvmx_status tvmx_stream_push(tvmx_stream* stream, const tvmx_tensor* inputs, siz
                              tvmx_list** piece) {
   return Giving(piece, [&] {
     Model& model = *Given(stream, "stream").model;
-    return new Outputs(model, stream->stream.Push(inputs, count, model.settings()));
+    Tensors given = Accepted(inputs, count, model.streaming().pushed);
+    return new Outputs(model, stream->stepper.push(given));
   });
 }
 
 tvmx_status tvmx_stream_finish(tvmx_stream* stream, tvmx_list** piece) {
   return Giving(piece, [&] {
     Model& model = *Given(stream, "stream").model;
-    return new Outputs(model, stream->stream.Finish(model.settings()));
+    return new Outputs(model, stream->stepper.finish());
   });
 }
 

@@ -152,7 +152,7 @@ class Program {
     Admit(inputs, settings.memory_limit);
     Tensors arguments = inputs;
     for (const std::string& name : settings_) {
-      arguments.push_back(Vector({name == "tvm_ext.seed" ? Seed(settings) : settings.memory_limit}));
+      arguments.push_back(vector({name == "tvm_ext.seed" ? Seed(settings) : settings.memory_limit}));
     }
     arguments.insert(arguments.end(), weights_.begin(), weights_.end());
     // A machine whose run failed is not used again.
@@ -164,7 +164,7 @@ class Program {
     } catch (const ffi::Error& error) {
       Explain(error.message(), inputs);
     }
-    for (int64_t number : copied_) outputs.at(number) = Copy(outputs.at(number));
+    for (int64_t number : copied_) outputs.at(number) = copy_of(outputs.at(number));
     std::lock_guard lock(mutex_);
     idle_.push_back(main);
     return outputs;
@@ -175,7 +175,7 @@ class Program {
     List<Sizes> shapes = shapes_of(inputs);
     Footprint footprint;
     Tensor result = Over(&footprint, {sizeof footprint / sizeof(double)}, TypeOf(TVMX_FLOAT64));
-    footprint_(Vector(bind_sizes(ports, shapes).values + Sizes{0}), result);
+    footprint_(vector(bind_sizes(ports, shapes).values + Sizes{0}), result);
     try {
       require_fit(footprint, checked_);
     } catch (const SizeError& error) {

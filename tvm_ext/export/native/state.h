@@ -89,7 +89,7 @@ class State {
       Sizes shape = bound.shape(link.port);
       if (link.token >= 0) {
         shape.at(link.growing.at(0)) = limit_;
-        values.at(link.token) = Zeros({0}, TypeOf(TVMX_UINT8));
+        values.at(link.token) = zeros({0}, "uint8");
       }
       values.at(link.input) = UntouchedZeros(shape, TypeCalled(link.port.dtype));
     }

@@ -1,4 +1,5 @@
-// Element types, and tensors in this process's memory.
+// Element types, and tensors in this process's memory. The functions in lower case are those of
+// runtime_rules/basic_tensors.py.
 
 #pragma once
 
@@ -110,8 +111,8 @@ inline Tensor Empty(const Sizes& shape, const Type& type) {
   return Over(memory.get(), shape, type, memory);
 }
 
-inline Tensor Zeros(const Sizes& shape, const Type& type) {
-  Tensor tensor = Empty(shape, type);
+inline Tensor zeros(const Sizes& shape, const Str& dtype) {
+  Tensor tensor = Empty(shape, TypeCalled(dtype));
   std::memset(DataOf(tensor), 0, BytesOf(tensor));
   return tensor;
 }
@@ -131,27 +132,27 @@ inline Tensor Copy(const void* data, const Sizes& shape, const Type& type) {
   return tensor;
 }
 
-inline Tensor Copy(const Tensor& tensor) {
+inline Tensor copy_of(const Tensor& tensor) {
   return Copy(DataOf(tensor), shape_of(tensor), TypeOf(tensor));
 }
 
-inline Tensor Vector(const Sizes& values) {
+inline Tensor vector(const Sizes& values) {
   return Copy(values.data(), {static_cast<int64_t>(values.size())}, TypeOf(TVMX_INT64));
 }
 
 // A copy of `count` positions along `axis`. Those past the end repeat the last.
-inline Tensor Cut(const Tensor& tensor, int axis, int64_t first, int64_t count) {
+inline Tensor cut(const Tensor& tensor, int axis, int64_t first, int64_t count) {
   Sizes shape = shape_of(tensor);
   int64_t length = std::exchange(shape[axis], count);
-  Tensor cut = Empty(shape, TypeOf(tensor));
+  Tensor part = Empty(shape, TypeOf(tensor));
   size_t step = BytesOf({shape.begin() + axis + 1, shape.end()}, TypeOf(tensor));
   int64_t inside = std::clamp<int64_t>(length - first, 0, count);
   const char* row = DataOf(tensor);
-  for (char *to = DataOf(cut), *end = to + BytesOf(cut); to < end; row += length * step) {
+  for (char *to = DataOf(part), *end = to + BytesOf(part); to < end; row += length * step) {
     if (inside) to = std::copy_n(row + first * step, inside * step, to);
     for (int64_t n = inside; n < count; ++n) to = std::copy_n(row + (length - 1) * step, step, to);
   }
-  return cut;
+  return part;
 }
 
 }  // namespace tvmx

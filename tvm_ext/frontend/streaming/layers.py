@@ -11,7 +11,7 @@ from onnx import helper
 from tvm_ext.frontend.streaming.rules import Layer, Streamed, rule
 from tvm_ext.frontend.streaming.step import Obstacle, Step, Track
 from tvm_ext.ir import padding
-from tvm_ext.ir.streams import CLOCK
+from tvm_ext.runtime_rules.streams import CLOCK
 
 _POINTWISE = """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh Cast CastLike Ceil Celu Clip Cos Cosh Div Elu Equal

@@ -6,7 +6,7 @@ import onnx
 
 from tvm_ext.frontend.streaming.rules import Layer, Streamed, rule
 from tvm_ext.frontend.streaming.step import Obstacle
-from tvm_ext.ir.streams import CLOCK
+from tvm_ext.runtime_rules.streams import CLOCK
 
 RECURRENT = ("GRU", "LSTM", "RNN")
 _BACKWARDS = "runs backwards in time"

@@ -14,7 +14,7 @@ from tvm_ext.frontend.streaming.layers import REASONS, pointwise
 from tvm_ext.frontend.streaming.recurrences import RECURRENT
 from tvm_ext.frontend.streaming.rules import RULES, Layer
 from tvm_ext.frontend.streaming.step import Needs, Obstacle, Step, Track
-from tvm_ext.ir.streams import CLOCK, Plan, Timing
+from tvm_ext.runtime_rules.streams import CLOCK, Plan, Timing
 
 _KEEP_ZERO = ("LeakyRelu", "Relu", "Elu")
 # The input that may hold the whole length, since the operator's rule does without it.
@@ -76,7 +76,7 @@ class _Rewriting:
         outputs = [*(track.name for track in tracks), *(name for _, name in step.states)]
         tensors = [*self._initializers, *step.initializers({*step.constants})]
         axes = [
-            step.tracks[x.name].timing.axis if x.name in step.tracks else None for x in self._ports
+            step.tracks[x.name].timing.axis if x.name in step.tracks else -1 for x in self._ports
         ]
         plan = Plan(tuple(axes), tuple(track.timing for track in tracks), step.least)
         return cutting.part(self._model, step.nodes, outputs, inputs, tensors), plan

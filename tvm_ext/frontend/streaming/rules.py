@@ -8,7 +8,7 @@ from onnx import helper
 
 from tvm_ext.frontend.streaming.facts import FRAMES, Fact
 from tvm_ext.frontend.streaming.step import Obstacle, Step, Track
-from tvm_ext.ir.streams import Timing
+from tvm_ext.runtime_rules.streams import Timing
 
 
 class Layer(NamedTuple):

@@ -10,7 +10,7 @@ from tvm_ext.frontend.graphs import cutting, walking
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.frontend.streaming.layers import REASONS
 from tvm_ext.frontend.streaming.rewriting import CannotStream, step_of
-from tvm_ext.ir.streams import Plan
+from tvm_ext.runtime_rules.streams import Plan
 
 _UPSAMPLING = ("ConvTranspose", "Resize", "Upsample")
 _BATCH, _FRAMES = "batch", "frames"

@@ -13,7 +13,7 @@ from tvm_ext.errors import Error
 from tvm_ext.frontend.graphs.writing import DOMAIN, GraphWriter
 from tvm_ext.frontend.onnx import onnx_file
 from tvm_ext.frontend.streaming.facts import Fact, Facts
-from tvm_ext.ir.streams import CLOCK, Timing
+from tvm_ext.runtime_rules.streams import CLOCK, Timing
 
 
 class Obstacle(Error):
