@@ -4,6 +4,7 @@ from tvm import tirx
 
 from tvm_ext.hardware.machine import Machine, item_bytes
 from tvm_ext.problems import Primitive
+from tvm_ext.runtime_rules.states import TOO_LONG
 from tvm_ext.schedules.dsl import failure
 from tvm_ext.schedules.dsl.builder import Builder, Memory
 from tvm_ext.schedules.dsl.index import Index, as_expr, clamp, product
@@ -28,7 +29,7 @@ def store(problem: Primitive, machine: Machine, choice: Choice) -> tirx.PrimFunc
     shape, count = k.sizes(problem.inputs[0].shape), k.size(problem.inputs[1].shape[axis])
     (length,), room, row = k.sizes(problem.output.shape), shape[axis], product(shape[axis + 1 :])
     for _ in k.when(as_expr(length) > room):
-        failure.fail(k, ["the state would have a length of ", length, ", and was made for ", room])
+        failure.fail(k, [TOO_LONG, length, ", and was made for ", room])
     for line in k.loop(product(shape[:axis])):
         first = starts[0][line // product(shape[1:axis])] if starts else length - count
         start = (line * room + clamp(first, 0, room - count)) * row

@@ -88,6 +88,11 @@ static void step(void) {
     if (!failed(tvmx_state_run(state, &inputs[n % count], 1, &outputs))) write_and_free(outputs);
   }
   printf("error 0 length %d\n", (int)tvmx_state_length(state));
+  failed(tvmx_state_truncate(state, 7));
+  if (!failed(tvmx_state_truncate(state, 4)) &&
+      !failed(tvmx_state_run(state, &inputs[count - 1], 1, &outputs))) {
+    write_and_free(outputs);
+  }
   tvmx_state_close(state);
   tvmx_state_close(other);
 }

@@ -244,9 +244,11 @@ def test_a_state_keeps_a_cache_up_to_its_length(tmp_path, in_place):
     steps = [g.normal(2, count, 32) for count in (3, 1, 3, 2)]
     export = Export(tmp_path, model, "--state")
     result = export.drive("step", [("x", x) for x in steps])
-    assert_agrees(result.outputs, 2 * decoders.stepped_by_peer(model, [*steps[:2], steps[3]]))
+    expected = decoders.stepped_by_peer(model, [*steps[:2], steps[3]])
+    assert_agrees(result.outputs, [*expected, *expected, *expected[-1:] * in_place])
     assert re.match("2 .*a length of 7, and was made for 6", result.errors[0])
-    assert result.errors[2:] == ["0 length 6"]
+    assert result.errors[2:4] == ["0 length 6", "2 a state of the length 6 cannot be cut to 7"]
+    assert ["does not grow in place" in x for x in result.errors[4:]] == [True] * (not in_place)
     assert_agrees(
         export.drive("run", g.feeds).outputs[:1], decoders.stepped_by_peer(model, [g.feeds["x"]])
     )

@@ -114,14 +114,9 @@ def _state(folder: Path, model: Model, ties: Ties) -> dict[str, Any]:
     given = [port for port in declared.inputs if port.name not in ties.values()]
     for port in (x for x in declared.inputs if x not in given and x.shape is None):
         raise Error(f"input {port.name!r} has no shape for its first value: pin it with --shape")
+    ports = {port.name: dataclasses.asdict(port) for port in declared.inputs}
     described = [
-        {
-            "output": declared.outputs.index(link.output),
-            "input": positions[link.port.name],
-            "port": dataclasses.asdict(link.port),
-            "growing": link.growing,
-            "token": positions.get(link.token, -1),
-        }
+        link._asdict() | {"port": ports[link.port.name]}
         for link in links(declared, step.signature, ties)
     ]
     return {

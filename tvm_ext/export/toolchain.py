@@ -13,8 +13,8 @@ from pathlib import Path
 from tvm_ext.errors import Error, cause
 from tvm_ext.export import translating
 from tvm_ext.hardware import host
-from tvm_ext.runtime import building, library, pool, state
-from tvm_ext.runtime_rules import inputs, streams
+from tvm_ext.runtime import building, library, pool
+from tvm_ext.runtime_rules import inputs, states, streams
 from tvm_ext.support import files
 
 _log = logging.getLogger(__name__)
@@ -22,12 +22,7 @@ _log = logging.getLogger(__name__)
 PROJECT = Path(__file__).with_name("project")
 _NATIVE = Path(__file__).with_name("native")
 FORMAT_VERSION = 1
-# The library takes these from here, so that Python and C cannot differ in them.
-_NUMBERS = {
-    "FORMAT_VERSION": FORMAT_VERSION,
-    "DEFAULT_LENGTH": state.DEFAULT_LENGTH,
-}
-_RULES = (inputs, streams)  # each after those that it uses
+_RULES = (inputs, streams, states)  # each after those that it uses
 _PACKAGES = ("apache-tvm", "apache-tvm-ffi")
 _LIBRARIES = ("libtvm_ffi.so", "libtvm_runtime.so", "libtvm_runtime_extra.so")
 _OPTIONS = (
@@ -104,7 +99,7 @@ def built_library(architecture: str, compiler: Sequence[str], runtime: Sequence[
     """It is the same for every model, so it is kept in the cache."""
     sources = [*_NATIVE.iterdir(), PROJECT / "tvmx.h", *pool.SOURCES]
     definitions = [f'-DTVMX_ARCHITECTURE="{architecture}"', f'-DTVMX_TVM="{tvm_series()}"']
-    definitions += [f"-DTVMX_{name}={value}" for name, value in _NUMBERS.items()]
+    definitions.append(f"-DTVMX_FORMAT_VERSION={FORMAT_VERSION}")
     options = [*definitions, *(f"-L{path.parent}" for path in runtime), *_OPTIONS]
     command = shlex.join([*(compiler or [building.compiler() or ""]), *options])
     rules = translating.header(_RULES)

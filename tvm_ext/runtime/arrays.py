@@ -1,7 +1,6 @@
 """Passes NumPy arrays to TVM and back without copying them."""
 
 import math
-import mmap
 from types import SimpleNamespace
 from typing import Any
 
@@ -42,10 +41,3 @@ def to_array(tensor: Any) -> np.ndarray:
 def _reinterpreted(tensor: Any, dtype: str) -> Any:
     view = library.function("runtime.TVMTensorCreateView")
     return view(tensor, tvm_ffi.Shape(tensor.shape), tvm_ffi.dtype(dtype), 0)
-
-
-def untouched_zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Aligned, and in small pages that take memory only once they are written."""
-    count = math.prod(shape)
-    memory = mmap.mmap(-1, count * dtype.itemsize + 1, mmap.MAP_PRIVATE)
-    return np.frombuffer(memory, dtype, count).reshape(shape)

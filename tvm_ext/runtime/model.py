@@ -22,6 +22,7 @@ from tvm_ext.runtime.program import Program
 from tvm_ext.runtime.programs import Fit, Programs, Specialise
 from tvm_ext.runtime.reruns import Reruns
 from tvm_ext.runtime.stream import Stream, pieces
+from tvm_ext.runtime_rules.states import DEFAULT_LENGTH
 from tvm_ext.runtime_rules.streams import Plan
 from tvm_ext.support.files import PathLike
 
@@ -171,7 +172,7 @@ class Model:
         return pieces(stream, inputs, int(frames or 0))
 
     def state(
-        self, ties: states.Ties | None = None, *, length: int = states.DEFAULT_LENGTH
+        self, ties: states.Ties | None = None, *, length: int = DEFAULT_LENGTH
     ) -> states.State:
         """A sequence of runs, in which some outputs become the next run's inputs.
 
@@ -319,9 +320,7 @@ def state_of(
         step._threads = model._threads
         return step.run(feeds, seed=seed)
 
-    return states.State(
-        declared, states.links(declared, step._contents.signature, tied), run, length
-    )
+    return states.State(declared, step._contents.signature, tied, run, length)
 
 
 def stepping_of(model: Model, ties: states.Ties) -> Model | None:

@@ -1,10 +1,14 @@
 """What the rules do with tensors, in NumPy. `export/native/tensors.h` does the same in C++."""
 
+import math
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+
+from tvm_ext.errors import Error, amount
 
 Tensor = Any  # an array. A state may also hold a tensor that is on a GPU.
 Tensors = Sequence[Tensor]
@@ -35,3 +39,21 @@ def cut(tensor: Tensor, axis: int, first: int, count: int) -> Tensor:
     if first + count > tensor.shape[axis]:
         return tensor.take(np.arange(first, first + count), axis, mode="clip")
     return tensor[(*[slice(None)] * axis, slice(first, first + count))].copy()
+
+
+def placeholders(count: int) -> list[Tensor]:
+    return [None] * count
+
+
+def with_room(tensor: Tensor, axis: int, length: int) -> Tensor:
+    """A copy with `length` positions along `axis`. Those that are not written take no memory."""
+    shape = (*tensor.shape[:axis], length, *tensor.shape[axis + 1 :])
+    count = math.prod(shape)
+    try:
+        memory = mmap.mmap(-1, count * tensor.itemsize + 1, mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        size = amount(count * tensor.itemsize)
+        raise Error(f"a cache of the length {length} needs {size}, which is too much") from None
+    buffer = np.frombuffer(memory, tensor.dtype, count).reshape(shape)
+    buffer[(*[slice(None)] * axis, slice(tensor.shape[axis]))] = tensor
+    return buffer

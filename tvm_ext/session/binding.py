@@ -8,7 +8,8 @@ import numpy as np
 
 from tvm_ext.errors import Error, choices
 from tvm_ext.ir.signature import describe
-from tvm_ext.runtime.state import DEFAULT_LENGTH, State, Ties
+from tvm_ext.runtime.state import State, Ties
+from tvm_ext.runtime_rules.states import DEFAULT_LENGTH
 from tvm_ext.session import errors, values
 from tvm_ext.session.values import Memory
 

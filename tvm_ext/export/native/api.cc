@@ -141,7 +141,7 @@ tvmx_status tvmx_state_open(tvmx_model* model, int64_t length, tvmx_state** stat
   return Giving(state, [&] {
     if (length < 0) Fail(TVMX_BAD_ARGUMENT, "length must be 0 or more, not ", length);
     Stepping& parts = ModelOf(model).stepping();
-    return new tvmx_state{model->shared, State(parts, length ? length : kDefaultLength)};
+    return new tvmx_state{model->shared, State(parts, length ? length : DEFAULT_LENGTH)};
   });
 }
 
@@ -153,14 +153,19 @@ tvmx_status tvmx_state_run(tvmx_state* state, const tvmx_tensor* inputs, size_t 
     auto step = [&](const Tensors& tensors) {
       return own ? own->Run(tensors, model.settings()) : model.Run(tensors);
     };
-    return new Outputs(model, state->state.Run(inputs, count, step));
+    Tensors given = Accepted(inputs, count, model.stepping().given);
+    return new Outputs(model, state->state.Run(given, step));
   });
 }
 
 int64_t tvmx_state_length(const tvmx_state* state) { return state ? state->state.Length() : 0; }
 
 void tvmx_state_reset(tvmx_state* state) {
-  if (state) state->state.Reset();
+  if (state) state->state.Truncate(0);
+}
+
+tvmx_status tvmx_state_truncate(tvmx_state* state, int64_t length) {
+  return Guarded([&] { Given(state, "state").state.Truncate(length); });
 }
 
 void tvmx_state_close(tvmx_state* state) { delete state; }

@@ -117,13 +117,20 @@ inline Tensor zeros(const Sizes& shape, const Str& dtype) {
   return tensor;
 }
 
-// It takes memory only where it is written.
-inline Tensor UntouchedZeros(const Sizes& shape, const Type& type) {
-  size_t bytes = std::max(BytesOf(shape, type), kCacheLine);
+inline Tensors placeholders(Int count) { return Tensors(count); }
+
+inline Tensor with_room(const Tensor& tensor, Int axis, Int length) {
+  Sizes shape = shape_of(tensor);
+  Int held = std::exchange(shape.at(axis), length);
+  size_t bytes = std::max(BytesOf(shape, TypeOf(tensor)), kCacheLine);
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
-  auto release = [bytes](char* start) { munmap(start, bytes); };
-  return Over(memory, shape, type, {static_cast<char*>(memory), release});
+  char* start = static_cast<char*>(memory);
+  size_t step = BytesOf({shape.begin() + axis + 1, shape.end()}, TypeOf(tensor));
+  for (size_t row = 0; row * held * step < BytesOf(tensor); ++row) {
+    std::memcpy(start + row * length * step, DataOf(tensor) + row * held * step, held * step);
+  }
+  return Over(memory, shape, TypeOf(tensor), {start, [bytes](char* at) { munmap(at, bytes); }});
 }
 
 inline Tensor Copy(const void* data, const Sizes& shape, const Type& type) {

@@ -96,6 +96,8 @@ tvmx_status tvmx_state_run(tvmx_state* state, const tvmx_tensor* inputs, size_t 
                            tvmx_list** outputs);
 int64_t tvmx_state_length(const tvmx_state* state);
 void tvmx_state_reset(tvmx_state* state);
+/* Forgets the positions from `length` on. Every tied input must be a cache that grows in place. */
+tvmx_status tvmx_state_truncate(tvmx_state* state, int64_t length);
 void tvmx_state_close(tvmx_state* state);
 
 /* Streams need an export with --stream. One thread at a time may use a stream.
