@@ -15,10 +15,11 @@ from tvm_ext.export.toolchain import FORMAT_VERSION, tvm_series
 from tvm_ext.frontend.graphs import cutting
 from tvm_ext.frontend.onnx import interface
 from tvm_ext.ir.signature import Port, Signature
+from tvm_ext.runtime import artifact
 from tvm_ext.runtime.model import Model, Streaming, contents_of, stepping_of
 from tvm_ext.runtime.program import Program
 from tvm_ext.runtime.state import Ties, links
-from tvm_ext.runtime.weights import Entry
+from tvm_ext.runtime.weights import Blob
 
 FORMAT = "tvm-ext export"
 MANIFEST = "manifest.json"
@@ -71,30 +72,24 @@ def _program(folder: Path, program: Program) -> dict[str, Any]:
     binary = program.binary()
     library = f"program-{hashlib.sha256(binary).hexdigest()[:32]}.so"
     (folder / library).write_bytes(binary)
-    return {
+    described = artifact.described(program)
+    tensors = zip(described["tensors"], program.weights.entries)
+    return described | {
         "library": library,
         "library_bytes": len(binary),
         "library_crc32": zlib.crc32(binary),
-        "inputs": _inputs(program.signature),
-        "copied_outputs": program.copied,
-        "checked_nodes": program.checked,
-        "settings": program.settings,
-        "tensors": [_tensor(folder, entry) for entry in program.weights.entries],
-        "weights": list(program.weights.arguments),
+        "inputs": described["signature"]["inputs"],
+        "tensors": [_stored(folder, x, entry.blob) if entry.blob else x for x, entry in tensors],
     }
 
 
-def _tensor(folder: Path, entry: Entry) -> dict[str, Any]:
-    stored, checksum = None, 0
-    if entry.blob:
-        stored = f"tensor-{entry.blob.digest}.bin"
-        if not (folder / stored).exists():  # a stream's parts share the model's weights
-            with (folder / stored).open("wb") as file:
-                file.writelines(entry.blob.chunks())
-        for chunk in entry.blob.chunks():
+def _stored(folder: Path, tensor: dict[str, Any], blob: Blob) -> dict[str, Any]:
+    name, checksum = f"tensor-{blob.digest}.bin", 0
+    with (folder / name).open("wb") as file:
+        for chunk in blob.chunks():
+            file.write(chunk)
             checksum = zlib.crc32(chunk, checksum)
-    origin = {"stored": stored, "crc32": checksum, "kernel": entry.kernel, "inputs": entry.inputs}
-    return {"dtype": entry.dtype, "shape": entry.shape, **origin}
+    return {"crc32": checksum, **tensor, "stored": name}
 
 
 def _stream(folder: Path, streaming: Streaming) -> dict[str, Any]:

@@ -20,6 +20,7 @@ from tvm_ext.ir.signature import Signature
 from tvm_ext.runtime import pool
 from tvm_ext.runtime.program import Part, Platform, Program
 from tvm_ext.runtime.weights import Blob, Entry, Weights
+from tvm_ext.runtime_rules.weights import require_order
 from tvm_ext.support import system
 from tvm_ext.support import version as release
 from tvm_ext.support.files import PathLike, SharedFile, atomic, existing_file, temporary_folder
@@ -101,21 +102,7 @@ def _write(contents: Contents, path: PathLike, with_source: bool) -> None:
         "platform": dataclasses.asdict(contents.platform),
         "signature": dataclasses.asdict(contents.signature),
         "programs": [
-            {
-                "library": f"program-{n}.so",
-                "signature": dataclasses.asdict(program.signature),
-                "copied_outputs": program.copied,
-                "checked_nodes": program.checked,
-                "settings": program.settings,
-                "faults": program.faults,
-                "replayable": program.is_replayable,
-                "parts": [
-                    dict(zip(("function", "takes", "gives", "replayable"), part))
-                    for part in program.parts
-                ],
-                "tensors": [_described(entry) for entry in program.weights.entries],
-                "weights": list(program.weights.arguments),
-            }
+            {"library": f"program-{n}.so", **described(program)}
             for n, program in enumerate(contents.programs)
         ],
         "source_tensors": [blob.digest for blob in source.tensors] if source else [],
@@ -142,7 +129,24 @@ def _write(contents: Contents, path: PathLike, with_source: bool) -> None:
             archive.writestr(_INTERFACE, contents.interface())
 
 
-def _described(entry: Entry) -> dict[str, Any]:
+def described(program: Program) -> dict[str, Any]:
+    """A program's entry in a manifest, which a C export has too."""
+    return {
+        "signature": dataclasses.asdict(program.signature),
+        "copied_outputs": program.copied,
+        "checked_nodes": program.checked,
+        "settings": program.settings,
+        "faults": program.faults,
+        "replayable": program.is_replayable,
+        "parts": [
+            dict(zip(("function", "takes", "gives", "replayable"), part)) for part in program.parts
+        ],
+        "tensors": [_tensor(entry) for entry in program.weights.entries],
+        "weights": list(program.weights.arguments),
+    }
+
+
+def _tensor(entry: Entry) -> dict[str, Any]:
     origin = {"kernel": entry.kernel, "inputs": entry.inputs}
     return {"dtype": entry.dtype, "shape": entry.shape} | (
         {"stored": entry.blob.digest} if entry.blob else origin
@@ -246,10 +250,10 @@ def _weights(archive: zipfile.ZipFile, program: dict[str, Any]) -> Weights:
     for x in program["tensors"]:
         blob = _blob(archive, x["stored"]) if "stored" in x else None
         kernel, inputs = ("", ()) if blob else (x["kernel"], tuple(x["inputs"]))
-        if not all(n in range(len(entries)) for n in inputs):
-            raise ValueError("a tensor is made from one that does not come before it")
         entries.append(Entry(x["dtype"], tuple(x["shape"]), blob, kernel, inputs))
-    return Weights(entries, program["weights"])
+    weights = Weights(entries, program["weights"])
+    require_order(weights.recipes)
+    return weights
 
 
 def _packed_weights(archive: zipfile.ZipFile, number: int, program: dict[str, Any]) -> Weights:

@@ -8,7 +8,7 @@ import contextvars
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -17,10 +17,10 @@ import numpy as np
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import DTYPES, dtype_called
 from tvm_ext.runtime import arrays, pool
+from tvm_ext.runtime_rules.weights import CACHE_LINE, Recipe, block_places, identity, made
 from tvm_ext.support import parallel
 
 LARGE_BYTES = 16 << 10  # a smaller constant stays in the library, and in the source
-_ALIGNMENT = 64
 _CHUNK_BYTES = 1 << 20
 
 Chunks = Callable[[], Iterable[Any]]  # of bytes, or of arrays of them
@@ -101,9 +101,9 @@ class Weights:
         """The arguments, side by side in one block of this process's memory."""
         if self.held is not None:
             return self.held
-        known = {x.identity(n): y for x in _OTHERS.get() for n, y in x.loaded.items()}
+        known = {identity(x.recipes, n): y for x in _OTHERS.get() for n, y in x.loaded.items()}
         # Both branches of a merged decoder pack the same weights.
-        names = {n: self.identity(n) for n in self.arguments}
+        names = {n: identity(self.recipes, n) for n in self.arguments}
         own = list({name: n for n, name in names.items() if name not in known}.values())
         loader = _Loader(self, own, kernel)
         # The largest come first, so that their sources are gone before the block is full.
@@ -115,11 +115,12 @@ class Weights:
         self.loaded.update({n: known[name] for n, name in names.items()})
         return [self.loaded[n] for n in self.arguments]
 
-    def identity(self, number: int) -> Hashable:
-        """Equal for entries of any programs that have the same contents."""
-        x = self.entries[number]
-        origin = x.blob.digest if x.blob else (x.kernel, *map(self.identity, x.inputs))
-        return x.dtype, x.shape, origin
+    @functools.cached_property
+    def recipes(self) -> list[Recipe]:
+        return [
+            Recipe(x.dtype, x.shape, x.blob.digest if x.blob else "", x.kernel, x.inputs)
+            for x in self.entries
+        ]
 
     def send(
         self,
@@ -128,17 +129,16 @@ class Weights:
         empty: Callable[[Sequence[int], str], Any],
     ) -> list[Any]:
         """The arguments, made on a remote device."""
-        return [self._sent(number, kernel, upload, empty) for number in self.arguments]
 
-    def _sent(self, number: int, *calls: Callable[..., Any]) -> Any:
-        (kernel, upload, empty), entry = calls, self.entries[number]
-        if entry.blob:
-            (array,) = _allocate([entry])
-            _fill(array, entry.blob.chunks())
-            return upload(array)
-        result = empty(entry.shape, entry.dtype)
-        kernel(entry.kernel)(*(self._sent(n, *calls) for n in entry.inputs), result)
-        return result
+        def read(number: int) -> Any:
+            return upload(_read(self.entries[number]))
+
+        def pack(number: int, operands: Sequence[Any]) -> Any:
+            entry = self.entries[number]
+            kernel(entry.kernel)(*operands, result := empty(entry.shape, entry.dtype))
+            return result
+
+        return [made(self.recipes, number, read, pack) for number in self.arguments]
 
 
 _OTHERS = contextvars.ContextVar[Sequence[Weights]]("others", default=())
@@ -158,37 +158,44 @@ class _Loader:
     def __init__(
         self, weights: Weights, numbers: Sequence[int], kernel: Callable[[str], Any]
     ) -> None:
-        self._entries = entries = weights.entries
+        entries = weights.entries
+        self._entries, self._recipes = entries, weights.recipes
         self._kernels = {x.kernel: kernel(x.kernel) for x in entries if x.kernel}
         self.targets = dict(zip(numbers, _allocate([entries[n] for n in numbers])))
 
-    def argument(self, number: int) -> None:
-        self._make(self._entries[number], self.targets[number])
+    def argument(self, wanted: int) -> None:
+        """Those that are stored come first, since the others may be made from them."""
 
-    def _make(self, entry: Entry, target: np.ndarray) -> np.ndarray:
-        if entry.blob:
-            _fill(target, entry.blob.chunks())
-        else:
-            tensors = [arrays.to_tensor(x) for x in (*map(self._operand, entry.inputs), target)]
+        def read(number: int) -> np.ndarray:
+            if number != wanted and number in self.targets:
+                return self.targets[number]
+            return _read(self._entries[number], self.targets.get(number))
+
+        def pack(number: int, operands: Sequence[np.ndarray]) -> np.ndarray:
+            entry = self._entries[number]
+            result = self.targets[number] if number == wanted else _allocate([entry])[0]
+            tensors = [arrays.to_tensor(x) for x in (*operands, result)]
             pool.with_threads(1, lambda: self._kernels[entry.kernel](*tensors))
-        return target
+            return result
 
-    def _operand(self, number: int) -> np.ndarray:
-        entry = self._entries[number]
-        if entry.blob and number in self.targets:
-            return self.targets[number]
-        return self._make(entry, *_allocate([entry]))
+        made(self._recipes, wanted, read, pack)
 
 
 def _allocate(entries: Sequence[Entry]) -> list[np.ndarray]:
-    """Each starts on a cache line. For one large block NumPy asks for huge pages."""
-    block = np.empty(sum(entry.size + _ALIGNMENT for entry in entries), np.uint8)
-    found, end = [], 0
-    for entry in entries:
-        start = end + -(block.ctypes.data + end) % _ALIGNMENT
-        end = start + entry.size
-        found.append(block[start:end].view(dtype_called(entry.dtype)).reshape(entry.shape))
-    return found
+    *places, end = block_places([entry.size for entry in entries])
+    block = np.empty(end + CACHE_LINE, np.uint8)
+    block = block[-block.ctypes.data % CACHE_LINE :]
+    return [
+        block[start : start + x.size].view(dtype_called(x.dtype)).reshape(x.shape)
+        for start, x in zip(places, entries)
+    ]
+
+
+def _read(entry: Entry, target: np.ndarray | None = None) -> np.ndarray:
+    assert entry.blob
+    array = _allocate([entry])[0] if target is None else target
+    _fill(array, entry.blob.chunks())
+    return array
 
 
 def _fill(array: np.ndarray, chunks: Iterable[Any]) -> None:

@@ -1,4 +1,4 @@
-// One compiled library with its weights, as runtime/program.py and runtime/vm.py drive it.
+// One compiled library with its weights, and the virtual machines that run it.
 
 #pragma once
 
@@ -83,49 +83,68 @@ inline std::shared_ptr<ffi::Module> LoadLibrary(const path& file) {
 class Packer {
  public:
   Packer(const path& folder, const Json& entries, ffi::Module library)
-      : folder_(folder), entries_(entries.Items()), library_(library) {}
+      : folder_(folder),
+        entries_(entries.Items()),
+        recipes_(entries.Each(RecipeOf)),
+        library_(library) {
+    require_order(recipes_);
+  }
 
-  // They lie side by side in one block, so that it can have huge pages.
   Tensors Arguments(const Sizes& numbers) const {
-    std::vector<size_t> starts{0};
-    for (int64_t number : numbers) {
-      size_t bytes = BytesOf(Shape(number), ElementType(number));
-      if (bytes == SIZE_MAX) Fail(TVMX_BAD_MODEL, "a weight has an impossible shape");
-      starts.push_back(starts.back() + (bytes / kCacheLine + 1) * kCacheLine);
+    List<Str> names;
+    Sizes own, sizes, positions;
+    for (Int number : numbers) {
+      if (number < 0) throw ValueError("a weight has no position");
+      Str name = identity(recipes_, number);
+      if (!py::is_in(name, names)) {
+        names.push_back(name);
+        own.push_back(number);
+        sizes.push_back(BytesOf(recipes_[number].shape, TypeCalled(recipes_[number].dtype)));
+        if (sizes.back() < 0) throw ValueError("a weight has an impossible shape");
+      }
+      positions.push_back(py::index(names, name));
     }
-    std::shared_ptr<char> block = Allocate(starts.back());
-    Tensors arguments;
-    for (int64_t number : numbers) {
-      char* place = block.get() + starts[arguments.size()];
-      arguments.push_back(Made(number, Over(place, Shape(number), ElementType(number), block)));
+    Sizes places = block_places(sizes);
+    std::shared_ptr<char> block = Allocate(places.back());
+    Tensors distinct, arguments;
+    for (auto [number, place] : py::zip_(own, places)) {
+      const Recipe& recipe = recipes_[number];
+      Tensor target = Over(block.get() + place, recipe.shape, TypeCalled(recipe.dtype), block);
+      distinct.push_back(Make(number, target));
     }
+    for (Int position : positions) arguments.push_back(distinct[position]);
     return arguments;
   }
 
  private:
-  Sizes Shape(int64_t number) const { return entries_.at(number)["shape"].Numbers(); }
-  Type ElementType(int64_t number) const { return TypeCalled(entries_.at(number)["dtype"].Text()); }
+  static Recipe RecipeOf(const Json& entry) {
+    Recipe recipe{entry["dtype"].Text(), entry["shape"].Numbers()};
+    if (entry.Has("stored")) return {recipe.dtype, recipe.shape, entry["stored"].Text()};
+    return {recipe.dtype, recipe.shape, "", entry["kernel"].Text(), entry["inputs"].Numbers()};
+  }
 
-  Tensor Made(int64_t number, Tensor target) const {
-    const Json& entry = entries_.at(number);
-    if (entry.Has("stored")) {
-      path file = folder_ / entry["stored"].Text();
-      RequireSize(file, BytesOf(target));
-      ReadChecked(file, DataOf(target), BytesOf(target), entry, "crc32");
-      return target;
-    }
-    Tensors tensors;
-    for (int64_t input : entry["inputs"].Numbers()) {
-      if (input >= number) Fail(TVMX_BAD_MODEL, "a weight is made from one that comes later");
-      tensors.push_back(Made(input, Empty(Shape(input), ElementType(input))));
-    }
-    tensors.push_back(target);
-    Call(library_->GetFunction(entry["kernel"].Text(), true).value(), tensors);
-    return target;
+  Tensor Make(Int wanted, const Tensor& target) const {
+    auto place = [&](Int n) {
+      return n == wanted ? target : Empty(recipes_[n].shape, TypeCalled(recipes_[n].dtype));
+    };
+    auto read = [&](Int number) {
+      path file = folder_ / recipes_[number].stored;
+      Tensor result = place(number);
+      RequireSize(file, BytesOf(result));
+      ReadChecked(file, DataOf(result), BytesOf(result), entries_[number], "crc32");
+      return result;
+    };
+    auto pack = [&](Int number, const Tensors& operands) {
+      Tensor result = place(number);
+      Call(library_->GetFunction(recipes_[number].kernel, true).value(), operands + Tensors{result});
+      return result;
+    };
+    return made(recipes_, wanted, read, pack);
   }
 
   path folder_;
-  std::vector<Json> entries_;
+  List<Json> entries_;
+  List<Recipe> recipes_;
   ffi::Module library_;
 };
 
