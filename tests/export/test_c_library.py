@@ -14,7 +14,6 @@ import pytest
 from graphs import Graph, assert_agrees
 from processes import ROOT, command_line, execute
 
-import tvm_ext
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import dtype_called
 
@@ -193,9 +192,12 @@ def test_the_header_refuses_a_glibc_that_is_too_old(exported):
     assert f"needs glibc 2.{minor} or newer" in done.stderr
 
 
-def test_the_library_knows_every_feature_that_code_may_need():
-    source = Path(tvm_ext.__file__).with_name("export").joinpath("native/machine.h").read_text()
-    assert [name for name in host.FEATURES if f'"{name}"' not in source] == []
+def test_the_library_finds_the_features_that_python_finds(exported, tmp_path):
+    folder = shutil.copytree(exported.root / "model", tmp_path / "model")
+    edited(features=[*host.FEATURES])(folder)
+    (error,) = exported.drive("run", {}, folder).errors
+    missing = re.search("a CPU with (.*), which", error)[1].split(", ")
+    assert set(host.FEATURES) - set(missing) == host.features()
 
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs cmake")

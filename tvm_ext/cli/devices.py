@@ -7,6 +7,7 @@ from tvm_ext import rpc_configs
 from tvm_ext.cli.output import Outcome
 from tvm_ext.errors import Error
 from tvm_ext.hardware import nvcc
+from tvm_ext.runtime_rules.limits import default_threads
 from tvm_ext.support.text import table
 
 
@@ -18,7 +19,7 @@ def execute(args: argparse.Namespace) -> Outcome:
     from tvm_ext.hardware import host
     from tvm_ext.runtime import gpus
 
-    cpu = f"{host.cpu_name()}, {host.default_threads()} threads"
+    cpu = f"{host.cpu_name()}, {default_threads()} threads"
     targets: dict[str, dict[str, Any]] = {"cpu": {"usable": True, "detail": cpu}}
     for kind in gpus.KINDS:
         try:

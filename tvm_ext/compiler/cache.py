@@ -12,6 +12,7 @@ from pathlib import Path
 from tvm_ext.errors import Error
 from tvm_ext.hardware import host
 from tvm_ext.runtime import artifact, building
+from tvm_ext.runtime_rules.limits import default_threads
 from tvm_ext.support.files import atomic, lack_of_space
 
 _log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def _compiler_digest() -> str:
 
 def entry(*parts: object) -> Path:
     """Where the program is kept that this compiler on this machine makes of `parts`."""
-    machine = (host.cpu_name(), sorted(host.features()), host.l2_bytes(), host.default_threads())
+    machine = (host.cpu_name(), sorted(host.features()), host.l2_bytes(), default_threads())
     settings = [os.environ.get(name) for name in _SETTINGS]
     # Code for a stated level runs on any such machine, whichever one it was planned for.
     place = (host.architecture(), level) if (level := host.stated_level()) else (machine, settings)

@@ -14,7 +14,7 @@ from tvm_ext.errors import Error, cause
 from tvm_ext.export import translating
 from tvm_ext.hardware import host
 from tvm_ext.runtime import building, library, pool
-from tvm_ext.runtime_rules import inputs, states, streams, weights
+from tvm_ext.runtime_rules import inputs, limits, processors, states, streams, weights
 from tvm_ext.support import files
 
 _log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 PROJECT = Path(__file__).with_name("project")
 _NATIVE = Path(__file__).with_name("native")
 FORMAT_VERSION = 1
-_RULES = (inputs, streams, states, weights)  # each after those that it uses
+_RULES = (inputs, streams, states, weights, limits, processors)  # each after those that it uses
 _PACKAGES = ("apache-tvm", "apache-tvm-ffi")
 _LIBRARIES = ("libtvm_ffi.so", "libtvm_runtime.so", "libtvm_runtime_extra.so")
 _OPTIONS = (

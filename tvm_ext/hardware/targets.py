@@ -12,6 +12,7 @@ from tvm_ext.errors import Error, cause, choices
 from tvm_ext.hardware import costs, host, nvcc
 from tvm_ext.hardware.machine import DOT_PRODUCTS, GPU_KINDS, ON_CPU, PRECISIONS, Machine
 from tvm_ext.rpc_configs import shipped
+from tvm_ext.runtime_rules.limits import default_threads
 
 TargetLike: TypeAlias = str | Mapping[str, Any] | Target
 
@@ -133,7 +134,7 @@ def machine(resolved: Target) -> Machine:
     is_amd = str(resolved.attrs.get("mcpu")).startswith("znver")
     if _is_host(resolved) and not host.stated_level():
         l2_bytes, is_amd = host.l2_bytes() or l2_bytes, "AMD" in host.cpu_name()
-    cores = int(resolved.attrs.get("num-cores", host.default_threads()))
+    cores = int(resolved.attrs.get("num-cores", default_threads()))
     fast_gather = vector_bytes == 64 and not is_amd
     sizes = (vector_bytes, registers, l2_bytes, cores)
     core = costs.of(str(resolved.attrs.get("mcpu")))
@@ -179,7 +180,7 @@ def _stated_target(level: str, options: dict[str, Any]) -> Target:
 
 
 def _host_target(with_dot_products: bool = True) -> Target:
-    options: dict[str, Any] = {"kind": "llvm", "num-cores": host.default_threads()}
+    options: dict[str, Any] = {"kind": "llvm", "num-cores": default_threads()}
     if level := host.stated_level():
         return _stated_target(level, options)
     if host.architecture() == "x86_64":

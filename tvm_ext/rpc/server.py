@@ -19,6 +19,7 @@ from tvm_ext.errors import Error, cause
 from tvm_ext.hardware import host
 from tvm_ext.rpc.config import MEMORY_FUNCTION
 from tvm_ext.runtime import gpus, pool
+from tvm_ext.runtime_rules.limits import default_threads, usable_memory
 from tvm_ext.support import tvm_private
 
 _log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def listen(address: str, port: int) -> socket.socket:
 def prepare() -> None:
     """Call it before TVM is imported: a server needs no compiler, and should use every core."""
     os.environ.setdefault("TVM_USE_RUNTIME_LIB", "1")
-    os.environ.setdefault("TVM_NUM_THREADS", str(host.default_threads()))
+    os.environ.setdefault("TVM_NUM_THREADS", str(default_threads()))
     import tvm.rpc.server
 
     tvm.rpc.server.logger.setLevel(logging.ERROR)
@@ -77,7 +78,7 @@ def _session(client: socket.socket, folder: Any) -> None:
     if parent := multiprocessing.parent_process():
         exit_when(parent.join, lambda: (folder.remove(), os._exit(1)))
     os.chdir(folder.path)
-    tvm_ffi.register_global_func(MEMORY_FUNCTION, host.memory)
+    tvm_ffi.register_global_func(MEMORY_FUNCTION, usable_memory)
     if pool.install():
         tvm_ffi.register_global_func("runtime.config_threadpool", _set_threads, override=True)
         pool.dedicate(host.usable_threads(None))

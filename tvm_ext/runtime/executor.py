@@ -11,6 +11,7 @@ from tvm_ext.runtime import gpus, vm
 from tvm_ext.runtime.on_cuda import OnCuda
 from tvm_ext.runtime.program import Platform, Program
 from tvm_ext.runtime.timing import median_ms
+from tvm_ext.runtime_rules.limits import usable_memory
 
 
 class Executor(Protocol):
@@ -54,7 +55,7 @@ class InProcess:
         return host.usable_threads(count)
 
     def memory(self, program: Program) -> int:
-        return host.memory() if program.device == "cpu" else gpus.memory(program.device, self.gpu)
+        return usable_memory() if program.device == "cpu" else gpus.memory(program.device, self.gpu)
 
     def footprint(self, program: Program, sizes: np.ndarray) -> np.ndarray:
         return vm.footprint(program.module(), sizes)

@@ -6,9 +6,9 @@ from typing import Any
 import tvm_ffi
 
 from tvm_ext.errors import Error
-from tvm_ext.hardware import host
 from tvm_ext.hardware.machine import ON_CPU
 from tvm_ext.runtime import cuda, library, plugin
+from tvm_ext.runtime_rules.limits import usable_memory
 
 KINDS = ("opencl", "cuda")
 _EXISTS, _COMPUTE_VERSION, _NAME, _MEMORY = 0, 4, 5, 14  # TVM's device attributes
@@ -40,7 +40,7 @@ def require(kind: str, number: int = 0) -> None:
 def memory(kind: str, number: int = 0) -> int:
     """A device's bytes."""
     require(kind, number)
-    return int(_attribute(kind, _MEMORY, number) or host.memory())
+    return int(_attribute(kind, _MEMORY, number) or usable_memory())
 
 
 def describe(kind: str) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from tvm_ext.runtime import arrays, failures, gpus, memory, vm
 from tvm_ext.runtime.vm import MAX_GPU_ELEMENTS, VirtualMachine
 from tvm_ext.runtime.weights import Weights
 from tvm_ext.runtime_rules.inputs import Footprint, require_fit, require_memory
+from tvm_ext.runtime_rules.processors import Processor, require_cover
 
 
 @dataclass(frozen=True)
@@ -39,15 +40,8 @@ class Platform:
         """Raises `Error` unless a machine of this platform can run a library for `needed`."""
         if needed.device != self.device:
             raise Error(f"the model was compiled for {needed.device}, and {name} is {self.device}")
-        if needed.architecture != self.architecture:
-            raise Error(
-                f"the model was compiled for {needed.architecture}, "
-                f"and {name} is {self.architecture}"
-            )
-        if missing := sorted(set(needed.features) - set(self.features)):
-            raise Error(
-                f"the model was compiled for a CPU with {', '.join(missing)}, which {name} lacks"
-            )
+        wanted, given = (Processor(x.architecture, x.features) for x in (needed, self))
+        require_cover(wanted, given, name)
 
 
 class Part(NamedTuple):

@@ -6,6 +6,7 @@
 
 #include <optional>
 
+#include "system.h"
 #include "tensors.h"
 // export/translating.py writes this from runtime_rules/, which builds on the headers above.
 #include "rules.h"

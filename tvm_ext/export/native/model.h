@@ -5,6 +5,7 @@
 #include <atomic>
 #include <deque>
 
+#include "processor.h"
 #include "state.h"
 #include "stream.h"
 
@@ -110,15 +111,14 @@ class Model {
     if (int64_t version = manifest["version"].Number(); version > kFormatVersion) {
       refuse("has format version ", version, ", and this library reads up to ", kFormatVersion);
     }
-    if (std::string needed = manifest["architecture"].Text(); needed != TVMX_ARCHITECTURE) {
-      refuse("was compiled for ", needed, ", and this machine is ", TVMX_ARCHITECTURE);
-    }
     if (std::string needed = manifest["tvm"].Text(); needed != TVMX_TVM) {
       refuse("was compiled with TVM ", needed, ", and this library has ", TVMX_TVM);
     }
-    std::map<std::string, bool> features = Features();
-    for (const std::string& name : manifest["features"].Texts()) {
-      if (!features[name]) refuse("was compiled for a CPU with ", name, ", which this one lacks");
+    try {
+      Processor needed{manifest["architecture"].Text(), manifest["features"].Texts()};
+      require_cover(needed, ThisProcessor(), "this machine");
+    } catch (const Failure& misfit) {
+      refuse(misfit.message);
     }
     return manifest;
   }

@@ -6,15 +6,26 @@
 #include <tvm/ffi/extra/module.h>
 #include <tvm/ffi/function.h>
 
+#include <climits>
+#include <filesystem>
+#include <map>
 #include <mutex>
 #include <random>
 
 #include "../../runtime/native/pool.cc"
 #include "arguments.h"
 #include "checksum.h"
-#include "machine.h"
 
 namespace tvmx {
+
+using std::filesystem::path;
+
+inline int DefaultThreads() { return std::min<Int>(default_threads(), INT_MAX); }
+
+inline Int DefaultMemoryLimit() {
+  Int stated = stated_memory_limit();
+  return stated ? stated : usable_memory();
+}
 
 struct Settings {
   int threads;

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tvm_ext.hardware import cgroups, host
+from tvm_ext.hardware import host
+from tvm_ext.runtime_rules import limits as rules
 
 V2 = "30 20 0:26 {root} {folder}/unified rw shared:4 - cgroup2 cgroup2 rw"
 V1 = (
@@ -20,7 +21,7 @@ CASES = {
             "unified/pod/app/cpu.max": "max 100000",
             "unified/pod/app/memory.max": "8192",
         },
-        (1.5, 4096),
+        ([2], [4096, 8192]),
     ),
     "version 1 in a container": (
         V1,
@@ -31,30 +32,30 @@ CASES = {
             "cpu/cpu.cfs_period_us": "100000",
             "memory/memory.limit_in_bytes": "1024",
         },
-        (0.5, 1024),
+        ([1], [1024]),
     ),
     "no quota": (
         V1,
         "/",
         "4:cpu,cpuacct:/",
         {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"},
-        (None, None),
+        ([], []),
     ),
 }
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_the_tightest_limit_is_found(case, tmp_path):
+def test_each_limit_is_found(case, tmp_path):
     mounts, root, groups, limits, expected = CASES[case]
     process = {"mountinfo": mounts.format(root=root, folder=tmp_path), "cgroup": groups}
     for name, text in (limits | process).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert (cgroups.cpu_quota(tmp_path), cgroups.memory_limit(tmp_path)) == expected
+    assert (rules.cpu_quotas(str(tmp_path)), rules.memory_limits(str(tmp_path))) == expected
 
 
 def test_the_defaults_follow_the_limits(monkeypatch):
     monkeypatch.delenv("TVM_NUM_THREADS", raising=False)
-    monkeypatch.setattr(cgroups, "cpu_quota", lambda: 0.5)
-    monkeypatch.setattr(cgroups, "memory_limit", lambda: 1 << 20)
-    assert (host.default_threads(), host.memory_limit()) == (1, 1 << 20)
+    monkeypatch.setattr(rules, "cpu_quotas", lambda _: [3, 1])
+    monkeypatch.setattr(rules, "memory_limits", lambda _: [1 << 21, 1 << 20])
+    assert (rules.default_threads(), host.memory_limit()) == (1, 1 << 20)
