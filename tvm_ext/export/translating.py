@@ -11,6 +11,7 @@ import builtins
 import inspect
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from types import ModuleType
 
 from tvm_ext.errors import InternalError
@@ -37,7 +38,7 @@ _OPERATORS: dict[type[ast.AST], str] = {
 def header(modules: Iterable[ModuleType]) -> str:
     lines, classes = ["#pragma once", "namespace tvmx {"], set[str]()
     for module in modules:
-        body = ast.parse(inspect.getsource(module)).body
+        body = ast.parse(Path(inspect.getfile(module)).read_text("utf-8")).body
         classes.update(x.name for x in body if isinstance(x, ast.ClassDef))
         lines += _Module(f"{module.__name__.replace('.', '/')}.py", classes).block(body, set())
     return "\n".join([*lines, "}", ""])
