@@ -1,6 +1,8 @@
 """From an ONNX model to a Relax module with one `main`."""
 
 import contextlib
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
@@ -8,7 +10,7 @@ import tvm
 from tvm import relax, tirx
 
 from tvm_ext.errors import Error, NeedsStaticSizes
-from tvm_ext.frontend.graphs import walking
+from tvm_ext.frontend.graphs import cutting, walking
 from tvm_ext.frontend.onnx import caches, onnx_file, support
 from tvm_ext.frontend.onnx.functions import building
 from tvm_ext.frontend.onnx.node import Incomplete
@@ -67,6 +69,29 @@ def convert(
     builder.add_func(main.with_attrs({"global_symbol": "main", "num_input": len(params)}), "main")
     # Converting a loop or a branch leaves behind the functions of its first attempts.
     return relax.transform.DeadCodeElimination()(builder.get()) if has_graphs else builder.get()
+
+
+def survey(
+    model: onnx.ModelProto,
+    node: onnx.NodeProto,
+    inputs: dict[str, Any],
+    initializers: Sequence[onnx.TensorProto],
+    outputs: Sequence[str],
+) -> list[Any]:
+    """What one node of a model gives, or nothing if it is refused. It tells sizes, and never runs.
+
+    So formulas are also followed through floats, which a run would round.
+    """
+    alone = cutting.part(model, [node], outputs, [], initializers)
+    builder, refusals = relax.BlockBuilder(), Refusals(alone)
+    conversion = Conversion(
+        alone.graph, builder, math.inf, {*outputs}, refusals, False, False, (), {}, is_exact=True
+    )
+    with contextlib.suppress(Incomplete, Error), building(builder, []):
+        results = Scope(conversion, alone.graph, inputs, None, onnx_file.opset(model)).convert()
+        refusals.raise_if_any()
+        return [] if conversion.guessed else results
+    return []
 
 
 def _inputs(signature: Signature, refusals: Refusals) -> dict[str, Expr]:

@@ -68,6 +68,7 @@ class Conversion:
     has_guessed_sizes: bool = False  # of the inputs
     # Tensors that would be constants if the inputs' sizes were pinned.
     from_sizes: set[str] = field(default_factory=set)
+    is_exact: bool = False  # see `sizes.ExactArithmetic`
 
 
 class Scope:
@@ -100,7 +101,7 @@ class Scope:
                 self._conversion.narrow.add(tensor.name)
         for number, node in enumerate(graph.node):
             self._add(node)
-            if graph is self._conversion.graph:
+            if graph is self._conversion.graph and not self._conversion.is_exact:
                 progress.reached("importing", number / len(graph.node))
         if self._unknown.intersection(output.name for output in graph.output):
             raise Incomplete
@@ -276,12 +277,15 @@ class Scope:
             return False
         if all(map(is_constant, given)):
             return not self._is_left(node, inputs)
+        if self._conversion.is_exact:
+            return all(isinstance(x, Sizes) or is_constant(x) for x in given)
         return all(sizes.known(x) for x in given)
 
     def _folded(
         self, node: onnx.NodeProto, inputs: Sequence[Any], as_sizes: bool = False
     ) -> list[Any] | None:
-        arithmetic = sizes.Arithmetic(as_sizes)
+        is_exact = self._conversion.is_exact
+        arithmetic = sizes.ExactArithmetic() if is_exact else sizes.Arithmetic(as_sizes)
         results = folding.fold(functools.partial(self._converted, node), inputs, arithmetic)
         if results is not None:
             excesses = arithmetic.excesses

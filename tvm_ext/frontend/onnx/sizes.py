@@ -5,6 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 import tvm_ffi
@@ -59,7 +60,10 @@ class Sizes:
 
 def of(values: Sequence[Dim] | np.ndarray, dtype: str = "int64") -> Sizes | Expr:
     """A constant if every value is a number."""
-    array = _mapped(simplified, values if isinstance(values, np.ndarray) else objects(values))
+    array = values if isinstance(values, np.ndarray) else objects(values)
+    if any(isinstance(x, Fraction) for x in array.flat):
+        raise Unknown
+    array = _mapped(simplified, array)
     return constant(array.astype(dtype)) if is_static(*array.flat) else Sizes(array, dtype)
 
 
@@ -72,7 +76,14 @@ def known(value: Sizes | Expr | None, most: int = MAX_ELEMENTS) -> Sizes | None:
 
 
 def formulas(array: np.ndarray) -> np.ndarray:
-    return array if array.dtype == object else array.astype(np.int64).astype(object)
+    if array.dtype == object:
+        return array
+    if array.dtype.kind in "biu":
+        return array.astype(np.int64).astype(object)
+    if not np.isfinite(array).all():
+        raise Unknown
+    exact = map(Fraction, array.astype(np.float64).flat)
+    return objects([x if x.denominator > 1 else int(x) for x in exact]).reshape(array.shape)
 
 
 def is_short_list(value: object, most: int = MAX_ELEMENTS) -> bool:
@@ -198,6 +209,32 @@ class Arithmetic:
                 raise Unknown
             self.excesses += [larger(result - _INT32_MAX, 0), larger(-1 - _INT32_MAX - result, 0)]
         return result
+
+
+class ExactArithmetic(Arithmetic):
+    """It follows floats too, as if they were never rounded, for as long as they stay whole."""
+
+    def __init__(self) -> None:
+        super().__init__(as_sizes=True)
+
+    def apply(self, name: str, arrays: Sequence[np.ndarray], dtype: str) -> np.ndarray:
+        if dtype in ("float32", "float64") and name in ("multiply", "divide"):
+            return _mapped(functools.partial(self._scaled, name == "divide"), *arrays)
+        if any(isinstance(x, Fraction) for array in arrays for x in array.flat):
+            raise Unknown
+        if name in ("ceil", "floor", "round"):
+            return arrays[0]
+        return super().apply(name, arrays, "int64" if dtype in ("float32", "float64") else dtype)
+
+    def _scaled(self, divides: bool, a: Dim | Fraction, b: Dim | Fraction) -> Dim:
+        (top, bottom), second = (
+            x.as_integer_ratio() if isinstance(x, Fraction) else (x, 1) for x in (a, b)
+        )
+        above, below = second[::-1] if divides else second
+        whole, divisor = as_expr(top * above), as_expr(bottom * below)
+        if is_number(divisor, 0) or not is_number(simplified(whole % divisor), 0):
+            raise Unknown
+        return whole // divisor
 
 
 def _magnitude(value: Expr, size: int) -> int:

@@ -1,200 +1,152 @@
-"""Each tensor's shape, and each small value, at a few probes of the symbolic sizes.
+"""Each tensor's shape, and each small value, as the importer's formulas of the inputs' sizes."""
 
-The first probe gives every size a value, the second adds a frame, and each further one raises
-another size by one. Two probes settle a quantity that is linear in the frames, so a value that
-varies is followed only through operators that keep it linear. A size that has been clamped or
-rounded may look constant, so it never becomes a value.
-"""
-
-import dataclasses
 import math
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import onnx
+import tvm
+import tvm_ffi
 from onnx import helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
+from tvm import relax, tirx
 
 from tvm_ext.frontend.graphs import walking
-from tvm_ext.frontend.onnx import onnx_file
-from tvm_ext.ir.signature import Port, dtype_called
+from tvm_ext.frontend.onnx import importer, onnx_file, sizes
+from tvm_ext.frontend.onnx.node import dtype_with_code
+from tvm_ext.frontend.onnx.sizes import Sizes
+from tvm_ext.ir.computed import simplified
+from tvm_ext.ir.signature import dtype_called
+from tvm_ext.ir.tensors import Dim, as_expr, constant, dims_of, dtype_of, is_number, value_of
 
-FRAMES = 1000  # in the first probe
-_FIRST_SIZE, _SIZE_STEP = 211, 10  # of the other symbols, which no two may share in any probe
-_MAX_ELEMENTS = 256
-
-_MOVES = {"Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
-_MOVES |= {"Tile", "Transpose", "Unsqueeze"}
-_SUMS = {"Add", "Concat", "Neg", "Sub"}
-_ROUNDINGS = {"Cast", "Ceil", "Floor"}
-# The sizes of their results are clamped or rounded.
-_UNEVEN = re.compile(r"Slice|Range|Split|Resize|Upsample|.*Conv(Integer)?|.*Pool|DFT|STFT|.*Window")
+_MAX_ELEMENTS = 256  # of an initializer whose values a rule may ask for
+# A layer's sizes are those of a stream within these lengths, where nothing is clamped. Its rule
+# answers for all others. Any other node's formulas hold at every length.
+_LONG, _LONGEST = 1000, 2000
 
 
 @dataclass(frozen=True)
 class Fact:
-    """`shapes` and `values` have an entry for each probe."""
+    """`values` are numbers, or objects if some are formulas."""
 
     code: int
-    shapes: Sequence[tuple[int, ...]]
-    values: Sequence[np.ndarray] | None = None
-    is_linear: bool = True  # whether the probes tell its shape at all other sizes
+    shape: tuple[Dim, ...]
+    values: np.ndarray | None = None
 
     @property
     def rank(self) -> int:
-        return len(self.shapes[0])
+        return len(self.shape)
 
     @property
     def constant(self) -> np.ndarray | None:
         """The value, if it is known and no size affects it."""
-        if self.values is None:
-            return None
-        first = self.values[0]
-        return first if all(x is first or np.array_equal(x, first) for x in self.values) else None
+        return None if self.values is None or self.values.dtype == object else self.values
 
-    def size(self, axis: int) -> tuple[int, ...]:
-        return tuple(shape[axis] for shape in self.shapes)
 
-    def growing_axes(self) -> list[int]:
-        return [n for n, (a, b) in enumerate(zip(*self.shapes[:2])) if a != b]
+def same(a: Dim, b: Dim) -> bool:
+    return is_number(simplified(a - b), 0)
+
+
+def ratio(a: Dim, b: Dim) -> Fraction | None:
+    """If it is the same at all sizes."""
+    above, below = (_substituted(x, dict.fromkeys(_symbols_in(x), _LONG)) for x in (a, b))
+    return Fraction(above, below) if below and same(a * below, b * above) else None
+
+
+def _symbols_in(size: Dim) -> list[tirx.Var]:
+    return list(tirx.analysis.undefined_vars(size)) if isinstance(size, tvm_ffi.Object) else []
+
+
+def _substituted(size: Dim, values: Mapping[tirx.Var, Dim]) -> Dim:
+    if not _symbols_in(size):
+        return int(size)
+    return simplified(tvm_ffi.structural_map(size, (tirx.Var, lambda x: as_expr(values.get(x, x)))))
 
 
 class Facts(dict[str, Fact]):
-    """It lacks the tensors of which ONNX's inference cannot tell the shape."""
+    """It lacks the tensors that the importer refuses, or whose shapes only a run can tell."""
 
-    def __init__(self, ports: Sequence[Port], time: str, opset: int) -> None:
-        self._opset = opset
-        sizes = [x for port in ports for x in port.shape or () if isinstance(x, str)]
-        symbols = list(dict.fromkeys([time, *sizes]))
-        base = {x: _FIRST_SIZE + _SIZE_STEP * n for n, x in enumerate(symbols)} | {time: FRAMES}
-        self._probes = [base, *(base | {x: base[x] + 1} for x in symbols)]
-        for port in (x for x in ports if x.shape is not None):
-            shapes = [
-                tuple(probe[x] if isinstance(x, str) else x for x in port.shape or ())
-                for probe in self._probes
-            ]
-            self[port.name] = Fact(
-                helper.np_dtype_to_tensor_dtype(dtype_called(port.dtype)), shapes
-            )
+    def __init__(self, model: onnx.ModelProto, time: str) -> None:
+        self._model, self._used = model, walking.used_names(model.graph)
+        self._initializers: dict[str, onnx.TensorProto] = {}
+        self._seen: set[str] = set()
+        ports = [x for x in onnx_file.signature(model).inputs if x.shape is not None]
+        names = {x for port in ports for x in port.shape or () if isinstance(x, str)} | {time}
+        symbols = {name: tirx.Var(name, "int64") for name in names}
+        self._time, self._symbols = symbols[time], {*symbols.values()}
+        for port in ports:
+            shape = tuple(symbols[x] if isinstance(x, str) else x for x in port.shape or ())
+            self[port.name] = Fact(_code(port.dtype), shape)
+
+    def grows(self, size: Dim) -> bool:
+        return any(map(self._time.same_as, _symbols_in(size)))
+
+    def line(self, size: Dim) -> tuple[int, int] | None:
+        """The rate and the extra positions of a size that is `rate * frames + extra`."""
+        extra, first = (_substituted(size, {self._time: frames}) for frames in (0, 1))
+        if _symbols_in(extra) or _symbols_in(first):
+            return None
+        return (first - extra, extra) if same(size, (first - extra) * self._time + extra) else None
 
     def add_initializer(self, tensor: onnx.TensorProto) -> None:
-        count, is_small = len(self._probes), math.prod(tensor.dims) <= _MAX_ELEMENTS
-        values = [numpy_helper.to_array(tensor)] * count if is_small else None
-        self[tensor.name] = Fact(tensor.data_type, [tuple(tensor.dims)] * count, values)
+        values = numpy_helper.to_array(tensor) if math.prod(tensor.dims) <= _MAX_ELEMENTS else None
+        self[tensor.name] = Fact(tensor.data_type, tuple(tensor.dims), values)
+        self._initializers[tensor.name] = tensor
 
-    def named(self, size: tuple[int, ...]) -> int | str | None:
-        """A size as a number or as one of the inputs' symbols, if it is either."""
-        if len(set(size)) == 1:
-            return size[0]
-        same = (x for x in self._probes[0] if tuple(probe[x] for probe in self._probes) == size)
-        return next(same, None)
-
-    def add_results(self, node: onnx.NodeProto, time_axis: int | None = None) -> None:
-        """If the first input is streamed, the operator's rule answers for its `time_axis`."""
-        if not onnx_file.is_standard(node.domain) or not all(x in self for x in node.input if x):
+    def add_results(self, node: onnx.NodeProto, is_layer: bool) -> None:
+        """`is_layer` if the node's first input is streamed."""
+        reads = walking.reads(node) - {""}
+        if self._seen.issuperset(node.output) or not reads <= self.keys():
             return
-        if all(x in self for x in node.output if x):
-            return
-        inputs = {name: self[name] for name in node.input if name}
-        inferred = [self._inferred(node, inputs, n) for n in range(len(self._probes))]
-        for name in node.output:
-            types = [x[name].tensor_type for x in inferred if name in x]
-            if len(types) == len(inferred) and all(map(_is_concrete, types)):
-                shapes = [tuple(dim.dim_value for dim in x.shape.dim) for x in types]
-                is_linear = self._keeps_sizes_linear(node, shapes, time_axis)
-                self[name] = Fact(types[0].elem_type, shapes, None, is_linear)
-        if all(x in self and math.prod(self[x].shapes[1]) <= _MAX_ELEMENTS for x in node.output):
-            for name, values in zip(node.output, zip(*self._evaluated(node, inputs))):
-                dtype = helper.tensor_dtype_to_np_dtype(self[name].code)
-                typed = [np.asarray(x, dtype) for x in values]
-                self[name] = dataclasses.replace(self[name], values=typed)
+        self._seen.update(node.output)
+        # The importer knows only that a symbol is not negative, so each stands for its excess.
+        least = dict.fromkeys(self._symbols, 1) | {self._time: _LONG if is_layer else 1}
+        raised = {symbol: symbol + size for symbol, size in least.items()}
+        given = {x: _imported(self[x], raised) for x in reads - self._initializers.keys()}
+        stored = [self._initializers[x] for x in reads & self._initializers.keys()]
+        wanted = [x for n, x in enumerate(node.output) if x and (not n or x in self._used)]
+        results = importer.survey(self._model, node, given, stored, wanted)
+        analyzer = tvm.sym.Analyzer()
+        if is_layer:
+            analyzer.bind(self._time, tvm.ir.Range(as_expr(0), as_expr(_LONGEST - _LONG)))
+        lowered = {symbol: symbol - size for symbol, size in least.items()}
 
-    def _keeps_sizes_linear(
-        self, node: onnx.NodeProto, shapes: Sequence[tuple[int, ...]], time_axis: int | None
-    ) -> bool:
-        inputs = [self[name] for name in node.input if name]
-        if not all(x.is_linear for x in inputs):
-            return False
-        if not _UNEVEN.fullmatch(node.op_type):
-            return True
-        data, result = inputs[0], Fact(0, shapes)
-        sizing = inputs[node.op_type == "Slice" :]  # what is sliced may be a list of sizes
-        if time_axis is None and any(x.values and x.constant is None for x in sizing):
-            return False
-        cut = self._sliced_axes(node) if node.op_type == "Slice" else []
-        varying = [n for n in range(data.rank) if n != time_axis and len(set(data.size(n))) > 1]
-        return all(n not in cut and result.size(n) == data.size(n) for n in varying)
+        def restored(size: Dim) -> Dim:
+            return _substituted(analyzer.simplify(as_expr(size)), lowered)
 
-    def _sliced_axes(self, node: onnx.NodeProto) -> Sequence[int]:
-        given: dict[str, Any] = {x.name: x.ints for x in node.attribute}
-        names = zip(("starts", "ends", "axes"), node.input[1:])
-        given |= {key: self[name].constant for key, name in names if name}
-        rank, starts = self[node.input[0]].rank, given["starts"]
-        axes = given.get("axes", None if starts is None else range(len(starts)))
-        return range(rank) if axes is None else [int(axis) % rank for axis in axes]
-
-    def _inferred(
-        self, node: onnx.NodeProto, inputs: dict[str, Fact], probe: int
-    ) -> dict[str, onnx.TypeProto]:
-        types = {
-            k: helper.make_tensor_type_proto(x.code, x.shapes[probe]) for k, x in inputs.items()
-        }
-        data = {k: numpy_helper.from_array(x.values[probe]) for k, x in inputs.items() if x.values}
-        try:
-            schema = onnx.defs.get_schema(node.op_type, self._opset)
-            return onnx.shape_inference.infer_node_outputs(schema, node, types, data)
-        except (
-            onnx.defs.SchemaError,
-            onnx.shape_inference.InferenceError,
-            onnx.checker.ValidationError,
-        ):
-            return {}
-
-    def _evaluated(self, node: onnx.NodeProto, inputs: dict[str, Fact]) -> list[list[np.ndarray]]:
-        """The outputs at each probe, or nothing."""
-        if node.op_type == "Shape":
-            ends = {attribute.name: attribute.i for attribute in node.attribute}
-            part = slice(ends.get("start"), ends.get("end"))
-            data = self[node.input[0]]
-            return [[np.array(shape[part])] for shape in data.shapes] if data.is_linear else []
-        if not all(x.values and x.is_linear for x in inputs.values()) or not self._is_linear(node):
-            return []
-        taken, given = (
-            [*map(helper.make_empty_tensor_value_info, x)] for x in (inputs, node.output)
-        )
-        try:
-            graph = helper.make_graph([node], "probe", taken, given)
-            evaluator: Any = ReferenceEvaluator(graph, opsets={"": self._opset})
-            return [
-                list(evaluator.run(None, {k: x.values[n] for k, x in inputs.items() if x.values}))
-                for n in range(len(self._probes))
-            ]
-        except Exception:
-            return []  # the evaluator raises anything at all
-
-    def _is_linear(self, node: onnx.NodeProto) -> bool:
-        op = node.op_type
-        if onnx_file.is_random(node) or op == "Dropout" or walking.captured_names(node):
-            return False
-        varying = [n for n, x in enumerate(node.input) if x and self[x].constant is None]
-        if not varying or op in _SUMS or (op in _MOVES and varying == [0]):
-            return True
-        probed = {n: self[node.input[n]].values or () for n in varying}
-        growing = [n for n, x in probed.items() if not np.array_equal(x[0], x[1])]
-        if op == "Mul":
-            return len(growing) < 2
-        if 1 in growing or op not in (*_ROUNDINGS, "Div"):
-            return False
-        is_to_bool = any(x.name == "to" and x.i == onnx.TensorProto.BOOL for x in node.attribute)
-        values = self[node.input[0]].values or ()
-        divisors: Any = self[node.input[1]].values or () if op == "Div" else [1] * len(values)
-        return not is_to_bool and all(
-            np.all(y) and not np.any(x % y) for x, y in zip(values, divisors)
-        )
+        for name, result in zip(wanted, results):
+            if (fact := _fact(result, restored)) and self._symbols.issuperset(_symbols_of(fact)):
+                self[name] = fact
 
 
-def _is_concrete(ty: onnx.TypeProto.Tensor) -> bool:
-    return ty.HasField("shape") and all(dim.HasField("dim_value") for dim in ty.shape.dim)
+def _code(dtype: str) -> int:
+    return helper.np_dtype_to_tensor_dtype(dtype_called(dtype))
+
+
+def _imported(fact: Fact, symbols: Mapping[tirx.Var, Dim]) -> Any:
+    dtype = dtype_with_code(fact.code)
+    if fact.values is None:
+        dims = [_substituted(size, symbols) for size in fact.shape]
+        return relax.Var("tensor", relax.TensorType(dims, dtype))
+    if fact.constant is not None:
+        return constant(fact.constant)
+    formulas = sizes.objects([_substituted(x, symbols) for x in fact.values.flat])
+    return Sizes(formulas.reshape(fact.shape), dtype)
+
+
+def _fact(result: Any, restored: Callable[[Dim], Dim]) -> Fact | None:
+    if isinstance(result, Sizes):
+        formulas = sizes.objects([*map(restored, result.values.flat)]).reshape(result.values.shape)
+        is_fixed = not any(map(_symbols_in, formulas.flat))
+        values = formulas.astype(dtype_called(result.dtype)) if is_fixed else formulas
+        return Fact(_code(result.dtype), values.shape, values)
+    if not isinstance(getattr(result, "ty", None), relax.TensorType):
+        return None
+    return Fact(_code(dtype_of(result)), tuple(map(restored, dims_of(result))), value_of(result))
+
+
+def _symbols_of(fact: Fact) -> list[tirx.Var]:
+    formulas = fact.values.flat if fact.values is not None and fact.constant is None else ()
+    return [symbol for size in (*fact.shape, *formulas) for symbol in _symbols_in(size)]

@@ -2,15 +2,17 @@
 
 import dataclasses
 import math
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import helper
 
+from tvm_ext.frontend.streaming.facts import ratio, same
 from tvm_ext.frontend.streaming.rules import Layer, Streamed, rule
 from tvm_ext.frontend.streaming.step import Obstacle, Step, Track
 from tvm_ext.ir import padding
+from tvm_ext.ir.computed import simplified
+from tvm_ext.ir.tensors import is_static
 from tvm_ext.runtime_rules.streams import CLOCK
 
 _POINTWISE = """
@@ -39,8 +41,8 @@ def pointwise(layer: Layer) -> Streamed:
     tracks = {name: step.tracks[name] for name in layer.node.input if name in step.tracks}
     for name in filter(None, layer.node.input[: 1 if layer.node.op_type == "CastLike" else None]):
         fact = step.facts[name]
-        size = fact.size(from_end) if fact.rank >= -from_end else (1,)
-        if size != layer.result.size(from_end) and set(size) != {1}:
+        size = fact.shape[from_end] if fact.rank >= -from_end else 1
+        if not (same(size, layer.result.shape[from_end]) or same(size, 1)):
             raise Obstacle(f"joins {name!r} with a tensor of another length in time")
     if (
         layer.node.op_type == "Concat"
@@ -117,7 +119,7 @@ def split(layer: Layer) -> Streamed:
 
 @rule("QuantizeLinear", "DequantizeLinear")
 def quantisation(layer: Layer) -> Streamed:
-    is_by_axis = math.prod(layer.step.facts[layer.rest[0]].shapes[0]) > 1
+    is_by_axis = not same(math.prod(layer.step.facts[layer.rest[0]].shape), 1)
     return layer.avoids([layer.attribute("axis", 1)] * is_by_axis, "has a scale for each frame")
 
 
@@ -139,30 +141,27 @@ def gather(layer: Layer) -> Streamed:
 def reshape(layer: Layer) -> Streamed:
     """The target is written again, since the model's may hold the whole length."""
     step, data, result = layer.step, layer.data, layer.result
-    sizes = [data.fact.size(n) for n in range(data.fact.rank)]
+    sizes = data.fact.shape
     if layer.node.op_type == "Squeeze" and layer.values(1, "axes"):
         return layer.avoids([], "")
     axis, old_axis = layer.timing().axis, data.timing.axis
-    if layer.node.op_type == "Squeeze" and sum(len(set(x)) > 1 for x in sizes) > 1:
+    if layer.node.op_type == "Squeeze" and sum(not is_static(x) for x in sizes) > 1:
         raise Obstacle("names no axes, so its result's rank depends on the inputs' sizes")
     # Time may take in the axes behind it, as in a sub-pixel shuffle, or give some off.
-    factor, *others = set(map(Fraction, result.size(axis), sizes[old_axis]))
-    if others or any(
-        math.prod(new[:axis]) != math.prod(old[:old_axis])
-        for new, old in zip(result.shapes, data.fact.shapes)
-    ):
+    factor = ratio(result.shape[axis], sizes[old_axis])
+    if not factor or not same(math.prod(result.shape[:axis]), math.prod(sizes[:old_axis])):
         raise Obstacle("merges time with an axis before it, or with one of no fixed size")
     data = step.delayed(data, data.timing.delay + -data.timing.delay % factor.denominator)
     shape, target = step.emit("Shape", data.name), []
-    for n, size in enumerate(map(result.size, range(result.rank))):
+    for n, size in enumerate(result.shape):
         if n == axis and factor != 1:
             length = step.emit("Gather", shape, step.constant([old_axis]))
             parts = step.emit("Div", length, step.constant([factor.denominator]))
             target.append(step.emit("Mul", parts, step.constant([factor.numerator])))
-        elif len(set(size)) == 1:
-            target.append(step.constant(size[:1]))
-        elif size in sizes:
-            target.append(step.emit("Gather", shape, step.constant([sizes.index(size)])))
+        elif is_static(size):
+            target.append(step.constant([size]))
+        elif places := [k for k, old in enumerate(sizes) if same(old, size)]:
+            target.append(step.emit("Gather", shape, step.constant(places[:1])))
         else:
             target.append(step.constant([-1]))
     name = step.emit("Reshape", data.name, step.emit("Concat", *target, axis=0))
@@ -187,11 +186,12 @@ def crop(layer: Layer) -> Streamed:
         layer.values(2, "ends")
         return layer.avoids([], "")
     at = axes.index(data.timing.axis)
-    given = step.facts[layer.rest[1]].values if layer.rest else [layer.attribute("ends")]
-    ends = np.array(given if given else [[0] * len(axes)], object)
-    is_fixed_end = ends[0, at] == ends[1 % len(ends), at] and 0 <= ends[0, at] < _TO_THE_END
+    given = step.facts[layer.rest[1]].values if layer.rest else layer.attribute("ends")
+    ends: Any = np.asarray([0] * len(axes) if given is None else given).astype(object)
+    rate, extra = step.facts.line(ends[at]) or (None, 0)
+    is_fixed_end = rate == 0 and 0 <= extra < _TO_THE_END
     # An end that moves at another rate passes the axis's own at some length.
-    is_drifting = ends[1 % len(ends), at] - ends[0, at] not in (0, data.timing.rate)
+    is_drifting = rate not in (0, data.timing.rate)
     if (
         starts[at] < 0
         or is_drifting
@@ -204,9 +204,9 @@ def crop(layer: Layer) -> Streamed:
     others = [n for n in range(len(axes)) if n != at]
     if not others:
         return [late.name], delay
-    if (ends[:, others] != ends[0, others]).any():
+    if not is_static(*ends[others]):
         raise Obstacle("has ends that are not constant")
-    lists = {"starts": starts, "ends": ends[0], "axes": axes, "steps": strides}
+    lists = {"starts": starts, "ends": ends, "axes": axes, "steps": strides}
     lists = {name: [values[n] for n in others] for name, values in lists.items()}
     if layer.rest:
         return step.copy(layer.node, [late.name, *map(step.constant, lists.values())]), delay
@@ -261,8 +261,8 @@ def resize(layer: Layer) -> Streamed:
     axes = [x % data.fact.rank for x in layer.attribute("axes", range(data.fact.rank))]
     rest = layer.rest
     if any(rest[2:]):  # the sizes hold the whole length, so scales take their place
-        ratios = [set(map(Fraction, layer.result.size(n), data.fact.size(n))) for n in axes]
-        scales = [int(min(x)) for x in ratios if x == {int(min(x))}]
+        ratios = [ratio(layer.result.shape[n], data.fact.shape[n]) for n in axes]
+        scales = [int(x) for x in ratios if x and x.denominator == 1]
         scales = scales * (len(scales) == len(axes))
         rest = [rest[0], step.constant(scales, np.float32)]
     is_even = transform == "asymmetric" or "half_pixel" in transform
@@ -297,8 +297,8 @@ class _Geometry(NamedTuple):
 
 def _geometry(layer: Layer) -> _Geometry:
     data, is_transposed = layer.data, layer.node.op_type == "ConvTranspose"
-    kernel, at = layer.step.facts[layer.rest[0]].shapes[0][2:], data.timing.axis - 2
-    if at < 0 or layer.attribute("output_shape"):
+    kernel, at = layer.step.facts[layer.rest[0]].shape[2:], data.timing.axis - 2
+    if at < 0 or layer.attribute("output_shape") or not is_static(*kernel):
         raise Obstacle("does not slide along time")
     strides, dilations = (layer.attribute(x, [1] * len(kernel)) for x in ("strides", "dilations"))
     extras = layer.attribute("output_padding", [0] * len(kernel))
@@ -306,11 +306,11 @@ def _geometry(layer: Layer) -> _Geometry:
     auto_pad = layer.attribute("auto_pad", "NOTSET")
     for n, size in enumerate(kernel if auto_pad.startswith("SAME") else ()):
         stride, upper = strides[n], auto_pad == "SAME_UPPER"
-        remainders = {x % stride for x in data.fact.size(2 + n)}
+        remainder = simplified(data.fact.shape[2 + n] % stride)
         if is_transposed:
             pads[:, n] = padding.crop(padding.span(size, dilations[n]) + extras[n] - stride, upper)
-        elif len(remainders) == 1:
-            pads[:, n] = padding.same_pads(remainders.pop(), size, stride, dilations[n], upper)
+        elif is_static(remainder):
+            pads[:, n] = padding.same_pads(remainder, size, stride, dilations[n], upper)
         else:
             raise Obstacle("has pads that depend on its input's size")
     return _Geometry(strides[at], padding.span(kernel[at], dilations[at]), pads, at)

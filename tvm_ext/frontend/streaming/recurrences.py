@@ -63,7 +63,7 @@ def recurrent(layer: Layer) -> Streamed:
         real = emit("Cast", emit("Sub", count, early), to=onnx.TensorProto.INT32)
         given[4] = emit("Expand", real, emit("Gather", shape, step.constant([1 - axis])))
     result = layer.result
-    like = dataclasses.replace(result, shapes=[x[:axis] + x[axis + 1 :] for x in result.shapes])
+    like = dataclasses.replace(result, shape=result.shape[:axis] + result.shape[axis + 1 :])
     states = [step.state(like, {}) for _ in range(1 + (node.op_type == "LSTM"))]
     has_begun, nothing = emit("Greater", first, zero), emit("Cast", zero, to=result.code)
     for n, (old, _) in enumerate(states, 5):

@@ -2,7 +2,6 @@
 
 import collections
 
-import numpy as np
 import onnx
 from onnx import helper
 
@@ -32,7 +31,7 @@ class CannotStream(Error):
 
 def step_of(model: onnx.ModelProto, time: str) -> tuple[onnx.ModelProto, Plan]:
     """`time` is the symbolic size of the inputs that counts the frames."""
-    facts = Facts(onnx_file.signature(model).inputs, time, onnx_file.opset(model))
+    facts = Facts(model, time)
 
     def draft(lateness: collections.Counter[str], kept: collections.Counter[str]) -> _Rewriting:
         return _Rewriting(model, time, Step(facts, onnx_file.opset(model), Needs(lateness, kept)))
@@ -98,8 +97,7 @@ class _Rewriting:
             return self._add_branch(node, "then_branch" if condition.constant else "else_branch")
         if onnx_file.is_random(node):
             raise Obstacle("draws random numbers, which a stream would draw differently")
-        streamed = step.tracks.get(node.input[0]) if node.input else None
-        facts.add_results(node, streamed.timing.axis if streamed else None)
+        facts.add_results(node, is_layer=any(x in step.tracks for x in node.input[:1]))
         reads = walking.reads(node)
         if not reads.isdisjoint(step.tracks) and node.op_type != "Shape":
             return self._add_layer(node)
@@ -115,7 +113,7 @@ class _Rewriting:
         ]
         for name in node.output if follows_time else ():
             values = facts[name].values if name in facts else None
-            if not values or not np.array_equal(values[0], values[1]):
+            if values is None or any(map(facts.grows, values.flat)):
                 self._lengths[name] = node
         return None
 
@@ -132,14 +130,14 @@ class _Rewriting:
         for position, name in enumerate(node.input):
             if name in self._lengths and position != _LENGTH_INPUTS.get(op):
                 raise Obstacle(f"reads {name!r}, which depends on the whole length")
-        if not all(name in facts for name in (*node.input, *node.output) if name):
+        if not all(name in facts for name in (*node.input, *node.output[:1]) if name):
             raise Obstacle("has tensors whose sizes cannot be related to the number of frames")
         layer = Layer(node, step)
         names, delay = RULES[op](layer)
         for name in self._needed.intersection(node.output[len(names) :]):
             raise Obstacle(f"gives {name!r}, which is known only at the end")
         for n, (name, result) in enumerate(zip(node.output, names)):
-            if name:
+            if name in facts:
                 timing, sources = layer.timing(delay, n), self._sources(node)
                 step.tracks[name] = Track(result, name, facts[name], timing, sources)
                 step.needs_length(step.tracks[name].timing, 1)

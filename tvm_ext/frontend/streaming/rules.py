@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import helper
 
-from tvm_ext.frontend.streaming.facts import FRAMES, Fact
+from tvm_ext.frontend.streaming.facts import Fact
 from tvm_ext.frontend.streaming.step import Obstacle, Step, Track
 from tvm_ext.runtime_rules.streams import Timing
 
@@ -33,11 +33,13 @@ class Layer(NamedTuple):
         return self.node.input[1:]
 
     def timing(self, delay: int = 0, output: int = 0) -> Timing:
-        fact = self.step.facts[self.node.output[output]]
-        if len(axes := fact.growing_axes()) != 1:
+        facts = self.step.facts
+        shape = facts[self.node.output[output]].shape
+        axes = [n for n, size in enumerate(shape) if facts.grows(size)]
+        line = facts.line(shape[axes[0]]) if len(axes) == 1 else None
+        if line is None or line[0] < 1:
             raise Obstacle("has a result whose length does not follow the number of frames")
-        length, longer = fact.size(axes[0])[:2]
-        return Timing(axes[0], longer - length, length - (longer - length) * FRAMES, delay)
+        return Timing(axes[0], *line, delay)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         given = [helper.get_attribute_value(x) for x in self.node.attribute if x.name == name]

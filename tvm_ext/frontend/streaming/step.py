@@ -89,7 +89,8 @@ class Step(GraphWriter):
 
     def state(self, like: Fact, sizes: Mapping[int, int]) -> tuple[str, str]:
         """The names of one that starts as zeros, and of its next value. `sizes` are by axis."""
-        dims = [sizes.get(n) or self.facts.named(like.size(n)) for n in range(like.rank)]
+        shape = [sizes.get(n, size) for n, size in enumerate(like.shape)]
+        dims = [x if isinstance(x, int) else getattr(x, "name", None) for x in shape]
         if None in dims:
             raise Obstacle("has a size that is neither fixed nor one of the inputs' sizes")
         old, new = self.fresh(), self.fresh()
