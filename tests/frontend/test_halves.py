@@ -126,8 +126,22 @@ def test_a_gpu_multiplies_in_float16_around_a_wide_normalisation():
     assert [(x.implementation, x.fused) for x in products] == [
         ("tensor_cores", ["matmul", "add", "add"])
     ] * 2
-    calls = tvm_ext.from_onnx(g.model()).script().splitlines()
-    assert all('dtype="float16"' in x.partition("R.matmul")[0] for x in calls if "R.matmul" in x)
+
+
+@pytest.mark.parametrize("norm", ["spelled out", "LayerNormalization", "RMSNormalization"])
+def test_a_gpu_keeps_a_running_sum_that_outgrows_float16(norm):
+    skip_unless_usable("cuda")
+    g = Graph(13 if norm == "spelled out" else 23)
+
+    def normalised(x):
+        return getattr(g, norm)(x, h([1] * 32)) if " " not in norm else spelled_norm(g, x, False)
+
+    x = g.input(g.normal(16, 32, dtype=h))
+    for _ in range(2):
+        hidden = g.Relu(g.MatMul(normalised(x), g.normal(32, 32, dtype=h) * h(30)))
+        x = g.Add(x, g.MatMul(hidden, g.normal(32, 32, dtype=h) * h(100)))
+    normalised(x)
+    assert_agrees(tvm_ext.compile(g.model(), "cuda").run(g.feeds), g.expected())
 
 
 @pytest.mark.parametrize("wrong", [np.nan, 3])

@@ -28,6 +28,9 @@ _MASKING = ("Add", "Where")
 _MEASURING = ("Shape", "Size")
 # These have no schema here. Their outputs 1 and 2 are statistics, which are always float32.
 _NORMALISING = {f"{x}LayerNormalization" for x in ("Simplified", "Skip", "SkipSimplified")}
+_OVER_FEATURES = {"LayerNormalization", "RMSNormalization", *_NORMALISING}
+_MATRIX_PRODUCTS = ("FusedMatMul", "Gemm", "MatMul")
+_ADDING = ("Add", "Cast", "Dropout", "Identity", "Reshape", "Sub")
 _LEAST_WEIGHTS = 1024
 
 
@@ -42,7 +45,8 @@ class Plan(NamedTuple):
 class Halves:
     """Knows which of a graph's `values` are float32 in place of a half type.
 
-    With `narrow_products`, as tensor cores need, products and what follows them stay narrow.
+    With `narrow_products`, as tensor cores need, products and what follows them stay narrow. The
+    exception is a transformer's running sum, which outgrows float16 in models such as T5.
     """
 
     def __init__(
@@ -72,6 +76,10 @@ class Halves:
         if node.op_type in onnx_file.CASTS and onnx_file.is_standard(node.domain):
             return self._casting(node, types)
         narrow = _half_outputs(node, types, self._opset) if {*types} & {*HALVES} else None
+        if narrow is not None and self._adds_to_running_sum(node):
+            # Its kernel absorbs the casts, so it multiplies the rounded operands as they are.
+            rounded = [self.declared(x) if x else None for x in node.input]
+            return Plan(node, [self._cast_up(x) for x in rounded], narrow)
         if narrow is None or not self._is_wide(node):
             return Plan(node, [self.declared(x) if x else None for x in node.input], {})
         inputs = [self._widened(x, node) if x else None for x in node.input]
@@ -101,6 +109,28 @@ class Halves:
     @functools.cached_property
     def _readers(self) -> Mapping[str, list[str]]:
         return onnx_file.readers(self._graph)
+
+    @functools.cached_property
+    def _running_sums(self) -> set[str]:
+        """What is normalised over its features, and all the terms that were added up to it."""
+        found: set[str] = set()
+        for node in reversed(self._graph.node):
+            op, readers = node.op_type, {x for name in node.output for x in self._readers[name]}
+            if op in _OVER_FEATURES:
+                found.update(node.input[: 1 + op.startswith("Skip")])
+            elif readers <= _SUMS and (op == "Pow" or (op == "Mul" and len({*node.input}) == 1)):
+                found.update(node.input[:1])
+            elif op in _ADDING and found.intersection(node.output):
+                found.update(node.input)
+        return found
+
+    def _adds_to_running_sum(self, node: onnx.NodeProto) -> bool:
+        is_product = self._narrow_products and node.op_type in _MATRIX_PRODUCTS
+        is_float16 = is_product and self._type(node.input[0]) == "float16"
+        return is_float16 and node.output[0] in self._running_sums
+
+    def _cast_up(self, tensor: Expr | None) -> Expr | None:
+        return None if tensor is None else self._builder.emit(relax.op.astype(tensor, _WIDE))
 
     def _is_multiplied(self, name: str) -> bool:
         return not _PRODUCTS.isdisjoint(self._readers[name])
@@ -135,6 +165,8 @@ class Halves:
         if not narrow:
             return True  # constants come out as they do on a CPU
         narrow = [x for x in narrow if x not in self._cast]
+        if is_owed and self._running_sums.intersection(node.output):
+            return True
         if op in _MASKING and any(len(self._readers[x]) == 1 for x in narrow):
             return False  # it can then join the kernel of a product, or of an attention
         if is_owed or self._cast.intersection(halves):
