@@ -67,15 +67,22 @@ def on_default_machine(request, monkeypatch, tmp_path, seed):
     return lambda make, kernel: Trial(monkeypatch, random, tmp_path, kernel).verify(make, seed)
 
 
+@pytest.fixture
+def verify_product(seed, monkeypatch, tmp_path):
+    def verify(target, implementation):
+        skip_unless_usable(target)
+        monkeypatch.setattr(Graph, "target", target)
+        operator = ["conv_transpose", "conv", "einsum"][seed % 3]
+        random = np.random.default_rng([seed, 3])
+        trial = Trial(monkeypatch, random, tmp_path, f"{operator}.{implementation}")
+        trial.verify(getattr(cases, operator), seed)
+
+    return verify
+
+
 @cases.seeds(18)
-def test_private_tiles(seed, monkeypatch, tmp_path):
-    skip_unless_usable("opencl")
-    monkeypatch.setattr(Graph, "target", "opencl")
-    operator = ["conv_transpose", "conv", "einsum"][seed % 3]
-    trial = Trial(
-        monkeypatch, np.random.default_rng([seed, 3]), tmp_path, f"{operator}.private_tiles"
-    )
-    trial.verify(getattr(cases, operator), seed)
+def test_private_tiles(seed, verify_product):
+    verify_product("opencl", "private_tiles")
 
 
 def test_one_threads_long_softmax_does_not_drift(monkeypatch):
@@ -88,14 +95,8 @@ def test_one_threads_long_softmax_does_not_drift(monkeypatch):
 
 
 @cases.seeds(24)
-def test_tensor_cores(seed, monkeypatch, tmp_path):
-    skip_unless_usable("cuda")
-    monkeypatch.setattr(Graph, "target", "cuda")
-    operator = ["conv_transpose", "conv", "einsum"][seed % 3]
-    trial = Trial(
-        monkeypatch, np.random.default_rng([seed, 3]), tmp_path, f"{operator}.tensor_cores"
-    )
-    trial.verify(getattr(cases, operator), seed)
+def test_tensor_cores(seed, verify_product):
+    verify_product("cuda", "tensor_cores")
 
 
 @cases.seeds(12)
