@@ -435,7 +435,11 @@ def test_graphs_share_the_weights_and_go_with_their_model(saved_voice):
             on_host(model.run(all_on_device(voice([1] * length).feeds))[0])
     assert TABLE_BYTES < count("bytes") - before < 2 * TABLE_BYTES
     del model
-    assert count("bytes") - before < TABLE_BYTES // 8
+    # Each graph's thread frees its workspaces as it ends, which nothing waits for.
+    deadline = time.monotonic() + 30
+    while count("bytes") - before >= TABLE_BYTES // 8:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
 
 
 def test_sizes_that_keep_coming_displace_an_idle_graph(saved, replays, monkeypatch):
