@@ -13,8 +13,8 @@ from processes import python
 import tvm_ext
 from tvm_ext.compiler.driver import Job
 from tvm_ext.compiler.protos import source_of
-from tvm_ext.hardware import host
 from tvm_ext.passes import pipeline
+from tvm_ext.runtime_rules import limits
 from tvm_ext.schedules.common import naive
 
 
@@ -141,7 +141,7 @@ def test_a_warning_is_repeated(builds):
 
 def test_the_machines_memory_is_no_part_of_the_key(builds, monkeypatch):
     product().verify()
-    monkeypatch.setattr(host, "memory", lambda: 1 << 30)
+    monkeypatch.setattr(limits, "physical_bytes", lambda: 1 << 30)
     product().verify()
     assert len(builds) == 1
 
