@@ -224,6 +224,15 @@ def test_what_cannot_stream_is_refused_by_its_node(reason):
             parts_of(g.model(), allows_front)
 
 
+def test_a_norm_and_a_repeat_that_expand_to_the_whole_length():
+    g = Graph()
+    x = decoders.upsampled(g, g.input(g.normal(1, 4, 9), [1, 4, "frames"]))
+    x = g.Div(x, g.Expand(g.ReduceL2(x, [1]), g.Shape(x)))
+    repeated = g.Expand(g.Unsqueeze(x, [-1]), g.Concat(g.Shape(x), [3], axis=0))
+    g.Reshape(repeated, [0, 0, -1])
+    assert_agrees(joined(g.compile().stream(g.feeds, frames=2)), g.peer())
+
+
 def test_branches_that_upsample_side_by_side_both_belong_to_the_decoder():
     g = Graph()
     x = g.Softmax(g.input(g.normal(1, 4, 9), [1, 4, "frames"]), axis=2)

@@ -112,6 +112,17 @@ def tile(layer: Layer) -> Streamed:
     return layer.avoids([n for n, x in enumerate(layer.values(1)) if x != 1], "repeats all of time")
 
 
+@rule("Expand")
+def expand(layer: Layer) -> Streamed:
+    """The target is written again, since the model's may hold the whole length."""
+    step, data, wanted = layer.step, layer.data, layer.result.shape
+    given = (*[1] * (len(wanted) - data.fact.rank), *data.fact.shape)
+    target = [1 if same(old, new) else new for old, new in zip(given, wanted)]
+    if not is_static(*target):
+        raise Obstacle("repeats its data for a number of times that is not fixed")
+    return [step.emit("Expand", data.name, step.constant(target))], data.timing.delay
+
+
 @rule("Split")
 def split(layer: Layer) -> Streamed:
     return layer.avoids([layer.attribute("axis", 0)], "splits along time")

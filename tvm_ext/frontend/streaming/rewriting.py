@@ -17,7 +17,7 @@ from tvm_ext.runtime_rules.streams import CLOCK, Plan, Timing
 
 _KEEP_ZERO = ("LeakyRelu", "Relu", "Elu")
 # The input that may hold the whole length, since the operator's rule does without it.
-_LENGTH_INPUTS = {"Reshape": 1, "Slice": 2, "Resize": 3}
+_LENGTH_INPUTS = {"Expand": 1, "Reshape": 1, "Slice": 2, "Resize": 3}
 
 
 class CannotStream(Error):
