@@ -14,6 +14,7 @@ import pytest
 from graphs import Graph, assert_agrees
 from processes import ROOT, command_line, execute
 
+import tvm_ext
 from tvm_ext.hardware import host
 from tvm_ext.ir.signature import dtype_called
 
@@ -254,6 +255,17 @@ def test_a_state_keeps_a_cache_up_to_its_length(tmp_path, in_place):
     assert_agrees(
         export.drive("run", g.feeds).outputs[:1], decoders.stepped_by_peer(model, [g.feeds["x"]])
     )
+
+
+def test_a_state_names_a_misfit_as_python_does(tmp_path):
+    g, model = decoders.language_model(True)
+    first, other = g.normal(2, 3, 32), g.normal(1, 1, 32)
+    state = tvm_ext.compile(model).state(length=6)
+    state.run({"x": first})
+    with pytest.raises(tvm_ext.Error, match="reset it first") as refusal:
+        state.run({"x": other})
+    result = Export(tmp_path, model, "--state").drive("step", [("x", first), ("x", other)])
+    assert result.errors[0] == f"2 {refusal.value}"
 
 
 def test_a_stream_needs_the_flag(exported):

@@ -147,22 +147,18 @@ class State:
 
     def _explained(self, error: Error, inputs: Mapping[str, Any], values: Sequence[Any]) -> Error:
         """In the terms of the model's own inputs, and with the way out."""
+        self._declared.check_names(inputs, complete=False)
         if TOO_LONG in str(error):
             return Error(TOO_LONG + str(error).partition(TOO_LONG)[2])
         if not isinstance(error, InputsRefused) and "has shape" not in str(error):
             return error
         given = {name: x.shape for name, x in inputs.items() if hasattr(x, "shape")}
         self._declared.bind(given)
-        held = {name: tuple(x.shape) for name, x in self._current(values).items()}
         try:
-            self._declared.bind(given | held)
+            self._declared.bind(given | {x.port.name: x.held_shape(values) for x in self._links})
         except Error as misfit:
             error = misfit
-        name, shape = next(iter(held.items()))
-        way_out = "call reset() first" if self._values else "give the tied inputs' first values"
-        return Error(
-            f"{error}; the state has {name!r} as {list(shape)}: for other sizes, {way_out}"
-        )
+        return Error(f"{error}{rules.misfit_advice(self._links, values, bool(self._values))}")
 
     def _current(self, values: Sequence[Any]) -> dict[str, Any]:
         found = {}

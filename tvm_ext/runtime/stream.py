@@ -38,4 +38,4 @@ class Stream:
 def pieces(stream: Stream, inputs: Mapping[str, Any], frames: int) -> Iterator[list[np.ndarray]]:
     """The pieces for whole inputs, but for empty ones. Bad inputs are refused at once."""
     stream._stepper.start(stream._inputs.arrays(inputs), frames)
-    return (list(piece) for piece in iter(stream._stepper.next_piece, []))
+    return map(list, iter(stream._stepper.next_piece, []))

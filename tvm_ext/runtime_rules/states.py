@@ -16,7 +16,7 @@ from tvm_ext.runtime_rules.basic_tensors import (
     with_room,
     zeros,
 )
-from tvm_ext.runtime_rules.inputs import Bound, Declared, Sizes
+from tvm_ext.runtime_rules.inputs import Bound, Declared, Sizes, listed
 
 DEFAULT_LENGTH = 4096
 TOO_LONG = "the state would have a length of "
@@ -45,6 +45,13 @@ class Link(NamedTuple):
             if axis < len(shape) and shape[axis] > limit:
                 raise Error(f"{TOO_LONG}{shape[axis]}, and was made for {limit}")
 
+    def held_shape(self, values: Tensors) -> Sizes:
+        """That of its value, without the room that a cache has yet to fill."""
+        shape: list[int] = list(shape_of(values[self.input]))
+        if self.token >= 0:
+            shape[self.growing[0]] = shape_of(values[self.token])[0]
+        return shape
+
     def is_left_alone(self, shape: Sizes) -> bool:
         """A merged decoder gives an empty batch for a cache that a step leaves as it is."""
         return 0 in [size for axis, size in enumerate(shape) if axis not in self.growing]
@@ -57,11 +64,16 @@ def _token(length: int) -> Tensor:
 def held_length(links: Sequence[Link], values: Tensors) -> int:
     """That of the first cache."""
     for link in links:
-        if values and link.token >= 0:
-            return shape_of(values[link.token])[0]
         if values and link.growing:
-            return shape_of(values[link.input])[link.growing[0]]
+            return link.held_shape(values)[link.growing[0]]
     return 0
+
+
+def misfit_advice(links: Sequence[Link], values: Tensors, has_run: bool) -> str:
+    """The end of a message about inputs whose sizes do not go with the state's."""
+    held = f"{links[0].port.name!r} as {listed(links[0].held_shape(values))}"
+    way_out = "reset it first" if has_run else "give the tied inputs' first values"
+    return f"; the state has {held}: for other sizes, {way_out}"
 
 
 def holding(links: Sequence[Link], firsts: Tensors, inputs: int, limit: int) -> Tensors:

@@ -226,6 +226,7 @@ class Program {
     if (line.find("memory limit") != line.npos || line.find("bad_alloc") != line.npos) {
       Fail(TVMX_OUT_OF_MEMORY, line);
     }
+    if (node != message.npos && line.find(MISFIT) == line.npos) throw Error(line);
     Refuse(inputs, line);
   }
 

@@ -40,13 +40,35 @@ class State {
   Tensors Run(const Tensors& given, Step step) {
     Tensors values = values_.empty() ? FirstValues(given) : values_, arguments = values;
     for (size_t n = 0; n < given.size(); ++n) arguments.at(parts_.positions.at(n)) = given[n];
-    Tensors outputs = step(arguments);
+    Tensors outputs;
+    try {
+      outputs = step(arguments);
+    } catch (const Error&) {
+      RequireMatch(given, values);
+      throw;
+    }
     values_ = advanced(parts_.links, values, outputs, limit_);
     for (const Link& link : parts_.links) outputs.at(link.output) = Tensor();
     return outputs;
   }
 
  private:
+  // In the terms of the model's own inputs, which are not those of a step.
+  void RequireMatch(const Tensors& given, const Tensors& values) const {
+    List<Declared> ports = parts_.given;
+    List<Sizes> shapes = shapes_of(given);
+    bind_sizes(ports, shapes);
+    for (const Link& link : parts_.links) {
+      ports.push_back(link.port);
+      shapes.push_back(link.held_shape(values));
+    }
+    try {
+      bind_sizes(ports, shapes);
+    } catch (const Error& misfit) {
+      throw Error(misfit.message + misfit_advice(parts_.links, values, true));
+    }
+  }
+
   Tensors FirstValues(const Tensors& given) const {
     Bound bound = bind_sizes(parts_.given, shapes_of(given));
     Tensors firsts;

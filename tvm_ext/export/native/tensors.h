@@ -124,7 +124,10 @@ inline Tensor with_room(const Tensor& tensor, Int axis, Int length) {
   Int held = std::exchange(shape.at(axis), length);
   size_t bytes = std::max(BytesOf(shape, TypeOf(tensor)), kCacheLine);
   void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) throw std::bad_alloc();
+  if (memory == MAP_FAILED) {
+    Fail(TVMX_OUT_OF_MEMORY, "a cache of the length ", length, " needs ", amount(bytes),
+         ", which is too much");
+  }
   char* start = static_cast<char*>(memory);
   size_t step = BytesOf({shape.begin() + axis + 1, shape.end()}, TypeOf(tensor));
   for (size_t row = 0; row * held * step < BytesOf(tensor); ++row) {
