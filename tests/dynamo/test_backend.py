@@ -52,6 +52,12 @@ def test_our_operators_arrive_whole(compiled):
     assert [kinds.count(kind) for kind in wanted.split()] == [1, 1, 1, 1]
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_single_rows_margin_loss_is_a_scalar(mode):
+    with mode():
+        agree(nn.MultiLabelMarginLoss(reduction="none"), [normal(4), torch.tensor([3, 0, -1, 1])])
+
+
 @pytest.mark.parametrize("shape", [(5,), (6, 5), (2, 5, 3), (2, 5, 3, 4)], ids=str)
 def test_every_form_of_the_losses(shape):
     def function(scores, labels, shares, weight):

@@ -143,6 +143,12 @@ def _grid_sample(
     )
 
 
+def _multilabel_margins(input: Tensor, *arguments: Any, **named: Any) -> Tensor:
+    """Tracing gives a single row's loss an axis, before any decomposition of ours is asked."""
+    loss = functional.multilabel_margin_loss(input, *arguments, **named)
+    return loss.view(()) if input.ndim < 2 else loss
+
+
 def _refuse_shortcuts(sizes: Sequence[Any], scales: Sequence[Any]) -> None:
     """Some eager kernels ignore the factor where a size stays or doubles. A traced one does not."""
     for size, scale in zip(sizes, scales):
@@ -168,6 +174,7 @@ _REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
     functional.interpolate: _whole_interpolate,
     functional.grid_sample: _grid_sample,
     functional.embedding_bag: bags.embedding_bag,
+    functional.multilabel_margin_loss: _multilabel_margins,
 }
 
 

@@ -35,7 +35,7 @@ _ALSO_DECOMPOSED = """
     _adaptive_avg_pool2d _native_batch_norm_legit _native_batch_norm_legit_functional
     _weight_norm_interface addmv dot linalg_vector_norm mv native_dropout
     _batch_norm_with_update_functional batch_norm_backward rrelu_with_noise_backward
-    col2im max_unpool2d max_unpool3d uniform upsample_bicubic2d
+    col2im max_unpool2d max_unpool3d multilabel_margin_loss_forward uniform upsample_bicubic2d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d
 """
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 from torch.nn import functional
 
 from tvm_ext.dynamo.operators.registry import aten, rewrites
@@ -120,15 +119,6 @@ def _adaptive_average(x: Tensor, counts: Sequence[int]) -> Tensor:
     return aten._adaptive_avg_pool2d(lines, [counts[0], lines.shape[-1]]).reshape(
         *x.shape[:-3], *counts
     )
-
-
-@rewrites("multilabel_margin_loss_forward")
-def _margins(x: Tensor, labels: Tensor, how: int) -> tuple[Tensor, Tensor]:
-    """PyTorch's own form gives a single row's loss an axis."""
-    loss, is_label = decomposition_table[aten.multilabel_margin_loss_forward.default](
-        x, labels, how
-    )
-    return loss.view(()) if x.ndim < 2 else loss, is_label
 
 
 @rewrites("bernoulli.p")
