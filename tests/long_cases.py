@@ -36,7 +36,9 @@ PATTERNS = [
     r"test_serving.py::test_twenty_thousand",
     r"test_cpp_server.py::test_tun",
     r"test_gpus.py::test_a_device_with_small_work_groups.(device|name)",
-    r"test_integration_pages.py::test_(kokoro|streaming|the_c_program)",
+    r"test_integration_pages.py::test_(kokoro|streaming|the_c_program|piper_speaks_through)",
+    r"test_examples.py::test_a_u_net_learns",
+    r"test_training.py::test_a_transformer_at_any_length",
     r"test_c_library.py::test_aarch64",
     r"dynamo/test_backend.py::test_bench",
     r"test_docs.py::test_the_tutorial_runs",
@@ -82,6 +84,14 @@ SAMPLED = {
     r"test_textures.py::test_chained_layers": 2,
     r"test_(conv_transpose|einsum).py::.*\[opencl": 4,
     r"test_einsum.py::test_integers_are_exact": 3,
+    r"test_streaming.py::test_(heads_that_stream|random_decoders)": 4,
+    r"test_training.py::test_(random|every_form|a_head_never)": 3,
+    r"test_(channels_last|row_chains|gradients).py::test_random": 3,
+    r"test_layouts.py::test_a_chain_is_transposed": 3,
+    r"test_winograd_range.py::test_patches": 3,
+    r"test_language_models.py::": 2,
+    r"test_c_library.py::test_(runs_at_any_size|a_refused_export|a_state_keeps)": 3,
+    r"test_package.py::test_a_module_that_others_load": 3,
 }
 
 
